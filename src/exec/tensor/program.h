@@ -1,0 +1,48 @@
+// A graph in runnable form, on either tier. Nothing here touches Python.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <memory>
+#include <string>
+
+#include "ir/graph.h"
+
+namespace slipstream::exec {
+
+// What a running program needs from its caller.
+class Host {
+ public:
+  // The source line of the operator that is running, to which its warnings belong.
+  ir::SiteId site = 0;
+
+  // Lets other Python threads run until the program returns. They may then swap the storage of an
+  // input, so a program first takes a reference to each storage that it keeps a pointer into.
+  virtual void release_interpreter() = 0;
+
+ protected:
+  ~Host() = default;
+};
+
+class Program {
+ public:
+  virtual ~Program() = default;
+
+  // `inputs` have the types that the graph records, and `outputs` start undefined. Returns false
+  // if a check fails or an operator's result is not of the recorded type; an operator's exception
+  // passes through. Many threads may run one program at once. It may leave grad mode changed.
+  virtual bool run(const at::Tensor* const* inputs, at::Tensor* outputs, Host& host) const = 0;
+
+  [[nodiscard]] virtual std::string describe() const = 0;
+};
+
+// The general tier: one boxed dispatcher call per node, right for any graph. If the graph has an
+// irreversible node, give `run_to_end`: a wrong result type then stops nothing, `outputs` are all
+// set, and `run` still returns false.
+std::unique_ptr<Program> make_boxed(ir::Graph graph, bool run_to_end);
+
+// The fast tier: our kernels over an arena, with boxed calls for the rest. The graph must be safe
+// to abandon midway: its nodes are pure, or write only to storage that the graph itself made.
+std::unique_ptr<Program> make_plan(ir::Graph graph);
+
+}  // namespace slipstream::exec

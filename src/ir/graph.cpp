@@ -1,0 +1,65 @@
+#include "ir/graph.h"
+
+#include <c10/util/accumulate.h>
+
+#include <bit>
+#include <utility>
+
+namespace slipstream::ir {
+namespace {
+
+// Shorter than a call to memcmp, for the few dimensions that tensors have.
+bool equal(c10::IntArrayRef actual, const c10::DimVector& expected) {
+  for (std::size_t dim = 0; dim < actual.size(); ++dim) {
+    if (actual[dim] != expected[dim]) return false;
+  }
+  return true;
+}
+
+bool same_bits(double a, double b) {
+  return std::bit_cast<std::uint64_t>(a) == std::bit_cast<std::uint64_t>(b);
+}
+
+}  // namespace
+
+TensorType TensorType::of(const at::Tensor& tensor) {
+  return {.dtype = tensor.scalar_type(),
+          .device = tensor.device(),
+          .keys = tensor.key_set(),
+          .requires_grad = tensor.requires_grad(),
+          .sizes = c10::DimVector(tensor.sizes()),
+          .strides = c10::DimVector(tensor.strides())};
+}
+
+bool TensorType::matches(const at::Tensor& tensor) const {
+  const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
+  // The keys come first: they rule out the layouts that have no sizes or strides to read.
+  return impl.key_set() == keys && impl.dtype() == dtype && impl.device() == device &&
+         impl.sizes().size() == sizes.size() && equal(impl.sizes(), sizes) &&
+         equal(impl.strides(), strides) && impl.requires_grad() == requires_grad;
+}
+
+std::int64_t TensorType::numel() const { return c10::multiply_integers(sizes); }
+
+ValueId Graph::add(Value value) {
+  values.push_back(std::move(value));
+  return static_cast<ValueId>(values.size() - 1);
+}
+
+ValueId Graph::add_constant(c10::IValue constant) {
+  return add({.kind = ValueKind::Constant, .constant = std::move(constant)});
+}
+
+bool same_scalar(const c10::IValue& a, const c10::IValue& b) {
+  if (a.isDouble()) return b.isDouble() && same_bits(a.toDouble(), b.toDouble());
+  if (a.isBool()) return b.isBool() && a.toBool() == b.toBool();
+  if (a.isInt()) return b.isInt() && a.toInt() == b.toInt();
+  if (a.isComplexDouble()) {
+    return b.isComplexDouble() &&
+           same_bits(a.toComplexDouble().real(), b.toComplexDouble().real()) &&
+           same_bits(a.toComplexDouble().imag(), b.toComplexDouble().imag());
+  }
+  return false;
+}
+
+}  // namespace slipstream::ir

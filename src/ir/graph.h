@@ -1,0 +1,107 @@
+// The tensor work of a trace: operators and checks in program order, over SSA values.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/core/ivalue.h>
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "ir/ids.h"
+
+namespace slipstream::ir {
+
+// All that a trace assumes of a strided tensor. Its storage offset and its data may vary.
+struct TensorType {
+  c10::ScalarType dtype = c10::ScalarType::Undefined;
+  c10::Device device = c10::kCPU;
+  c10::DispatchKeySet keys;  // also tells inference, conjugate and negative tensors apart
+  bool requires_grad = false;
+  c10::DimVector sizes;
+  c10::DimVector strides;
+
+  static TensorType of(const at::Tensor& tensor);
+  [[nodiscard]] bool matches(const at::Tensor& tensor) const;
+  [[nodiscard]] std::int64_t numel() const;
+  bool operator==(const TensorType&) const = default;
+};
+
+enum class ValueKind : std::uint8_t {
+  Tensor,    // a graph input or an operator's result
+  Scalar,    // an operator's result that is not a tensor, such as that of `item`
+  Constant,  // known while recording, and never written: this includes wrapped numbers
+  List,      // a `Tensor[]` or `Tensor?[]` argument or result, made of other values
+};
+
+struct Value {
+  ValueKind kind = ValueKind::Constant;
+  TensorType type;  // Tensor
+  // Tensor: values with one number shared memory while recording. Graph inputs with different
+  // numbers may share memory on replay.
+  std::int32_t storage = -1;
+  // Tensor: the storage offset while recording. On replay only the distance between a view and
+  // the tensor it was taken from is the same.
+  std::int64_t offset = 0;
+  c10::IValue constant;        // Constant: its value. List: an empty list of the right type
+  std::vector<ValueId> items;  // List
+};
+
+enum class NodeKind : std::uint8_t {
+  Call,   // outputs = op(inputs), with one input per schema argument and one output per return
+  Check,  // leave the trace unless the Scalar inputs[0] is the Constant inputs[1]
+};
+
+struct Node {
+  NodeKind kind = NodeKind::Call;
+  std::optional<c10::OperatorHandle> op;
+  std::vector<ValueId> inputs;
+  // An in-place operator's result is a new value, in the storage of the argument that it wrote.
+  // Older values in that storage stay usable, and see the write.
+  std::vector<ValueId> outputs;
+  std::vector<ValueId> writes;  // the tensors among the inputs whose data or metadata change
+  Effect effect = Effect::Pure;
+  bool grad_enabled = false;  // the grad mode that the operator runs under
+  SiteId site = 0;            // the source line that ran it
+
+  // Calls `visit` on each value that the node reads, with lists opened.
+  template <class Graph, class Visit>
+  void for_each_read(const Graph& graph, Visit visit) const {
+    for (const ValueId id : inputs) graph.for_each_leaf(id, visit);
+  }
+};
+
+struct Graph {
+  std::vector<Value> values;
+  std::vector<Node> nodes;
+  std::vector<ValueId> inputs;   // distinct tensors
+  std::vector<ValueId> outputs;  // distinct tensors, each the result of a node
+  // Whether autocast, or any other thread-local dispatch state except grad mode and inference
+  // mode, changes what operators do. Guards keep it as recorded.
+  bool intercepted = false;
+
+  ValueId add(Value value);
+  ValueId add_constant(c10::IValue constant);
+  const Value& operator[](ValueId id) const { return values[id]; }
+
+  // Calls `visit` on `id`, or on each of its items if it is a list.
+  template <class Visit>
+  void for_each_leaf(ValueId id, Visit&& visit) const {
+    if (values[id].kind != ValueKind::List) return static_cast<void>(visit(id));
+    for (const ValueId item : values[id].items) visit(item);
+  }
+};
+
+// Whether two scalars have the same type and the same bits.
+bool same_scalar(const c10::IValue& a, const c10::IValue& b);
+
+// One line per node, as in `%2: f32[2, 3] = aten::add.Tensor(%0, 1, 1)`.
+std::string to_string(const Graph& graph);
+
+// The first broken invariant, if there is one.
+std::optional<std::string> verify(const Graph& graph);
+
+}  // namespace slipstream::ir

@@ -1,0 +1,18 @@
+// The names that other layers use for parts of a graph. Including this costs no PyTorch header.
+#pragma once
+
+#include <cstdint>
+
+namespace slipstream::ir {
+
+using ValueId = std::int32_t;
+using SiteId = std::int32_t;
+
+enum class Effect : std::uint8_t {
+  Pure,    // running it twice, or not at all, shows only in its results and its errors
+  Writes,  // changes the tensors in Node::writes
+  Draws,   // advances a random number generator, and may write too
+  Opaque,  // a custom operator: it may do anything, and may run Python
+};
+
+}  // namespace slipstream::ir

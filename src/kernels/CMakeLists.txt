@@ -1,0 +1,24 @@
+# The files in simd/ are built once per instruction set, with SLIPSTREAM_ISA as their namespace
+# and SLIPSTREAM_LANES floats to a vector. The others are built once, for the baseline.
+
+file(GLOB common_sources CONFIGURE_DEPENDS *.cpp)
+file(GLOB simd_sources CONFIGURE_DEPENDS simd/*.cpp)
+add_library(slipstream_kernels STATIC ${common_sources})
+target_link_libraries(slipstream_kernels PUBLIC torch)
+
+function(add_instruction_set name lanes)
+  add_library(slipstream_${name} OBJECT ${simd_sources})
+  target_compile_definitions(slipstream_${name} PRIVATE
+    SLIPSTREAM_ISA=${name} SLIPSTREAM_LANES=${lanes})
+  # Eager rounds after every operator, so a multiply and an add fuse only where a kernel says so.
+  target_compile_options(slipstream_${name} PRIVATE -ffp-contract=off -fno-math-errno ${ARGN})
+  target_sources(slipstream_kernels PRIVATE $<TARGET_OBJECTS:slipstream_${name}>)
+endfunction()
+
+if(simd_sources)
+  add_instruction_set(baseline 4)
+  if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+    add_instruction_set(avx2 8 -mavx2 -mfma)
+    add_instruction_set(avx512 16 -mavx512f -mavx512vl -mavx512bw -mavx512dq -mfma)
+  endif()
+endif()
