@@ -1,0 +1,146 @@
+// A vector of floats as wide as the instruction set being built, and its basic operations.
+// Arithmetic, comparisons, `mask ? a : b` and `v[lane]` come with the compiler's vector types.
+//
+// The linker keeps one copy of each inline function, and may pick one built for a wider set than
+// the processor runs. So code in simd/ lives in namespace SLIPSTREAM_ISA, and calls no inline
+// function from outside it, not even std::min.
+#pragma once
+
+#include <cstdint>
+
+#if defined(__AVX2__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+#define SLIPSTREAM_INLINE [[gnu::always_inline]] inline
+
+// Put before a loop over an array of vectors, so that the array can live in registers.
+#define SLIPSTREAM_UNROLL _Pragma("GCC unroll 32")
+
+namespace slipstream::kernels::SLIPSTREAM_ISA {
+
+inline constexpr int kLanes = SLIPSTREAM_LANES;
+#if SLIPSTREAM_LANES == 16 || defined(__aarch64__)
+inline constexpr int kRegisters = 32;
+#else
+inline constexpr int kRegisters = 16;
+#endif
+
+using Vec = float __attribute__((vector_size(4 * kLanes)));
+// Also the result of comparing two Vecs: all ones where true.
+using IntVec = std::int32_t __attribute__((vector_size(4 * kLanes)));
+
+// For numbers and, lane by lane, for vectors. If either is NaN the result is `b`.
+template <class T>
+SLIPSTREAM_INLINE constexpr T min(T a, T b) {
+  return a < b ? a : b;
+}
+template <class T>
+SLIPSTREAM_INLINE constexpr T max(T a, T b) {
+  return a > b ? a : b;
+}
+
+// Subtracting zero keeps the sign of -0, which adding it would not.
+SLIPSTREAM_INLINE Vec broadcast(float value) { return value - Vec{}; }
+
+// {0, 1, 2, ...}
+SLIPSTREAM_INLINE IntVec lane_indices() {
+  static constexpr std::int32_t kIndices[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  IntVec indices;
+  __builtin_memcpy(&indices, kIndices, sizeof indices);
+  return indices;
+}
+
+// No load or store needs alignment.
+using UnalignedVec = float __attribute__((vector_size(4 * kLanes), aligned(4)));
+
+SLIPSTREAM_INLINE Vec load(const float* from) {
+  return *reinterpret_cast<const UnalignedVec*>(from);
+}
+
+SLIPSTREAM_INLINE void store(float* to, Vec value) { *reinterpret_cast<UnalignedVec*>(to) = value; }
+
+// Reads only the first `count` lanes, from 0 to kLanes. The others are zero.
+SLIPSTREAM_INLINE Vec load_first(const float* from, int count) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_loadu_ps(static_cast<__mmask16>((1U << count) - 1), from);
+#elif SLIPSTREAM_LANES == 8
+  return _mm256_maskload_ps(from, reinterpret_cast<__m256i>(lane_indices() < count));
+#else
+  Vec value{};
+  SLIPSTREAM_UNROLL
+  for (int lane = 0; lane < kLanes; ++lane) {
+    if (lane < count) value[lane] = from[lane];
+  }
+  return value;
+#endif
+}
+
+// Writes only the first `count` lanes, from 0 to kLanes.
+SLIPSTREAM_INLINE void store_first(float* to, Vec value, int count) {
+#if defined(__AVX512F__)
+  _mm512_mask_storeu_ps(to, static_cast<__mmask16>((1U << count) - 1), value);
+#else
+  // In pieces, because AVX2's masked store is very slow on AMD.
+  const auto* from = reinterpret_cast<const float*>(&value);
+  SLIPSTREAM_UNROLL
+  for (int piece = kLanes; piece > 0; piece /= 2) {
+    if ((count & piece) == 0) continue;
+    __builtin_memcpy(to, from, piece * sizeof(float));
+    to += piece;
+    from += piece;
+  }
+#endif
+}
+
+// a * b + c, rounded once except on SSE2, which has no such instruction.
+SLIPSTREAM_INLINE Vec fma(Vec a, Vec b, Vec c) {
+#if defined(__AVX512F__)
+  return _mm512_fmadd_ps(a, b, c);
+#elif SLIPSTREAM_LANES == 8
+  return _mm256_fmadd_ps(a, b, c);
+#elif defined(__aarch64__)
+  return vfmaq_f32(c, a, b);
+#else
+  return a * b + c;
+#endif
+}
+
+// Lane i of the result is lane i ^ Distance of `value`.
+template <int Distance>
+SLIPSTREAM_INLINE Vec swap_lanes(Vec value) {
+#define SLIPSTREAM_FOUR(i) \
+  (i) ^ Distance, (i + 1) ^ Distance, (i + 2) ^ Distance, (i + 3) ^ Distance
+#if SLIPSTREAM_LANES == 16
+  return __builtin_shufflevector(value, value, SLIPSTREAM_FOUR(0), SLIPSTREAM_FOUR(4),
+                                 SLIPSTREAM_FOUR(8), SLIPSTREAM_FOUR(12));
+#elif SLIPSTREAM_LANES == 8
+  return __builtin_shufflevector(value, value, SLIPSTREAM_FOUR(0), SLIPSTREAM_FOUR(4));
+#else
+  return __builtin_shufflevector(value, value, SLIPSTREAM_FOUR(0));
+#endif
+#undef SLIPSTREAM_FOUR
+}
+
+// Combines all lanes as a balanced tree.
+template <int Distance = kLanes / 2, class Combine>
+SLIPSTREAM_INLINE float reduce_lanes(Vec value, Combine combine) {
+  if constexpr (Distance == 0) {
+    return value[0];
+  } else {
+    return reduce_lanes<Distance / 2>(combine(value, swap_lanes<Distance>(value)), combine);
+  }
+}
+
+SLIPSTREAM_INLINE float sum_lanes(Vec value) {
+  return reduce_lanes(value, [](Vec a, Vec b) { return a + b; });
+}
+
+// A NaN may or may not be passed over.
+SLIPSTREAM_INLINE float max_lanes(Vec value) {
+  return reduce_lanes(value, [](Vec a, Vec b) { return max(a, b); });
+}
+
+}  // namespace slipstream::kernels::SLIPSTREAM_ISA
