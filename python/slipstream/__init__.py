@@ -1,0 +1,14 @@
+"""A JIT for PyTorch that records one real call, guards it and replays it natively."""
+
+# First, because under another PyTorch the extension fails to load, or loads and crashes.
+from slipstream import _torch_check  # noqa: F401
+
+# isort: split
+from slipstream._api import _rebuild as _rebuild
+from slipstream._api import compile, disable, reset
+from slipstream._config import config
+from slipstream._core import NotCaptured
+from slipstream._stats import Stats, stats
+
+__all__ = ["NotCaptured", "Stats", "compile", "config", "disable", "reset", "stats"]
+__version__ = "0.1.0"

@@ -1,0 +1,160 @@
+"""`compile`, `disable` and `reset`, and the form in which their results are pickled."""
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar, cast, overload
+
+from torch import nn
+
+from slipstream import _core
+from slipstream._function import AnyCallable, Reduced, Treatment, Uncompiled, wrap_function
+from slipstream._module import link_of, wrap_module
+
+_Target = TypeVar("_Target", bound=AnyCallable)
+
+_BACKENDS = ("native",)
+_MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
+_OPTIONS: tuple[str, ...] = ()
+_PICKLE_VERSION = 1
+
+
+@overload
+def compile(
+    model: _Target,
+    *,
+    fullgraph: bool = False,
+    dynamic: bool | None = None,
+    backend: str = "native",
+    mode: str | None = None,
+    options: Mapping[str, object] | None = None,
+    disable: bool = False,
+) -> _Target: ...
+
+
+@overload
+def compile(
+    model: None = None,
+    *,
+    fullgraph: bool = False,
+    dynamic: bool | None = None,
+    backend: str = "native",
+    mode: str | None = None,
+    options: Mapping[str, object] | None = None,
+    disable: bool = False,
+) -> Callable[[_Target], _Target]: ...
+
+
+def compile(
+    model: AnyCallable | None = None,
+    *,
+    fullgraph: bool = False,
+    dynamic: bool | None = None,
+    backend: str = "native",
+    mode: str | None = None,
+    options: Mapping[str, object] | None = None,
+    disable: bool = False,
+) -> AnyCallable:
+    """Compiles a function, method or module. Use it as a call or as a decorator.
+
+    The first call runs in CPython and is recorded. Later calls replay natively for as long as
+    nothing that it read has changed.
+
+    Args:
+        model: What to compile. It is left as it is.
+        fullgraph: Raise `NotCaptured` after a call that could not be captured as one trace.
+        dynamic: Accepted as in `torch.compile`. Each shape has its own trace whatever it says.
+        backend: What runs the trace. The only one is "native".
+        mode: Any of `torch.compile`'s mode names. They all do the same.
+        options: Settings for the backend. "native" has none.
+        disable: Record and replay nothing, as under `SLIPSTREAM_DISABLE=1`.
+
+    Returns:
+        A callable that stands in for `model`. A module's stand-in shares all its state.
+
+    Raises:
+        TypeError: `model` is not callable, or `dynamic` or `options` has the wrong type.
+        ValueError: The backend, the mode or an option is unknown.
+    """
+    _check_choice("backend", backend, _BACKENDS)
+    if mode is not None:
+        _check_choice("mode", mode, _MODES)
+    if not isinstance(dynamic, bool | None):
+        raise TypeError(f"dynamic must be None, True or False, not {dynamic!r}")
+    if not isinstance(options, Mapping | None):
+        raise TypeError(f"options must be a dict or None, not {options!r}")
+    for option in options or ():
+        _check_choice("option", option, _OPTIONS)
+
+    def decorate(model: AnyCallable) -> AnyCallable:
+        return cast(AnyCallable, _wrap(model, _Compile(bool(fullgraph), bool(disable))))
+
+    return decorate if model is None else decorate(model)
+
+
+def disable(fn: _Target) -> _Target:
+    """Makes a function, method or module run in CPython, even when compiled code calls it."""
+    return cast(_Target, _wrap(fn, _Disable()))
+
+
+def reset() -> None:
+    """Drops every trace and zeroes every count. Compiled callables record again when called."""
+    _core.reset()
+
+
+def _rebuild(
+    target: AnyCallable, fullgraph: bool, version: int = 1, disable: bool = False, *_: object
+) -> AnyCallable:
+    """Unpickles what `compile` returned. Stored files call this, so its arguments only grow."""
+    if version > _PICKLE_VERSION:
+        raise ValueError(
+            f"this pickle has format {version}, and this Slipstream reads formats up to "
+            f"{_PICKLE_VERSION}; upgrade Slipstream to load it"
+        )
+    return compile(target, fullgraph=fullgraph, disable=disable)
+
+
+# Pickles refer to these two by module and name, and must outlive this file's name.
+_rebuild.__module__ = disable.__module__ = "slipstream"
+
+
+@dataclass(frozen=True)
+class _Compile:
+    fullgraph: bool
+    disable: bool
+
+    def entry(self, target: AnyCallable) -> AnyCallable:
+        if self.disable or os.environ.get("SLIPSTREAM_DISABLE", "") not in ("", "0"):
+            return Uncompiled(target, self)
+        return _core.Compiled(target, fullgraph=self.fullgraph)
+
+    def reduce(self, target: AnyCallable) -> Reduced:
+        return _rebuild, (target, self.fullgraph, _PICKLE_VERSION, self.disable)
+
+
+class _Disable:
+    def entry(self, target: AnyCallable) -> AnyCallable:
+        return _core.Disabled(target)
+
+    def reduce(self, target: AnyCallable) -> Reduced:
+        return disable, (target,)
+
+
+def _wrap(target: object, treatment: Treatment) -> Any:
+    if (link := link_of(target)) and isinstance(link.treatment, _Compile):
+        target = link.original  # so that `model = compile(model)` can be repeated
+    if isinstance(target, nn.Module):
+        return wrap_module(target, treatment)
+    if isinstance(target, staticmethod | classmethod):
+        return type(target)(_wrap(target.__func__, treatment))
+    if callable(target):
+        return wrap_function(target, treatment)
+    raise TypeError(
+        f"expected a function, method or module, but {type(target).__name__!r} is not callable"
+    )
+
+
+def _check_choice(what: str, value: object, valid: tuple[str, ...]) -> None:
+    if value not in valid:
+        choices = ", ".join(map(repr, valid)) or "none"
+        raise ValueError(f"unknown {what} {value!r}; the valid {what}s are: {choices}")

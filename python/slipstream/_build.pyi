@@ -1,0 +1,3 @@
+"""Facts about the build. CMake writes the module."""
+
+TORCH_VERSION: str

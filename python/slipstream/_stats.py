@@ -1,0 +1,51 @@
+"""Counts of how calls ran."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import MethodType
+
+from slipstream import _core
+from slipstream._function import Uncompiled
+from slipstream._module import link_of
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stats:
+    """How calls ran, as of one moment."""
+
+    calls: int
+    """The sum of the other three."""
+    replays: int
+    """Calls that ran natively to their end."""
+    recordings: int
+    """Calls that ran in CPython and left a trace."""
+    fallbacks: int
+    """Calls that ran in CPython, wholly or in part, and left no trace."""
+
+
+def stats(compiled: Callable[..., object] | None = None) -> Stats:
+    """Counts the calls of one compiled function, method or module, or of the whole process."""
+    rows = [_core.counts(None)] if compiled is None else map(_core.counts, _entries(compiled))
+    replays, recordings, fallbacks = map(sum, zip((0, 0, 0), *rows, strict=True))
+    return Stats(
+        calls=replays + recordings + fallbacks,
+        replays=replays,
+        recordings=recordings,
+        fallbacks=fallbacks,
+    )
+
+
+def _entries(compiled: object) -> list[_core.Compiled]:
+    """The native callables behind something that `compile` or `disable` returned."""
+    if link := link_of(compiled):
+        return [entry for entry in link.entries() if isinstance(entry, _core.Compiled)]
+    if isinstance(compiled, MethodType):
+        return _entries(compiled.__func__)
+    if isinstance(compiled, _core.Compiled):
+        return [compiled]
+    if isinstance(compiled, _core.Disabled | Uncompiled):
+        return []
+    raise TypeError(
+        "expected what slipstream.compile returned, "
+        f"not an uncompiled {type(compiled).__name__!r} object"
+    )
