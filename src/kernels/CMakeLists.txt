@@ -6,6 +6,23 @@ file(GLOB simd_sources CONFIGURE_DEPENDS simd/*.cpp)
 add_library(slipstream_kernels STATIC ${common_sources})
 target_link_libraries(slipstream_kernels PUBLIC torch)
 
+# at::parallel_for is a template, so its caller needs OpenMP. A second runtime in the process would
+# ignore torch.set_num_threads, so link the one that comes with PyTorch wherever there is one.
+find_package(OpenMP QUIET COMPONENTS CXX)
+if(OpenMP_CXX_FOUND)
+  set(runtime_names omp iomp5)
+  if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+    list(PREPEND runtime_names libgomp.so.1)
+  endif()
+  find_library(torch_openmp NAMES ${runtime_names} PATHS ${torch_library_dirs}
+               NO_DEFAULT_PATH NO_CACHE)
+  if(NOT torch_openmp)
+    set(torch_openmp ${OpenMP_CXX_LIBRARIES})
+  endif()
+  set_source_files_properties(parallel.cpp PROPERTIES COMPILE_FLAGS "${OpenMP_CXX_FLAGS}")
+  target_link_libraries(slipstream_kernels PRIVATE ${torch_openmp})
+endif()
+
 function(add_instruction_set name lanes)
   add_library(slipstream_${name} OBJECT ${simd_sources})
   target_compile_definitions(slipstream_${name} PRIVATE
