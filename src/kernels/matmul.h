@@ -59,6 +59,15 @@ struct MatmulEpilogue {
   void* context = nullptr;
 };
 
+// One way to multiply. Threads share out C in cells of the given size, and `run` computes a row of
+// neighbouring cells from the operands of one batch.
+struct MatmulMethod {
+  void (*run)(const MatmulShape& shape, const MatmulOperands& operands, const MatmulBlock& part,
+              const MatmulEpilogue& epilogue) = nullptr;
+  std::int64_t cell_rows = 0;
+  std::int64_t cell_columns = 0;
+};
+
 // A product whose method is chosen once, for any number of calls from any number of threads.
 // Making one allocates nothing. The result depends on the shape, the instruction set and the
 // values alone: not on addresses, nor on the number of threads. Nothing read is kept after a call.
@@ -71,8 +80,15 @@ class Matmul {
   const MatmulShape& shape() const { return shape_; }
 
  private:
-  Isa isa_;
+  void run_cells(const MatmulOperands& operands, const MatmulEpilogue& epilogue, std::int64_t begin,
+                 std::int64_t end) const;
+
   MatmulShape shape_;
+  MatmulMethod method_;
+  std::int64_t cells_down_ = 0;
+  std::int64_t cells_across_ = 0;
+  std::int64_t cells_ = 0;  // Over all batches.
+  std::int64_t grain_ = 0;  // The fewest cells that are worth a thread.
 };
 
 }  // namespace slipstream::kernels

@@ -1,5 +1,5 @@
 file(GLOB test_sources CONFIGURE_DEPENDS *_test.cpp)
-add_executable(slipstream_tests main.cpp ${test_sources})
+add_executable(slipstream_tests main.cpp numeric.cpp ${test_sources})
 target_link_libraries(slipstream_tests PRIVATE slipstream_tensor)
 target_precompile_headers(slipstream_tests REUSE_FROM slipstream_tensor)
 

@@ -19,6 +19,21 @@
 // Put before a loop over an array of vectors, so that the array can live in registers.
 #define SLIPSTREAM_UNROLL _Pragma("GCC unroll 32")
 
+// Picks lanes of `a` and then `b` by constant indices. `group(i)` lists those of lanes i to i + 3.
+#if SLIPSTREAM_LANES == 16
+#define SLIPSTREAM_ALL_GROUPS(group) group(0), group(4), group(8), group(12)
+#elif SLIPSTREAM_LANES == 8
+#define SLIPSTREAM_ALL_GROUPS(group) group(0), group(4)
+#else
+#define SLIPSTREAM_ALL_GROUPS(group) group(0)
+#endif
+#if defined(__clang__)
+#define SLIPSTREAM_SHUFFLE(a, b, group) __builtin_shufflevector(a, b, SLIPSTREAM_ALL_GROUPS(group))
+#else
+#define SLIPSTREAM_SHUFFLE(a, b, group) \
+  __builtin_shuffle(a, b, IntVec{SLIPSTREAM_ALL_GROUPS(group)})
+#endif
+
 namespace slipstream::kernels::SLIPSTREAM_ISA {
 
 inline constexpr int kLanes = SLIPSTREAM_LANES;
@@ -40,6 +55,13 @@ SLIPSTREAM_INLINE constexpr T min(T a, T b) {
 template <class T>
 SLIPSTREAM_INLINE constexpr T max(T a, T b) {
   return a > b ? a : b;
+}
+
+SLIPSTREAM_INLINE constexpr std::int64_t divide_up(std::int64_t size, std::int64_t unit) {
+  return (size + unit - 1) / unit;
+}
+SLIPSTREAM_INLINE constexpr std::int64_t round_up(std::int64_t size, std::int64_t unit) {
+  return divide_up(size, unit) * unit;
 }
 
 // Subtracting zero keeps the sign of -0, which adding it would not.
@@ -95,6 +117,14 @@ SLIPSTREAM_INLINE void store_first(float* to, Vec value, int count) {
 #endif
 }
 
+// The same two, for a `count` that is usually kLanes.
+SLIPSTREAM_INLINE Vec load_up_to(const float* from, int count) {
+  return count == kLanes ? load(from) : load_first(from, count);
+}
+SLIPSTREAM_INLINE void store_up_to(float* to, Vec value, int count) {
+  count == kLanes ? store(to, value) : store_first(to, value, count);
+}
+
 // a * b + c, rounded once except on SSE2, which has no such instruction.
 SLIPSTREAM_INLINE Vec fma(Vec a, Vec b, Vec c) {
 #if defined(__AVX512F__)
@@ -111,17 +141,10 @@ SLIPSTREAM_INLINE Vec fma(Vec a, Vec b, Vec c) {
 // Lane i of the result is lane i ^ Distance of `value`.
 template <int Distance>
 SLIPSTREAM_INLINE Vec swap_lanes(Vec value) {
-#define SLIPSTREAM_FOUR(i) \
-  (i) ^ Distance, (i + 1) ^ Distance, (i + 2) ^ Distance, (i + 3) ^ Distance
-#if SLIPSTREAM_LANES == 16
-  return __builtin_shufflevector(value, value, SLIPSTREAM_FOUR(0), SLIPSTREAM_FOUR(4),
-                                 SLIPSTREAM_FOUR(8), SLIPSTREAM_FOUR(12));
-#elif SLIPSTREAM_LANES == 8
-  return __builtin_shufflevector(value, value, SLIPSTREAM_FOUR(0), SLIPSTREAM_FOUR(4));
-#else
-  return __builtin_shufflevector(value, value, SLIPSTREAM_FOUR(0));
-#endif
-#undef SLIPSTREAM_FOUR
+#define SLIPSTREAM_GROUP(i) \
+  (i) ^ Distance, ((i) + 1) ^ Distance, ((i) + 2) ^ Distance, ((i) + 3) ^ Distance
+  return SLIPSTREAM_SHUFFLE(value, value, SLIPSTREAM_GROUP);
+#undef SLIPSTREAM_GROUP
 }
 
 // Combines all lanes as a balanced tree.

@@ -1,0 +1,109 @@
+#include "kernels/simd/dots.h"
+
+#include "kernels/simd/quads.h"
+
+namespace slipstream::kernels::SLIPSTREAM_ISA {
+namespace {
+
+using std::int64_t;
+
+constexpr int kTallest = kRegisters == 32 ? 4 : 2;
+// Running sums are set aside after this many elements, which keeps rounding errors small.
+constexpr int64_t kSummedDepth = 64 * kLanes;
+// How many floats of `right` are asked for ahead of their use, at least.
+constexpr int64_t kPrefetchDistance = 1024;
+// How many floats of `right` stay in cache while the rows of `left` pass over them.
+constexpr int64_t kStripFloats = 4096;
+
+// Adds the dot products over [begin, end) to `totals`.
+template <int Rows>
+SLIPSTREAM_INLINE void add_dots(const float* left, int64_t left_row, const float* const (&right)[4],
+                                int64_t begin, int64_t end, int64_t ahead, Quad (&totals)[Rows]) {
+  Vec sums[Rows][4];
+  SLIPSTREAM_UNROLL
+  for (int i = 0; i < Rows * 4; ++i) sums[i / 4][i % 4] = Vec{};
+  const auto step = [&](int64_t at, auto read) __attribute__((always_inline)) {
+    Vec factors[Rows];
+    SLIPSTREAM_UNROLL
+    for (int r = 0; r < Rows; ++r) factors[r] = read(left + r * left_row + at);
+    SLIPSTREAM_UNROLL
+    for (int c = 0; c < 4; ++c) {
+      const Vec other = read(right[c] + at);
+      SLIPSTREAM_UNROLL
+      for (int r = 0; r < Rows; ++r) sums[r][c] = fma(factors[r], other, sums[r][c]);
+    }
+  };
+  const auto whole = [](const float* from) { return load(from); };
+  constexpr int kLine = 16;
+  int64_t at = begin;
+  for (; at + kLine <= end; at += kLine) {
+    SLIPSTREAM_UNROLL
+    for (const float* row : right) __builtin_prefetch(row + at + ahead, 0, 3);
+    SLIPSTREAM_UNROLL
+    for (int i = 0; i < kLine; i += kLanes) step(at + i, whole);
+  }
+  for (; at < end; at += kLanes) {
+    const int count = static_cast<int>(min<int64_t>(end - at, kLanes));
+    step(at, [count](const float* from) { return load_first(from, count); });
+  }
+  SLIPSTREAM_UNROLL
+  for (int r = 0; r < Rows; ++r) {
+    totals[r] += sum_lanes_of_four(sums[r][0], sums[r][1], sums[r][2], sums[r][3]);
+  }
+}
+
+// Four columns at a time. Where fewer are left, the last is computed again and dropped.
+template <int Rows>
+void multiply_band(const Dots& dots, int64_t row, int64_t column, int64_t end, int64_t ahead) {
+  const float* left = dots.left + row * dots.left_row;
+  for (; column < end; column += 4) {
+    const int64_t count = min<int64_t>(end - column, 4);
+    const float* right[4];
+    SLIPSTREAM_UNROLL
+    for (int c = 0; c < 4; ++c) right[c] = dots.right + min(column + c, end - 1) * dots.right_row;
+    Quad totals[Rows] = {};
+    for (int64_t at = 0; at < dots.depth; at += kSummedDepth) {
+      add_dots(left, dots.left_row, right, at, min(at + kSummedDepth, dots.depth), ahead, totals);
+    }
+    SLIPSTREAM_UNROLL
+    for (int r = 0; r < Rows; ++r) {
+      float* out = dots.out + (row + r) * dots.out_row + column;
+      Quad total = totals[r];
+      if (count == 4) {
+        if (dots.bias != nullptr) total += load_quad(dots.bias + column);
+        __builtin_memcpy(out, &total, sizeof total);
+        continue;
+      }
+      for (int c = 0; c < count; ++c) {
+        out[c] = dots.bias != nullptr ? total[c] + dots.bias[column + c] : total[c];
+      }
+    }
+  }
+}
+
+template <int Rows = kTallest>
+void multiply_strip(const Dots& dots, int64_t row, int64_t rows, int64_t begin, int64_t end,
+                    int64_t ahead) {
+  for (; row + Rows <= rows; row += Rows) multiply_band<Rows>(dots, row, begin, end, ahead);
+  if constexpr (Rows > 1) multiply_strip<Rows - 1>(dots, row, rows, begin, end, ahead);
+}
+
+// The fewest rows of `right`, as a power of two from four up, that hold `floats` floats.
+int64_t rows_holding(int64_t floats, int64_t depth) {
+  int64_t rows = 4;
+  while (rows * max<int64_t>(depth, 16) < floats) rows *= 2;
+  return rows;
+}
+
+}  // namespace
+
+void multiply_dots(const Dots& dots, int64_t rows, int64_t columns) {
+  const bool one_band = rows <= kTallest;
+  const int64_t lead = rows_holding(one_band ? kPrefetchDistance : kStripFloats / 2, dots.depth);
+  const int64_t strip = one_band ? columns : lead;
+  for (int64_t column = 0; column < columns; column += strip) {
+    multiply_strip(dots, 0, rows, column, min(column + strip, columns), lead * dots.right_row);
+  }
+}
+
+}  // namespace slipstream::kernels::SLIPSTREAM_ISA

@@ -1,0 +1,237 @@
+// Three ways to multiply matrices, and the choice among them. Each streams B, usually a weight
+// that is not in cache, once for a band of rows, and prefetches what it will read next.
+#include "kernels/matmul.h"
+
+#include "kernels/scratch.h"
+#include "kernels/simd/dots.h"
+#include "kernels/simd/tile.h"
+#include "kernels/simd/transpose.h"
+
+namespace slipstream::kernels::SLIPSTREAM_ISA {
+namespace {
+
+using std::int64_t;
+
+// Running sums are set aside after this many terms, which keeps rounding errors small.
+constexpr int64_t kSummedDepth = 128;
+// A B of up to this many elements is taken to be in cache.
+constexpr int64_t kSmallMatrix = 8192;
+// A block that an epilogue gets has about this many elements, if C has them.
+constexpr int64_t kBlockElements = 16384;
+
+// The size of the fewest equal pieces of `total` that are multiples of `unit` and within `limit`.
+int64_t even_piece(int64_t total, int64_t limit, int64_t unit) {
+  return total <= limit ? total : round_up(divide_up(total, divide_up(total, limit)), unit);
+}
+
+void finish(const MatmulEpilogue& epilogue, const MatmulBlock& part, int64_t column,
+            int64_t columns) {
+  if (epilogue.run == nullptr) return;
+  epilogue.run(epilogue.context, {part.batch, part.row, part.rows, part.column + column, columns});
+}
+
+// The operands from the corner of `part` on.
+MatmulOperands corner(const MatmulShape& shape, const MatmulOperands& operands,
+                      const MatmulBlock& part) {
+  return {operands.a + part.row * shape.a.row, operands.b + part.column * shape.b.column,
+          operands.bias == nullptr ? nullptr : operands.bias + part.column,
+          operands.c + part.row * shape.c_row_stride + part.column};
+}
+
+// Where the terms from `k` on go, for the columns from `column` on: the first terms are added to
+// the bias, and later ones to what C holds.
+Destination destination(const MatmulShape& shape, const MatmulOperands& at, int64_t k,
+                        int64_t column) {
+  float* out = at.c + column;
+  if (k > 0) return {out, shape.c_row_stride, out, shape.c_row_stride};
+  return {out, shape.c_row_stride, at.bias == nullptr ? nullptr : at.bias + column, 0};
+}
+
+// ---- Vectors along k: for few rows or few columns ----
+
+void multiply_along_k(const MatmulShape& shape, const MatmulOperands& operands,
+                      const MatmulBlock& part, const MatmulEpilogue& epilogue) {
+  constexpr int64_t kWidth = 2048;
+  const MatmulOperands at = corner(shape, operands, part);
+  for (int64_t column = 0; column < part.columns; column += kWidth) {
+    const int64_t columns = min(kWidth, part.columns - column);
+    const Destination to = destination(shape, at, 0, column);
+    multiply_dots({at.a, shape.a.row, at.b + column * shape.b.column, shape.b.column, shape.k,
+                   to.addend, to.out, to.out_row},
+                  part.rows, columns);
+    finish(epilogue, part, column, columns);
+  }
+}
+
+// ---- Vectors along n: for a B stored as [k, n] ----
+
+constexpr int64_t kAlongNRows = 256;
+// B is read in stages: a few long rows where they lie, or for more rows of A a block that is
+// copied.
+constexpr int64_t kMostRowsInPlace = 12;
+constexpr int64_t kInPlaceDepth = 16;
+constexpr int64_t kInPlaceWidth = 1024;
+constexpr int64_t kCopiedDepth = 64;
+constexpr int64_t kCopiedWidth = 256;
+
+// Rows of a large B are far apart and often share cache sets, so a stage of B that many bands of
+// tiles will read is first copied to where its rows are close together.
+void copy_stage(const float* from, int64_t from_row, int64_t rows, int64_t columns, float* to,
+                int64_t to_row) {
+  const int64_t whole = columns / kLanes * kLanes;
+  for (int64_t row = 0; row < rows; ++row, from += from_row, to += to_row) {
+    for (int64_t column = 0; column < whole; column += kLanes) {
+      store(to + column, load(from + column));
+    }
+    if (whole < columns) {
+      store(to + whole, load_first(from + whole, static_cast<int>(columns - whole)));
+    }
+  }
+}
+
+void multiply_along_n(const MatmulShape& shape, const MatmulOperands& operands,
+                      const MatmulBlock& part, const MatmulEpilogue& epilogue) {
+  const bool small = shape.k * shape.n <= kSmallMatrix;
+  const bool copied = !small && shape.m > kMostRowsInPlace;
+  const int64_t stage_depth = small ? kSummedDepth : copied ? kCopiedDepth : kInPlaceDepth;
+  const int64_t stage_width =
+      even_piece(part.columns, copied ? kCopiedWidth : kInPlaceWidth, kPanelColumns);
+  const int64_t copy_row = round_up(stage_width, 32) + 16;
+  float* copy = copied ? scratch_floats(stage_depth * copy_row) : nullptr;
+  const MatmulOperands at = corner(shape, operands, part);
+  Prefetcher ahead;
+
+  for (int64_t column = 0; column < part.columns; column += stage_width) {
+    const int64_t columns = min(stage_width, part.columns - column);
+    for (int64_t k = 0; k == 0 || k < shape.k; k += stage_depth) {
+      const int64_t depth = min(stage_depth, shape.k - k);
+      const float* stage = at.b + k * shape.b.row + column;
+      if (copied) copy_stage(stage, shape.b.row, depth, columns, copy, copy_row);
+
+      const int64_t next_k = k + depth < shape.k ? k + depth : 0;
+      const int64_t next_column = next_k > 0 ? column : column + columns;
+      if (!small && next_column < part.columns) {
+        ahead.aim(at.b + next_k * shape.b.row + next_column, min(stage_depth, shape.k - next_k),
+                  min(stage_width, part.columns - next_column), shape.b.row,
+                  depth * divide_up(part.rows, tile_rows(columns)) *
+                      divide_up(columns, tile_columns(part.rows)));
+      }
+      const Destination to = destination(shape, at, k, column);
+      multiply_tiles(
+          {at.a + k * shape.a.column, shape.a.row, shape.a.column, copied ? copy : stage,
+           copied ? copy_row : shape.b.row, depth, to.addend, to.addend_row, to.out, to.out_row},
+          part.rows, columns, ahead);
+    }
+    finish(epilogue, part, column, columns);
+  }
+}
+
+// ---- Vectors along m: for a B stored as [n, k], or in any other way ----
+//
+// This computes the transpose of C. A is transposed into panels, which is cheap because it is the
+// smaller operand, and the elements of B are broadcast from where they lie.
+
+// Columns of C that are transposed back together. Tiles of every height and all vectors divide it.
+constexpr int64_t kGroupColumns = 48;
+// Columns of B that pass over a panel while it is in the first-level cache.
+constexpr int64_t kStripColumns = 24;
+// These keep the panels within the second-level cache.
+constexpr int64_t kAlongMRows = 128;
+constexpr int64_t kFewRowsDepth = 2048;
+constexpr int64_t kManyRowsDepth = 768;
+
+// A band of rows of A over `depth` values of k, as panels of up to kPanelColumns rows.
+struct Panels {
+  const float* data;
+  int64_t rows;  // Rounded up to whole vectors.
+  int64_t depth;
+};
+
+// sums[c][r] = the dot product of column c of `b` and row r of the panels.
+void multiply_strip(const Panels& panels, const float* b, MatrixStrides strides, int64_t columns,
+                    float* sums, Prefetcher& ahead) {
+  for (int64_t k = 0; k < panels.depth; k += kSummedDepth) {
+    for (int64_t row = 0; row < panels.rows; row += kPanelColumns) {
+      const int64_t width = min<int64_t>(kPanelColumns, panels.rows - row);
+      multiply_tiles(
+          {b + k * strides.row, strides.column, strides.row,
+           panels.data + row * panels.depth + k * width, width, min(kSummedDepth, panels.depth - k),
+           k > 0 ? sums + row : nullptr, panels.rows, sums + row, panels.rows},
+          columns, width, ahead);
+    }
+  }
+}
+
+void multiply_along_m(const MatmulShape& shape, const MatmulOperands& operands,
+                      const MatmulBlock& part, const MatmulEpilogue& epilogue) {
+  const int64_t rows = round_up(part.rows, kLanes);
+  const bool prefetch = shape.b.row == 1 && shape.k * shape.n > kSmallMatrix;
+  // One panel gains nothing from a strip of several tiles, and a narrow one starts sooner.
+  const int64_t strip = prefetch && rows <= kPanelColumns ? tile_rows(rows) : kStripColumns;
+  const int64_t stage_depth = even_piece(shape.k, rows <= 32 ? kFewRowsDepth : kManyRowsDepth, 16);
+  float* sums = scratch_floats((kGroupColumns + stage_depth) * rows);
+  float* transposed = sums + kGroupColumns * rows;
+  const MatmulOperands at = corner(shape, operands, part);
+  Prefetcher ahead;
+
+  for (int64_t k = 0; k < shape.k; k += stage_depth) {
+    const Panels panels{transposed, rows, min(stage_depth, shape.k - k)};
+    for (int64_t row = 0; row < part.rows; row += kPanelColumns) {
+      transpose_in(at.a + row * shape.a.row + k * shape.a.column, shape.a,
+                   min<int64_t>(kPanelColumns, part.rows - row), panels.depth,
+                   transposed + row * panels.depth);
+    }
+    const float* b = at.b + k * shape.b.row;
+    int64_t finished = 0;
+    for (int64_t group = 0; group < part.columns; group += kGroupColumns) {
+      const int64_t end = min(group + kGroupColumns, part.columns);
+      for (int64_t column = group; column < end; column += strip) {
+        const int64_t next = min(column + strip, end);
+        if (prefetch) {
+          ahead.aim(
+              b + next * shape.b.column, min(strip, part.columns - next), panels.depth,
+              shape.b.column,
+              panels.depth * divide_up(strip, tile_rows(rows)) * divide_up(rows, kPanelColumns));
+        }
+        multiply_strip(panels, b + column * shape.b.column, shape.b, next - column,
+                       sums + (column - group) * rows, ahead);
+      }
+      transpose_out(sums, part.rows, end - group, destination(shape, at, k, group));
+      const bool enough = end == part.columns || (end - finished) * rows >= kBlockElements;
+      if (enough && k + panels.depth == shape.k) {
+        finish(epilogue, part, finished, end - finished);
+        finished = end;
+      }
+    }
+  }
+}
+
+}  // namespace
+
+MatmulMethod choose_matmul_method(const MatmulShape& shape) {
+  const MatmulMethod along_k{multiply_along_k, even_piece(shape.m, 64, 4), 16};
+  const MatmulMethod along_n{multiply_along_n, even_piece(shape.m, kAlongNRows, 2), 64};
+  const MatmulMethod along_m{multiply_along_m, even_piece(shape.m, kAlongMRows, kLanes),
+                             kGroupColumns};
+  if (shape.k == 0) return along_n;
+
+  // Rough costs, in vector multiply-adds. Idle lanes and shuffles are what tell the methods apart.
+  const auto m = static_cast<double>(shape.m);
+  const auto n = static_cast<double>(shape.n);
+  const auto k = static_cast<double>(shape.k);
+  const auto vectors = [](int64_t size) { return static_cast<double>(divide_up(size, kLanes)); };
+  MatmulMethod best = along_m;
+  double least = vectors(shape.m) * (n * k * (shape.b.row == 1 ? 1 : 2) + 6 * (n + k)) + 100;
+  const auto consider = [&](const MatmulMethod& method, double cost) {
+    if (cost >= least) return;
+    best = method;
+    least = cost;
+  };
+  if (shape.b.column == 1 || shape.n == 1) consider(along_n, m * vectors(shape.n) * k);
+  if (shape.a.column == 1 && shape.b.row == 1) {
+    consider(along_k, m * static_cast<double>(round_up(shape.n, 4)) * (1.4 * vectors(shape.k) + 4));
+  }
+  return best;
+}
+
+}  // namespace slipstream::kernels::SLIPSTREAM_ISA

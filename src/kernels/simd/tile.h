@@ -1,0 +1,76 @@
+// The inner loop of matrix products: a small block of sums, held in registers.
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/simd/vec.h"
+
+namespace slipstream::kernels::SLIPSTREAM_ISA {
+
+inline constexpr int kCacheLineBytes = 64;
+
+// Walks a rectangle of memory that will be needed next, and asks for it a few lines at a time, so
+// that the wait for it overlaps the arithmetic.
+class Prefetcher {
+ public:
+  // A tile calls `advance` once in this many steps.
+  static constexpr int kInterval = 8;
+
+  // Covers `runs` runs of `length` floats, `stride` apart, within `steps` steps of tiles.
+  void aim(const float* start, std::int64_t runs, std::int64_t length, std::int64_t stride,
+           std::int64_t steps);
+
+  SLIPSTREAM_INLINE void advance() {
+    if (runs_ == 0) return;
+    const char* next = next_;
+    for (int line = 0; line < burst_; ++line) {
+      __builtin_prefetch(next, 0, 2);
+      next += kCacheLineBytes;
+      if (next < run_end_) continue;
+      if (--runs_ == 0) return;
+      run_end_ += stride_bytes_;
+      next = run_end_ - run_bytes_;
+    }
+    next_ = next;
+  }
+
+ private:
+  const char* next_ = nullptr;
+  const char* run_end_ = nullptr;
+  std::int64_t run_bytes_ = 0;
+  std::int64_t stride_bytes_ = 0;
+  std::int64_t runs_ = 0;
+  int burst_ = 0;
+};
+
+// out[r][c] = addend[r][c] + the sum over `depth` steps s of scalars[r][s] * vectors[s][c].
+// Scalars are broadcast one at a time, so they may lie anywhere. Columns are adjacent.
+struct Tile {
+  const float* scalars;
+  std::int64_t scalar_row;
+  std::int64_t scalar_step;
+  const float* vectors;
+  std::int64_t vector_step;
+  std::int64_t depth;
+  const float* addend;  // May be null, or `out`.
+  std::int64_t addend_row;
+  float* out;
+  std::int64_t out_row;
+};
+
+// The widest panel of `vectors` on which tiles are tall enough to reach the processor's peak.
+inline constexpr int kPanelVectors = kRegisters / 8;
+inline constexpr int kPanelColumns = kPanelVectors * kLanes;
+
+// The most rows that fit in registers beside this many columns.
+constexpr int tile_rows(std::int64_t columns) { return columns > kPanelColumns - kLanes ? 6 : 8; }
+
+// The most columns that fit in registers beside this many rows.
+constexpr int tile_columns(std::int64_t rows) {
+  return rows == 1 ? 8 * kLanes : rows == 2 ? 4 * kLanes : kPanelColumns;
+}
+
+// Computes any number of rows and columns, as a grid of tiles. It touches no other element.
+void multiply_tiles(const Tile& first, std::int64_t rows, std::int64_t columns, Prefetcher& ahead);
+
+}  // namespace slipstream::kernels::SLIPSTREAM_ISA
