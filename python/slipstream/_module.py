@@ -9,6 +9,7 @@ is never changed. The class's `__call__` is the entry itself, so a replay has no
 import abc
 import copy
 import inspect
+import weakref
 from collections.abc import Mapping
 from typing import Any, ClassVar, cast
 
@@ -27,7 +28,6 @@ class Link:
         self.original = original
         self.treatment = treatment
         self.call = treatment.entry(original)
-        self.owner = 0  # the stand-in's id
         self._forward: tuple[AnyCallable, AnyCallable] | None = None  # a target and its entry
 
     def forward(self) -> AnyCallable:
@@ -43,9 +43,8 @@ class Link:
 
 def wrap_module(original: nn.Module, treatment: Treatment) -> nn.Module:
     """A stand-in for `original`."""
-    link = Link(original, treatment)
-    stand_in: nn.Module = object.__new__(_make_class(link))
-    link.owner = id(stand_in)
+    stand_in: nn.Module = object.__new__(_make_class(Link(original, treatment)))
+    _unlink_when_dropped(stand_in)
     object.__setattr__(stand_in, "__dict__", vars(original))
     return stand_in
 
@@ -70,9 +69,18 @@ def _make_class(link: Link) -> type[Any]:
     return cast(type[Any], maker.__new__(type(base), base.__name__, (_StandIn, base), namespace))
 
 
+def _unlink_when_dropped(stand_in: object) -> None:
+    """Frees the original at once. The class that holds it is a cycle, which could wait long.
+
+    `__del__` would not do: within a cycle it may run before a finaliser that uses the stand-in.
+    This weak reference is then garbage too, so its callback is skipped.
+    """
+    cls: Any = type(stand_in)
+    cls._slipstream_watch = weakref.ref(stand_in, lambda _: _unlink(cls))
+
+
 def _unlink(cls: Any) -> None:
-    """Lets go of the original now. The class itself is a cycle, and waits for the collector."""
-    del cls.__call__, cls._slipstream_link
+    del cls.__call__, cls._slipstream_link, cls._slipstream_watch
 
 
 class _StandIn:
@@ -89,10 +97,7 @@ class _StandIn:
         type(self).__init__(self, *args, **kwargs)
 
     def __del__(self) -> None:
-        """Also keeps a finaliser of the original's class from running twice."""
-        link = getattr(type(self), "_slipstream_link", None)
-        if link is not None and link.owner == id(self):
-            _unlink(type(self))
+        """Keeps a finaliser of the original's class from running twice."""
 
     @property  # type: ignore[misc]
     def __class__(self) -> type[nn.Module]:  # type: ignore[override]
@@ -112,7 +117,7 @@ class _StandIn:
     # original answers for attributes. That covers `__slots__` too.
 
     def __getattr__(self, name: str) -> Any:
-        original = self._slipstream_link.original
+        original = type(self)._slipstream_link.original
         return inspect.signature(original) if name == "__signature__" else getattr(original, name)
 
     def __setattr__(self, name: str, value: object) -> None:
@@ -121,6 +126,7 @@ class _StandIn:
         if name == "__class__":
             retired = type(self)
             _set_class(self, _make_class(link))
+            _unlink_when_dropped(self)
             _unlink(retired)
         elif name == "__dict__":
             object.__setattr__(self, name, value)
