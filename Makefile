@@ -54,11 +54,13 @@ lint-python: $(HAS)-lint
 	"$(BIN)/mypy"
 
 # clang-tidy cannot read GCC's precompiled headers, so it gets compile commands without them.
+# It has no omp.h of its own, and borrows the compiler's.
 lint-cpp: $(HAS)-lint $(HAS)-build
 	@"$(BIN)/clang-format" --dry-run --Werror $(NATIVE_SOURCES)
 	$(CONFIGURE) -B $(BUILD)-tidy -DCMAKE_DISABLE_PRECOMPILE_HEADERS=ON --log-level=WARNING
 	"$(BIN)/python" "$(BIN)/run-clang-tidy.py" -clang-tidy-binary "$(BIN)/clang-tidy" \
-		-p $(BUILD)-tidy -j $(JOBS) -quiet
+		-p $(BUILD)-tidy -j $(JOBS) -quiet -hide-progress \
+		-extra-arg=-idirafter$$($(CXX) -print-file-name=include)
 
 format: $(HAS)-lint
 	"$(BIN)/ruff" check --select I --fix .
