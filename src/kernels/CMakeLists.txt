@@ -29,6 +29,7 @@ function(add_instruction_set name lanes)
     SLIPSTREAM_ISA=${name} SLIPSTREAM_LANES=${lanes})
   # Eager rounds after every operator, so a multiply and an add fuse only where a kernel says so.
   target_compile_options(slipstream_${name} PRIVATE -ffp-contract=off -fno-math-errno ${ARGN})
+  target_precompile_headers(slipstream_${name} PRIVATE simd/vec.h)
   target_sources(slipstream_kernels PRIVATE $<TARGET_OBJECTS:slipstream_${name}>)
 endfunction()
 

@@ -15,7 +15,7 @@ using std::int64_t;
 // Running sums are set aside after this many terms, which keeps rounding errors small.
 constexpr int64_t kSummedDepth = 128;
 // A B of up to this many elements is taken to be in cache.
-constexpr int64_t kSmallMatrix = 8192;
+constexpr int64_t kSmallMatrix = 16384;
 // A block that an epilogue gets has about this many elements, if C has them.
 constexpr int64_t kBlockElements = 16384;
 
@@ -65,61 +65,65 @@ void multiply_along_k(const MatmulShape& shape, const MatmulOperands& operands,
 
 // ---- Vectors along n: for a B stored as [k, n] ----
 
-constexpr int64_t kAlongNRows = 256;
-// B is read in stages: a few long rows where they lie, or for more rows of A a block that is
-// copied.
-constexpr int64_t kMostRowsInPlace = 12;
-constexpr int64_t kInPlaceDepth = 16;
-constexpr int64_t kInPlaceWidth = 1024;
-constexpr int64_t kCopiedDepth = 64;
-constexpr int64_t kCopiedWidth = 256;
+// For a B that is in cache, with few enough terms to sum in one go.
+void multiply_small(const MatmulShape& shape, const MatmulOperands& operands,
+                    const MatmulBlock& part, const MatmulEpilogue& epilogue) {
+  const MatmulOperands at = corner(shape, operands, part);
+  Prefetcher idle;
+  multiply_tiles({at.a, shape.a.row, shape.a.column, at.b, shape.b.row, shape.k, at.bias, 0, at.c,
+                  shape.c_row_stride},
+                 part.rows, part.columns, idle);
+  finish(epilogue, part, 0, part.columns);
+}
 
-// Rows of a large B are far apart and often share cache sets, so a stage of B that many bands of
-// tiles will read is first copied to where its rows are close together.
-void copy_stage(const float* from, int64_t from_row, int64_t rows, int64_t columns, float* to,
-                int64_t to_row) {
-  const int64_t whole = columns / kLanes * kLanes;
-  for (int64_t row = 0; row < rows; ++row, from += from_row, to += to_row) {
-    for (int64_t column = 0; column < whole; column += kLanes) {
-      store(to + column, load(from + column));
-    }
-    if (whole < columns) {
-      store(to + whole, load_first(from + whole, static_cast<int>(columns - whole)));
-    }
-  }
+// A larger B is read in rectangles, downwards first.
+struct Stage {
+  int64_t depth;
+  int64_t width;
+  bool prefetched;
+  bool copied;
+};
+
+Stage stage_for(int64_t rows) {
+  // Memory is the limit here, and the processor's own prefetcher does best on a few long rows.
+  if (rows <= 2) return {8, 4096, false, false};
+  if (rows <= 2 * kCopyingRows) return {32, 2048, true, false};
+  return {kSummedDepth, 256, true, true};
 }
 
 void multiply_along_n(const MatmulShape& shape, const MatmulOperands& operands,
                       const MatmulBlock& part, const MatmulEpilogue& epilogue) {
-  const bool small = shape.k * shape.n <= kSmallMatrix;
-  const bool copied = !small && shape.m > kMostRowsInPlace;
-  const int64_t stage_depth = small ? kSummedDepth : copied ? kCopiedDepth : kInPlaceDepth;
-  const int64_t stage_width =
-      even_piece(part.columns, copied ? kCopiedWidth : kInPlaceWidth, kPanelColumns);
-  const int64_t copy_row = round_up(stage_width, 32) + 16;
-  float* copy = copied ? scratch_floats(stage_depth * copy_row) : nullptr;
+  const Stage stage = stage_for(part.rows);
+  const int64_t width = even_piece(part.columns, stage.width, kPanelColumns);
+  // An odd number of cache lines, which spreads the rows over all cache sets.
+  const int64_t copy_row = round_up(width, 32) + 16;
+  float* copy = stage.copied ? scratch_floats(stage.depth * (copy_row + part.rows)) : nullptr;
   const MatmulOperands at = corner(shape, operands, part);
   Prefetcher ahead;
 
-  for (int64_t column = 0; column < part.columns; column += stage_width) {
-    const int64_t columns = min(stage_width, part.columns - column);
-    for (int64_t k = 0; k == 0 || k < shape.k; k += stage_depth) {
-      const int64_t depth = min(stage_depth, shape.k - k);
-      const float* stage = at.b + k * shape.b.row + column;
-      if (copied) copy_stage(stage, shape.b.row, depth, columns, copy, copy_row);
-
+  for (int64_t column = 0; column < part.columns; column += width) {
+    const int64_t columns = min(width, part.columns - column);
+    for (int64_t k = 0; k < shape.k; k += stage.depth) {
+      const int64_t depth = min(stage.depth, shape.k - k);
       const int64_t next_k = k + depth < shape.k ? k + depth : 0;
       const int64_t next_column = next_k > 0 ? column : column + columns;
-      if (!small && next_column < part.columns) {
-        ahead.aim(at.b + next_k * shape.b.row + next_column, min(stage_depth, shape.k - next_k),
-                  min(stage_width, part.columns - next_column), shape.b.row,
-                  depth * divide_up(part.rows, tile_rows(columns)) *
-                      divide_up(columns, tile_columns(part.rows)));
+      if (stage.prefetched && next_column < part.columns) {
+        ahead.aim(at.b + next_k * shape.b.row + next_column, min(stage.depth, shape.k - next_k),
+                  min(width, part.columns - next_column), shape.b.row,
+                  depth * tile_count(part.rows, columns));
+      }
+      const float* a = at.a + k * shape.a.column;
+      MatrixStrides a_strides = shape.a;
+      if (stage.copied && shape.a.column > 1) {
+        float* dense = copy + stage.depth * copy_row;
+        transpose_in(a, {shape.a.column, shape.a.row}, depth, part.rows, dense);
+        a = dense;
+        a_strides = {round_up(depth, kLanes), 1};
       }
       const Destination to = destination(shape, at, k, column);
       multiply_tiles(
-          {at.a + k * shape.a.column, shape.a.row, shape.a.column, copied ? copy : stage,
-           copied ? copy_row : shape.b.row, depth, to.addend, to.addend_row, to.out, to.out_row},
+          {a, a_strides.row, a_strides.column, at.b + k * shape.b.row + column, shape.b.row, depth,
+           to.addend, to.addend_row, to.out, to.out_row, copy, copy_row},
           part.rows, columns, ahead);
     }
     finish(epilogue, part, column, columns);
@@ -188,10 +192,8 @@ void multiply_along_m(const MatmulShape& shape, const MatmulOperands& operands,
       for (int64_t column = group; column < end; column += strip) {
         const int64_t next = min(column + strip, end);
         if (prefetch) {
-          ahead.aim(
-              b + next * shape.b.column, min(strip, part.columns - next), panels.depth,
-              shape.b.column,
-              panels.depth * divide_up(strip, tile_rows(rows)) * divide_up(rows, kPanelColumns));
+          ahead.aim(b + next * shape.b.column, min(strip, part.columns - next), panels.depth,
+                    shape.b.column, panels.depth * tile_count(strip, rows));
         }
         multiply_strip(panels, b + column * shape.b.column, shape.b, next - column,
                        sums + (column - group) * rows, ahead);
@@ -210,7 +212,9 @@ void multiply_along_m(const MatmulShape& shape, const MatmulOperands& operands,
 
 MatmulMethod choose_matmul_method(const MatmulShape& shape) {
   const MatmulMethod along_k{multiply_along_k, even_piece(shape.m, 64, 4), 16};
-  const MatmulMethod along_n{multiply_along_n, even_piece(shape.m, kAlongNRows, 2), 64};
+  const bool small = shape.k <= kSummedDepth && shape.k * shape.n <= kSmallMatrix;
+  const MatmulMethod along_n{small ? multiply_small : multiply_along_n, even_piece(shape.m, 256, 2),
+                             64};
   const MatmulMethod along_m{multiply_along_m, even_piece(shape.m, kAlongMRows, kLanes),
                              kGroupColumns};
   if (shape.k == 0) return along_n;

@@ -6,7 +6,7 @@ namespace {
 using std::int64_t;
 
 // One tile, whose corner is at `row` and `column`. A ragged one has `lanes` columns.
-template <int Rows, int Vectors, bool Ragged>
+template <int Rows, int Vectors, bool Ragged, bool Copying>
 [[gnu::noinline]] void multiply_tile(const Tile& tile, int64_t row, int64_t column, int lanes,
                                      Prefetcher& ahead) {
   const auto read = [lanes](const float* from) {
@@ -24,6 +24,8 @@ template <int Rows, int Vectors, bool Ragged>
   const float* vectors = tile.vectors + column;
   const int64_t scalar_step = tile.scalar_step;
   const int64_t vector_step = tile.vector_step;
+  float* copy = Copying ? tile.copy + column : nullptr;
+  const int64_t copy_step = tile.copy_step;
   int64_t offset = 0;
   const auto step = [&]() __attribute__((always_inline)) {
     Vec factors[Vectors];
@@ -35,16 +37,23 @@ template <int Rows, int Vectors, bool Ragged>
       SLIPSTREAM_UNROLL
       for (int v = 0; v < Vectors; ++v) sums[r][v] = fma(scalar, factors[v], sums[r][v]);
     }
+    if constexpr (Copying) {
+      SLIPSTREAM_UNROLL
+      for (int v = 0; v < Vectors; ++v) store(copy + v * kLanes, factors[v]);
+      copy += copy_step;
+    }
     vectors += vector_step;
     offset += scalar_step;
+    // Left to itself, the compiler keeps more addresses than there are registers.
+    asm("" : "+r"(offset), "+r"(vectors));
   };
-  for (int64_t left = tile.depth; left > 0; left -= Prefetcher::kInterval) {
+  int64_t left = tile.depth;
+  for (; left >= Prefetcher::kInterval; left -= Prefetcher::kInterval) {
     ahead.advance();
-    int64_t steps = min<int64_t>(left, Prefetcher::kInterval);
-    do {
-      step();
-    } while (--steps > 0);
+#pragma GCC unroll 2
+    for (int i = 0; i < Prefetcher::kInterval; ++i) step();
   }
+  for (; left > 0; --left) step();
 
   if (tile.addend != nullptr) {
     const float* addend = tile.addend + row * tile.addend_row + column;
@@ -66,20 +75,21 @@ template <int Rows, int Vectors, bool Ragged>
 }
 
 // One row of tiles from `column` on: the widest that fit, then narrower ones.
-template <int Rows, int Vectors = tile_columns(Rows) / kLanes>
+template <int Rows, bool Copying = false, int Vectors = tile_columns(Rows) / kLanes>
 void multiply_band(const Tile& tile, int64_t row, int64_t column, int64_t columns,
                    Prefetcher& ahead) {
   if constexpr (Vectors == 0) {
-    multiply_tile<Rows, 1, true>(tile, row, column, static_cast<int>(columns - column), ahead);
+    multiply_tile<Rows, 1, true, Copying>(tile, row, column, static_cast<int>(columns - column),
+                                          ahead);
   } else {
     if constexpr (Rows <= tile_rows(Vectors * kLanes)) {
       for (; column + Vectors * kLanes <= columns; column += Vectors * kLanes) {
-        multiply_tile<Rows, Vectors, false>(tile, row, column, kLanes, ahead);
+        multiply_tile<Rows, Vectors, false, Copying>(tile, row, column, kLanes, ahead);
       }
       if (column == columns) return;
     }
     constexpr int kNarrower = Vectors > kPanelVectors ? Vectors / 2 : Vectors - 1;
-    multiply_band<Rows, kNarrower>(tile, row, column, columns, ahead);
+    multiply_band<Rows, Copying, kNarrower>(tile, row, column, columns, ahead);
   }
 }
 
@@ -87,6 +97,18 @@ constexpr void (*kBands[])(const Tile&, int64_t, int64_t, int64_t, Prefetcher&) 
     multiply_band<1>, multiply_band<2>, multiply_band<3>, multiply_band<4>,
     multiply_band<5>, multiply_band<6>, multiply_band<7>, multiply_band<8>,
 };
+
+void multiply_bands(const Tile& tile, int64_t row, int64_t rows, int64_t columns,
+                    Prefetcher& ahead) {
+  const int tallest = tile_rows(columns);
+  while (row < rows) {
+    // The last two bands share what is left, since a very short one cannot hide its latency.
+    const int64_t left = rows - row;
+    const int64_t band = left <= tallest ? left : min<int64_t>((left + 1) / 2, tallest);
+    kBands[band - 1](tile, row, 0, columns, ahead);
+    row += band;
+  }
+}
 
 }  // namespace
 
@@ -106,14 +128,15 @@ void Prefetcher::aim(const float* start, int64_t runs, int64_t length, int64_t s
 }
 
 void multiply_tiles(const Tile& first, int64_t rows, int64_t columns, Prefetcher& ahead) {
-  const int tallest = tile_rows(columns);
-  for (int64_t row = 0; row < rows;) {
-    // The last two bands share what is left, since a very short one cannot hide its latency.
-    const int64_t left = rows - row;
-    const int64_t band = left <= tallest ? left : min<int64_t>((left + 1) / 2, tallest);
-    kBands[band - 1](first, row, 0, columns, ahead);
-    row += band;
+  if (first.copy == nullptr) {
+    multiply_bands(first, 0, rows, columns, ahead);
+    return;
   }
+  multiply_band<kCopyingRows, true>(first, 0, 0, columns, ahead);
+  Tile rest = first;
+  rest.vectors = first.copy;
+  rest.vector_step = first.copy_step;
+  multiply_bands(rest, kCopyingRows, rows, columns, ahead);
 }
 
 }  // namespace slipstream::kernels::SLIPSTREAM_ISA

@@ -56,7 +56,13 @@ struct Tile {
   std::int64_t addend_row;
   float* out;
   std::int64_t out_row;
+  // If set, the first kCopyingRows rows leave the vectors they read here, for the other rows. This
+  // pays when the steps of `vectors` lie far apart, and so fall in few cache sets.
+  float* copy = nullptr;
+  std::int64_t copy_step = 0;
 };
+
+inline constexpr int kCopyingRows = 6;
 
 // The widest panel of `vectors` on which tiles are tall enough to reach the processor's peak.
 inline constexpr int kPanelVectors = kRegisters / 8;
@@ -68,6 +74,11 @@ constexpr int tile_rows(std::int64_t columns) { return columns > kPanelColumns -
 // The most columns that fit in registers beside this many rows.
 constexpr int tile_columns(std::int64_t rows) {
   return rows == 1 ? 8 * kLanes : rows == 2 ? 4 * kLanes : kPanelColumns;
+}
+
+// About how many tiles `multiply_tiles` will use.
+constexpr std::int64_t tile_count(std::int64_t rows, std::int64_t columns) {
+  return divide_up(rows, tile_rows(columns)) * divide_up(columns, tile_columns(rows));
 }
 
 // Computes any number of rows and columns, as a grid of tiles. It touches no other element.
