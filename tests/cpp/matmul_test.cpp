@@ -70,7 +70,7 @@ struct Product {
   void check(Isa isa) const {
     const testing::Note note("A ", a.sizes(), a.strides(), ", B ", b.sizes(), b.strides());
     testing::expect_accurate(run(isa), by_aten(at::kFloat), by_aten(at::kDouble));
-    if (c.dim() == 2 && c.numel() > 0) {
+    if (c.dim() == 2 && c.numel() > 0 && !c.is_contiguous()) {
       const Tensor gaps = c.as_strided({c.size(0) - 1}, {c.stride(0)}, c.size(1));
       EXPECT(gaps.isnan().all().item<bool>());
     }
@@ -114,6 +114,19 @@ TEST_EACH_ISA(matmul_takes_any_strides) {
   }
 }
 
+TEST_EACH_ISA(matmul_multiplies_a_matrix_by_a_vector) {
+  const testing::Threads threads(2);
+  for (const Layout a : {Layout::Rows, Layout::Columns, Layout::Scattered}) {
+    for (const Layout b : {Layout::Rows, Layout::PaddedRows}) {
+      for (const Sizes sizes : {Sizes{1, 1, 9}, {6, 1, 6}, {5, 1, 1}, {1301, 1, 277}}) {
+        Product product = make(sizes, a, b);
+        product.c = fenced(product.c.clone(at::MemoryFormat::Contiguous));
+        product.check(isa);
+      }
+    }
+  }
+}
+
 TEST_EACH_ISA(matmul_takes_empty_operands) {
   for (const Layout b : kWeightLayouts) {
     for (const Sizes sizes : {Sizes{0, 5, 5}, {5, 0, 5}, {1, 5, 0}, {40, 70, 0}, {0, 0, 0}}) {
@@ -126,6 +139,7 @@ TEST_EACH_ISA(matmul_takes_empty_operands) {
 TEST_EACH_ISA(matmul_is_accurate_on_large_operands) {
   for (const Layout b : kWeightLayouts) {
     for (const Sizes sizes : kLarge) make(sizes, Layout::Rows, b).check(isa);
+    make({300, 277, 200}, Layout::Columns, b).check(isa);
     make({20, 50, 20000}, Layout::Rows, b).check(isa);
     // Terms of one sign, whose errors grow fastest.
     for (const int64_t m : {1, 32}) {

@@ -208,6 +208,21 @@ void multiply_along_m(const MatmulShape& shape, const MatmulOperands& operands,
   }
 }
 
+// ---- A matrix times a vector, as the vector times the transposed matrix ----
+
+void multiply_column(const MatmulShape& shape, const MatmulOperands& operands,
+                     const MatmulBlock& part, const MatmulEpilogue& epilogue) {
+  const MatmulOperands at = corner(shape, operands, part);
+  const MatmulShape transposed{
+      1, shape.m, shape.k, {0, shape.b.row}, {shape.a.column, shape.a.row}};
+  const auto multiply = shape.a.row == 1 ? multiply_along_n : multiply_along_k;
+  multiply(transposed, {at.b, at.a, nullptr, at.c}, {.rows = 1, .columns = part.rows}, {});
+  if (at.bias != nullptr) {
+    for (int64_t row = 0; row < part.rows; ++row) at.c[row] += *at.bias;
+  }
+  finish(epilogue, part, 0, 1);
+}
+
 }  // namespace
 
 MatmulMethod choose_matmul_method(const MatmulShape& shape) {
@@ -218,6 +233,10 @@ MatmulMethod choose_matmul_method(const MatmulShape& shape) {
   const MatmulMethod along_m{multiply_along_m, even_piece(shape.m, kAlongMRows, kLanes),
                              kGroupColumns};
   if (shape.k == 0) return along_n;
+  const bool both_along_k = shape.a.column == 1 && shape.b.row == 1;
+  if (shape.n == 1 && shape.c_row_stride == 1 && (both_along_k || shape.a.row == 1)) {
+    return {multiply_column, even_piece(shape.m, both_along_k ? 256 : 1024, 16), 1};
+  }
 
   // Rough costs, in vector multiply-adds. Idle lanes and shuffles are what tell the methods apart.
   const auto m = static_cast<double>(shape.m);
@@ -232,7 +251,7 @@ MatmulMethod choose_matmul_method(const MatmulShape& shape) {
     least = cost;
   };
   if (shape.b.column == 1 || shape.n == 1) consider(along_n, m * vectors(shape.n) * k);
-  if (shape.a.column == 1 && shape.b.row == 1) {
+  if (both_along_k) {
     consider(along_k, m * static_cast<double>(round_up(shape.n, 4)) * (1.4 * vectors(shape.k) + 4));
   }
   return best;
