@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from statistics import median
 from typing import Any
 
+import huggingface_hub
 import torch
 import transformers
 from torch import Tensor, nn
@@ -41,11 +42,21 @@ class Job:
     answer: Callable[[Any], Tensor]  # picks the tensor to compare from the model's output
 
 
+def on_the_hub(name: str) -> bool:
+    """Asks once. Without a network, `from_pretrained` would retry for a minute."""
+    try:
+        huggingface_hub.get_hf_file_metadata(huggingface_hub.hf_hub_url(name, "config.json"))
+    except Exception:  # its type depends on the HTTP library that this release of the hub uses
+        return False
+    return True
+
+
 def load(name: str, kind: Any, config: Any) -> tuple[str, nn.Module, list[Inputs]]:
     """A title, a model and its inputs. The model has random weights if the download fails."""
+    cached_only = not on_the_hub(name)
     try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-        model = kind.from_pretrained(name)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, local_files_only=cached_only)
+        model = kind.from_pretrained(name, local_files_only=cached_only)
     except OSError:
         print(f"Cannot download {name} (offline?), so it runs with seeded random weights.")
         torch.manual_seed(0)
