@@ -50,8 +50,9 @@ struct AttentionOperands {
 };
 
 // out = softmax(scale * query @ key^T + mask) @ value. As in ATen, a query that sees no key gets
-// zeros, and one with a score of NaN or +inf gets NaN. The result does not depend on the number
-// of threads.
+// zeros, and one with a score of NaN or +inf gets NaN. A value that is NaN or infinite reaches even
+// the queries from which it is hidden; under `causal` only some of them, and not the same ones as
+// in ATen. The result does not depend on the number of threads.
 void attention(Isa isa, const AttentionShape& shape, const AttentionOperands& operands);
 
 }  // namespace slipstream::kernels

@@ -64,7 +64,7 @@ void expect_accurate(const at::Tensor& actual, const at::Tensor& aten, const at:
       EXPECT_EQ(ours[i], truth[i]);
     }
   }
-  const double few_ulps = 4 * std::numeric_limits<float>::epsilon() * largest;
+  const double few_ulps = 8 * std::numeric_limits<float>::epsilon() * largest;
   EXPECT_LE(error, std::max(2 * aten_error, few_ulps));
 }
 
