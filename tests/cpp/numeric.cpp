@@ -8,7 +8,6 @@
 #include <cmath>
 #include <cstring>
 #include <limits>
-#include <random>
 
 #include "testing.h"
 
@@ -28,8 +27,9 @@ at::Tensor fenced(const at::Tensor& tensor) {
   if (usable > 0) EXPECT_EQ(mprotect(first, usable, PROT_READ | PROT_WRITE), 0);
   std::memset(first, 0xff, usable);
 
-  static std::minstd_rand coin;
-  if (coin() % 4 != 0) first += usable - bytes;
+  // The period is prime, so that every operand of a repeated test gets both placements.
+  static int calls = 0;
+  if (++calls % 7 > 1) first += usable - bytes;
   const at::Tensor copy = at::from_blob(
       first, tensor.sizes(), tensor.strides(), [=](void*) { munmap(base, mapped); },
       tensor.options());
