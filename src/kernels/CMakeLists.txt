@@ -6,6 +6,14 @@ file(GLOB simd_sources CONFIGURE_DEPENDS simd/*.cpp)
 add_library(slipstream_kernels STATIC ${common_sources})
 target_link_libraries(slipstream_kernels PUBLIC torch)
 
+# Where PyTorch's libraries really are, beside those they need. In conda-forge's build,
+# torch/lib holds only links.
+find_library(torch_cpu_library torch_cpu PATHS ${torch_library_dirs}
+             NO_DEFAULT_PATH NO_CACHE REQUIRED)
+file(REAL_PATH "${torch_cpu_library}" torch_cpu_library)
+cmake_path(GET torch_cpu_library PARENT_PATH torch_runtime_dir)
+set(torch_runtime_dir "${torch_runtime_dir}" PARENT_SCOPE)
+
 # at::parallel_for is a template, so its caller needs OpenMP. A second runtime in the process would
 # ignore torch.set_num_threads, so link the one that comes with PyTorch wherever there is one.
 find_package(OpenMP QUIET COMPONENTS CXX)
@@ -14,7 +22,7 @@ if(OpenMP_CXX_FOUND)
   if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
     list(PREPEND runtime_names libgomp.so.1)
   endif()
-  find_library(torch_openmp NAMES ${runtime_names} PATHS ${torch_library_dirs}
+  find_library(torch_openmp NAMES ${runtime_names} PATHS "${torch_runtime_dir}"
                NO_DEFAULT_PATH NO_CACHE)
   if(NOT torch_openmp)
     set(torch_openmp ${OpenMP_CXX_LIBRARIES})
