@@ -69,7 +69,8 @@ struct Product {
 
   void check(Isa isa) const {
     const testing::Note note("A ", a.sizes(), a.strides(), ", B ", b.sizes(), b.strides());
-    testing::expect_accurate(run(isa), by_aten(at::kFloat), by_aten(at::kDouble));
+    testing::expect_accurate(run(isa), by_aten(at::kFloat), by_aten(at::kDouble),
+                             std::sqrt(a.size(-1)));
     if (c.dim() == 2 && c.numel() > 0 && !c.is_contiguous()) {
       const Tensor gaps = c.as_strided({c.size(0) - 1}, {c.stride(0)}, c.size(1));
       EXPECT(gaps.isnan().all().item<bool>());

@@ -45,7 +45,8 @@ at::Tensor fenced(const at::Tensor& tensor) {
   return copy;
 }
 
-void expect_accurate(const at::Tensor& actual, const at::Tensor& aten, const at::Tensor& exact) {
+void expect_accurate(const at::Tensor& actual, const at::Tensor& aten, const at::Tensor& exact,
+                     double usual_size) {
   EXPECT_EQ(actual.sizes(), exact.sizes());
   const at::Tensor dense[] = {actual.contiguous(), aten.contiguous(), exact.contiguous()};
   const auto* ours = dense[0].const_data_ptr<float>();
@@ -53,7 +54,7 @@ void expect_accurate(const at::Tensor& actual, const at::Tensor& aten, const at:
   const auto* truth = dense[2].const_data_ptr<double>();
   double error = 0;
   double aten_error = 0;
-  double largest = 0;
+  double largest = usual_size;
   for (std::int64_t i = 0; i < exact.numel(); ++i) {
     if (std::isfinite(truth[i]) && std::isfinite(ours[i])) {
       error = std::max(error, std::abs(ours[i] - truth[i]));

@@ -10,7 +10,9 @@ namespace slipstream::testing {
 at::Tensor fenced(const at::Tensor& tensor);
 
 // Expects NaN and infinity exactly where `exact`, a float64 result, has them. Elsewhere the worst
-// error must be at most twice that of `aten`, or a few ulps of the largest element.
-void expect_accurate(const at::Tensor& actual, const at::Tensor& aten, const at::Tensor& exact);
+// error must be at most twice that of `aten`, or a few ulps of the largest element. Where sums may
+// cancel to nearly nothing, `usual_size` stands in for that element.
+void expect_accurate(const at::Tensor& actual, const at::Tensor& aten, const at::Tensor& exact,
+                     double usual_size = 0);
 
 }  // namespace slipstream::testing
