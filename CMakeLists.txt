@@ -26,6 +26,11 @@ if(CCACHE)
 endif()
 
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+if(Python_VERSION VERSION_LESS 3.11 OR Python_VERSION VERSION_GREATER_EQUAL 3.14
+   OR NOT Python_INTERPRETER_ID STREQUAL "Python" OR Python_SOABI MATCHES "^cpython-[0-9]+t")
+  message(FATAL_ERROR "Slipstream needs CPython 3.11, 3.12 or 3.13 with the GIL, and "
+                      "${Python_EXECUTABLE} is ${Python_VERSION} (${Python_SOABI}).")
+endif()
 include(cmake/Torch.cmake)
 
 add_subdirectory(src/kernels)
@@ -36,6 +41,38 @@ add_library(slipstream_tensor STATIC ${tensor_sources})
 target_link_libraries(slipstream_tensor PUBLIC torch slipstream_kernels)
 target_precompile_headers(slipstream_tensor PRIVATE
   <ATen/core/Tensor.h> <ATen/core/dispatch/Dispatcher.h>)
+
+# The files that need both Python's headers and PyTorch's.
+set(bridging_sources
+  src/bridge/thread_state.cpp src/bridge/torch_objects.cpp
+  src/exec/replay.cpp src/exec/script.cpp src/exec/trace.cpp src/exec/warnings.cpp
+  src/record/effects.cpp src/record/tape.cpp)
+list(TRANSFORM bridging_sources PREPEND "${PROJECT_SOURCE_DIR}/")
+add_library(slipstream_bridging OBJECT ${bridging_sources})
+target_link_libraries(slipstream_bridging PRIVATE torch Python::Module)
+target_precompile_headers(slipstream_bridging REUSE_FROM slipstream_tensor)
+
+file(GLOB_RECURSE python_sources CONFIGURE_DEPENDS
+  src/cpython/*.c src/cpython/*.cpp src/entry/*.cpp src/guards/*.cpp src/record/*.cpp)
+list(REMOVE_ITEM python_sources ${bridging_sources})
+Python_add_library(_core MODULE WITH_SOABI ${python_sources})
+target_link_libraries(_core PRIVATE slipstream_bridging slipstream_tensor torch_python)
+target_precompile_headers(_core PRIVATE
+  "$<$<COMPILE_LANGUAGE:CXX>:${PROJECT_SOURCE_DIR}/src/record/precompiled.h>")
+
+# The build folder holds an importable package, whose Python files are links to the sources.
+set(package "${PROJECT_BINARY_DIR}/python/slipstream")
+set_target_properties(_core PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${package}")
+file(CONFIGURE OUTPUT "${package}/_build.py" CONTENT "TORCH_VERSION = \"${TORCH_VERSION}\"\n")
+file(GLOB package_files CONFIGURE_DEPENDS python/slipstream/*.py*)
+foreach(source IN LISTS package_files)
+  cmake_path(GET source FILENAME name)
+  file(CREATE_LINK "${source}" "${package}/${name}" SYMBOLIC)
+endforeach()
+
+# PyTorch is imported first, so its libraries are loaded and the extension needs no path to them.
+install(TARGETS _core LIBRARY DESTINATION slipstream)
+install(FILES "${package}/_build.py" DESTINATION slipstream)
 
 if(SLIPSTREAM_TESTS)
   add_subdirectory(tests/cpp)

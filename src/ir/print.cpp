@@ -48,7 +48,7 @@ class Printer {
     } else if (const at::Tensor& tensor = value.toTensor(); !tensor.defined()) {
       out_ << "None";
     } else if (tensor.unsafeGetTensorImpl()->is_wrapped_number()) {
-      out_ << tensor.item();
+      out_ << c10::IValue(tensor.item());
     } else {
       out_ << "literal ";
       type(TensorType::of(tensor));

@@ -1,0 +1,64 @@
+#include "bridge/torch_objects.h"
+
+#include <torch/csrc/autograd/python_variable.h>
+
+#include "cpython/ref.h"
+#include "ir/graph.h"
+
+namespace slipstream::bridge {
+namespace {
+
+TorchTypes types;
+
+}  // namespace
+
+bool load_torch_types() {
+  const auto module = cpython::Ref::steal(PyImport_ImportModule("torch"));
+  if (!module) return false;
+  const std::pair<PyTypeObject**, const char*> rows[] = {
+      {&types.tensor, "Tensor"},       {&types.size, "Size"},
+      {&types.device, "device"},       {&types.dtype, "dtype"},
+      {&types.layout, "layout"},       {&types.memory_format, "memory_format"},
+      {&types.generator, "Generator"}, {&types.finfo, "finfo"},
+      {&types.iinfo, "iinfo"}};
+  for (const auto& [type, name] : rows) {
+    *type = cpython::as<PyTypeObject>(PyObject_GetAttrString(module.get(), name));
+    if (*type == nullptr) return false;
+  }
+  types.tensor_base = types.tensor->tp_base;
+  types.parameter = cpython::as<PyTypeObject>(ParameterClass);
+  return true;
+}
+
+const TorchTypes& torch_types() { return types; }
+
+const at::Tensor& unwrap(PyObject* tensor) { return THPVariable_Unpack(tensor); }
+
+PyObject* wrap(at::Tensor tensor) {
+  try {
+    return THPVariable_Wrap(std::move(tensor));
+  } catch (...) {
+    raise_in_python(std::current_exception());
+    return nullptr;
+  }
+}
+
+bool tensor_matches(PyObject* tensor, const ir::TensorType& type) {
+  const at::Tensor& unwrapped = THPVariable_Unpack(tensor);
+  if (!type.matches(unwrapped)) return false;
+  const auto* meta = static_cast<const torch::autograd::AutogradMeta*>(
+      unwrapped.unsafeGetTensorImpl()->autograd_meta());
+  return meta == nullptr || meta->fw_grad_ == nullptr || meta->fw_grad_->empty();
+}
+
+bool same_type(const ir::TensorType& a, const ir::TensorType& b) { return a == b; }
+
+void raise_in_python(const std::exception_ptr& error) {
+  try {
+    torch::translate_exception_to_python(error);
+  } catch (...) {
+    PyErr_SetString(PyExc_RuntimeError, "an operator threw an unknown C++ exception");
+  }
+}
+
+}  // namespace slipstream::bridge

@@ -1,0 +1,54 @@
+// PyTorch's Python objects. Their headers are slow to compile, so torch_objects.cpp alone includes
+// them.
+#pragma once
+
+#include <Python.h>
+
+#include <exception>
+
+namespace at {
+class Tensor;
+}
+
+namespace slipstream::ir {
+struct TensorType;
+}
+
+namespace slipstream::bridge {
+
+struct TorchTypes {
+  PyTypeObject* tensor_base;
+  PyTypeObject* tensor;
+  PyTypeObject* parameter;
+  PyTypeObject* size;
+  PyTypeObject* device;
+  PyTypeObject* dtype;
+  PyTypeObject* layout;
+  PyTypeObject* memory_format;
+  PyTypeObject* generator;
+  PyTypeObject* finfo;
+  PyTypeObject* iinfo;
+};
+
+// Call it once, before all else here; false with an error set.
+bool load_torch_types();
+const TorchTypes& torch_types();
+
+// A subclass may override any operator, so only these two count.
+inline bool is_plain_tensor(PyTypeObject* type) {
+  return type == torch_types().tensor || type == torch_types().parameter;
+}
+
+const at::Tensor& unwrap(PyObject* tensor);
+
+// A new reference to the tensor's one Python object.
+PyObject* wrap(at::Tensor tensor);
+
+// Whether the tensor has that type, and no forward-mode tangent.
+bool tensor_matches(PyObject* tensor, const ir::TensorType& type);
+bool same_type(const ir::TensorType& a, const ir::TensorType& b);
+
+// Sets the Python error that PyTorch's own bindings would raise for a C++ exception.
+void raise_in_python(const std::exception_ptr& error);
+
+}  // namespace slipstream::bridge

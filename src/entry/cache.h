@@ -1,0 +1,90 @@
+// What one compiled callable has learnt, and its policy: when to replay, record or stand aside.
+#pragma once
+
+#include <Python.h>
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "guards/tree.h"
+#include "record/record.h"
+
+namespace slipstream::entry {
+
+struct Counts {
+  std::uint64_t replays = 0;
+  std::uint64_t recordings = 0;
+  std::uint64_t fallbacks = 0;
+};
+
+struct Options {
+  bool fullgraph = false;
+  bool planned = true;
+};
+
+// The state of the whole process. The GIL guards it.
+struct Process {
+  Counts counts;
+  bool yield_to_tracers = true;
+  bool warned_of_tracer = false;
+  PyObject* not_captured = nullptr;  // the exception class
+};
+extern Process process;
+
+// A call may run any Python code, which may call it again or drop it. So callers share it, and
+// nothing here keeps a reference into it across such code.
+class Cache {
+ public:
+  // Traces and lasting refusals, together.
+  static constexpr std::size_t kMaxEntries = 64;
+
+  explicit Cache(Options options) : options_(options) {}
+
+  PyObject* call(const guards::Call& call);
+
+  [[nodiscard]] const Counts& counts() const { return counts_; }
+  [[nodiscard]] const Options& options() const { return options_; }
+  [[nodiscard]] std::string describe() const;
+  int traverse(visitproc visit, void* arg) const;
+
+ private:
+  using Leaf = guards::Tree::Leaf;
+
+  struct Entry {
+    std::shared_ptr<exec::Trace> trace;
+    std::optional<record::Failure> failure;  // if there is no trace
+    std::uint64_t replays = 0;
+    std::uint64_t exits = 0;
+  };
+
+  void count(std::uint64_t Counts::* which) {
+    ++(counts_.*which);
+    ++(process.counts.*which);
+  }
+  PyObject* fall_back(const guards::Call& call);
+  PyObject* yield_to_tool(const guards::Call& call);
+  PyObject* miss(const guards::Call& call, std::size_t exits);
+  PyObject* record(const guards::Call& call);
+  PyObject* failed(const guards::Call& call, record::Failure failure, PyObject* result);
+  PyObject* complain(const record::Refusal& refusal, PyObject* result) const;
+  void note_exit(Leaf leaf, exec::Ending ending);
+  void add(Entry entry, const guards::Program& guards);
+
+  Options options_;
+  Counts counts_;
+  guards::Tree tree_;
+  std::vector<Entry> entries_;  // indexed by leaf; they own the constants that the tree borrows
+  std::optional<record::Refusal> last_refusal_;
+  bool refused_last_time_ = false;
+  bool warned_of_limit_ = false;
+  int fruitless_ = 0;     // recordings in a row that added no entry
+  int pause_ = 0;         // misses to let pass before the next recording
+  int never_replayed_ = 0;  // traces that were retired without one replay
+  int resumes_ = 0;       // in a row
+  int resumes_before_recording_ = 2;
+};
+
+}  // namespace slipstream::entry

@@ -1,0 +1,202 @@
+#include "entry/wrappers.h"
+
+#include <exception>
+#include <unordered_set>
+
+#include "bridge/torch_objects.h"
+#include "cpython/observer.h"
+
+namespace slipstream::entry {
+
+using cpython::as;
+using cpython::as_object;
+using cpython::Ref;
+
+namespace {
+
+struct Wrapper {
+  PyObject_HEAD
+  vectorcallfunc vectorcall;
+  PyObject* target;  // never changes, so a recording may read through it
+  PyObject* dict;
+  PyObject* weak_references;
+  std::shared_ptr<Cache>* cache;  // null for a disabled callable
+};
+
+// Never destroyed, since callables may die during the interpreter's shutdown.
+std::unordered_set<Wrapper*>& all_compiled() {
+  static auto* const all = new std::unordered_set<Wrapper*>;
+  return *all;
+}
+
+PyObject* call_disabled(PyObject* self, PyObject* const* args, std::size_t count, PyObject* names) {
+  if (Py_EnterRecursiveCall(" in a slipstream callable") != 0) return nullptr;
+  PyObject* result = PyObject_Vectorcall(as<Wrapper>(self)->target, args, count, names);
+  Py_LeaveRecursiveCall();
+  return result;
+}
+
+PyObject* call_compiled(PyObject* self, PyObject* const* args, std::size_t count, PyObject* names) {
+  // The recording in progress takes this call in.
+  if (cpython::Observer::current() != nullptr) return call_disabled(self, args, count, names);
+  if (Py_EnterRecursiveCall(" in a slipstream callable") != 0) return nullptr;
+  PyObject* result = nullptr;
+  try {
+    const std::shared_ptr<Cache> cache = *as<Wrapper>(self)->cache;
+    result = cache->call({.target = as<Wrapper>(self)->target,
+                          .args = args,
+                          .positional = PyVectorcall_NARGS(count),
+                          .keyword_names = names,
+                          .state = bridge::ThreadState::current()});
+  } catch (const std::exception&) {
+    bridge::raise_in_python(std::current_exception());
+  }
+  Py_LeaveRecursiveCall();
+  return result;
+}
+
+Wrapper* allocate(PyTypeObject* type, PyObject* target, vectorcallfunc vectorcall) {
+  if (PyCallable_Check(target) == 0) {
+    PyErr_Format(PyExc_TypeError, "expected a callable, not %s", Py_TYPE(target)->tp_name);
+    return nullptr;
+  }
+  auto* self = as<Wrapper>(type->tp_alloc(type, 0));
+  if (self == nullptr) return nullptr;
+  self->vectorcall = vectorcall;
+  self->target = Py_NewRef(target);
+  return self;
+}
+
+PyObject* new_compiled(PyTypeObject* type, PyObject* args, PyObject* keywords) {
+  static const char* names[] = {"", "fullgraph", "planned", nullptr};
+  PyObject* target = nullptr;
+  int fullgraph = 0;
+  int planned = 1;
+  if (PyArg_ParseTupleAndKeywords(args, keywords, "O|$pp:Compiled", const_cast<char**>(names),
+                                  &target, &fullgraph, &planned) == 0) {
+    return nullptr;
+  }
+  Wrapper* self = allocate(type, target, call_compiled);
+  if (self == nullptr) return nullptr;
+  self->cache = new std::shared_ptr(std::make_shared<Cache>(Options{fullgraph != 0, planned != 0}));
+  all_compiled().insert(self);
+  return as_object(self);
+}
+
+PyObject* new_disabled(PyTypeObject* type, PyObject* args, PyObject* keywords) {
+  static const char* names[] = {"", nullptr};
+  PyObject* target = nullptr;
+  if (PyArg_ParseTupleAndKeywords(args, keywords, "O:Disabled", const_cast<char**>(names),
+                                  &target) == 0) {
+    return nullptr;
+  }
+  return as_object(allocate(type, target, call_disabled));
+}
+
+// The old cache is the caller's to drop: that may run finalisers, which may call this callable.
+std::shared_ptr<Cache> renew(Wrapper* self) {
+  return std::exchange(*self->cache, std::make_shared<Cache>((*self->cache)->options()));
+}
+
+int traverse(PyObject* object, visitproc visit, void* arg) {
+  const Wrapper* self = as<Wrapper>(object);
+  Py_VISIT(self->target);
+  Py_VISIT(self->dict);
+  return self->cache != nullptr ? (*self->cache)->traverse(visit, arg) : 0;
+}
+
+// The target stays: it is older than the wrapper, so any cycle also runs through something mutable.
+int clear(PyObject* object) {
+  auto* self = as<Wrapper>(object);
+  Py_CLEAR(self->dict);
+  if (self->cache != nullptr) renew(self);
+  return 0;
+}
+
+void deallocate(PyObject* object) {
+  auto* self = as<Wrapper>(object);
+  PyObject_GC_UnTrack(object);
+  all_compiled().erase(self);
+  if (self->weak_references != nullptr) PyObject_ClearWeakRefs(object);
+  delete self->cache;
+  Py_XDECREF(self->dict);
+  Py_XDECREF(self->target);
+  Py_TYPE(object)->tp_free(object);
+}
+
+PyObject* bind(PyObject* self, PyObject* instance, PyObject* /*owner*/) {
+  return instance == nullptr || instance == Py_None ? Py_NewRef(self) : PyMethod_New(self, instance);
+}
+
+PyObject* represent(PyObject* self) {
+  return PyUnicode_FromFormat("<%s %R>", Py_IS_TYPE(self, &compiled_type) ? "compiled" : "disabled",
+                              as<Wrapper>(self)->target);
+}
+
+// The name under which a decorator left it in its module, or null.
+Ref global_name(PyObject* self) {
+  const Ref module = Ref::steal(PyObject_GetAttrString(self, "__module__"));
+  Ref name = Ref::steal(module ? PyObject_GetAttrString(self, "__qualname__") : nullptr);
+  const Ref path = Ref::steal(name ? PyObject_CallMethod(name.get(), "split", "s", ".") : nullptr);
+  Ref found = Ref::steal(path && PyList_Check(path.get()) ? PyImport_GetModule(module.get()) : nullptr);
+  for (Py_ssize_t i = 0; found && i < PyList_GET_SIZE(path.get()); ++i) {
+    found = Ref::steal(PyObject_GetAttr(found.get(), PyList_GET_ITEM(path.get(), i)));
+  }
+  PyErr_Clear();
+  return found.get() == self ? name : Ref();
+}
+
+PyObject* reduce(PyObject* object, PyObject* /*unused*/) {
+  if (Ref name = global_name(object)) return name.release();
+  const Wrapper* self = as<Wrapper>(object);
+  const Ref package = Ref::steal(PyImport_ImportModule("slipstream"));
+  if (!package) return nullptr;
+  if (self->cache == nullptr) {
+    return Py_BuildValue("N(O)", PyObject_GetAttrString(package.get(), "disable"), self->target);
+  }
+  return Py_BuildValue("N(OO)", PyObject_GetAttrString(package.get(), "_rebuild"), self->target,
+                       (*self->cache)->options().fullgraph ? Py_True : Py_False);
+}
+
+PyMethodDef methods[] = {{"__reduce__", reduce, METH_NOARGS, nullptr}, {}};
+PyGetSetDef attributes[] = {{"__dict__", PyObject_GenericGetDict, PyObject_GenericSetDict}, {}};
+
+bool ready(PyTypeObject& type, const char* name, newfunc make) {
+  type.tp_name = name;
+  type.tp_basicsize = sizeof(Wrapper);
+  type.tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_HAVE_VECTORCALL |
+                  Py_TPFLAGS_METHOD_DESCRIPTOR;
+  type.tp_vectorcall_offset = offsetof(Wrapper, vectorcall);
+  type.tp_dictoffset = offsetof(Wrapper, dict);
+  type.tp_weaklistoffset = offsetof(Wrapper, weak_references);
+  type.tp_new = make;
+  type.tp_call = PyVectorcall_Call;
+  type.tp_descr_get = bind;
+  type.tp_repr = represent;
+  type.tp_traverse = traverse;
+  type.tp_clear = clear;
+  type.tp_dealloc = deallocate;
+  type.tp_methods = methods;
+  type.tp_getset = attributes;
+  return PyType_Ready(&type) == 0;
+}
+
+}  // namespace
+
+PyTypeObject compiled_type = {PyVarObject_HEAD_INIT(nullptr, 0)};
+PyTypeObject disabled_type = {PyVarObject_HEAD_INIT(nullptr, 0)};
+
+bool load_wrappers(record::Wrappers& wrappers) {
+  wrappers = {&compiled_type, &disabled_type, offsetof(Wrapper, target)};
+  return ready(compiled_type, "slipstream._core.Compiled", new_compiled) &&
+         ready(disabled_type, "slipstream._core.Disabled", new_disabled);
+}
+
+std::shared_ptr<Cache> cache_of(PyObject* compiled) { return *as<Wrapper>(compiled)->cache; }
+
+void reset_caches() {
+  std::vector<std::shared_ptr<Cache>> retired;
+  for (Wrapper* compiled : all_compiled()) retired.push_back(renew(compiled));
+}
+
+}  // namespace slipstream::entry

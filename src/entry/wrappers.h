@@ -1,0 +1,24 @@
+// The callables that `slipstream.compile` and `slipstream.disable` return.
+#pragma once
+
+#include <Python.h>
+
+#include <memory>
+
+#include "entry/cache.h"
+
+namespace slipstream::entry {
+
+extern PyTypeObject compiled_type;
+extern PyTypeObject disabled_type;
+
+// Readies both types, and describes them to the recorder. False with an error set.
+bool load_wrappers(record::Wrappers& wrappers);
+
+// The cache of an instance of `compiled_type`.
+std::shared_ptr<Cache> cache_of(PyObject* compiled);
+
+// Gives every compiled callable an empty cache.
+void reset_caches();
+
+}  // namespace slipstream::entry

@@ -1,0 +1,198 @@
+// Cuts a recording's graph at its barriers, and gives registers to the tensors that cross a cut.
+#include "exec/trace.h"
+
+#include <algorithm>
+#include <unordered_map>
+#include <utility>
+
+#include "exec/tensor/program.h"
+#include "ir/graph.h"
+
+namespace slipstream::exec {
+namespace {
+
+template <class Visit>
+void for_each_operand(Script& script, Visit& visit) {
+  for (Statement& statement : script) std::ranges::for_each(statement.operands, std::ref(visit));
+}
+
+template <class Visit>
+void for_each_operand(Expression& expression, Visit& visit) {
+  for_each_operand(expression.script, visit);
+  visit(expression.value);
+}
+
+template <class Visit>
+void for_each_operand(Barrier& barrier, Visit& visit) {
+  for_each_operand(barrier.commit, visit);
+  for_each_operand(barrier.locals, visit);
+  for_each_operand(barrier.result, visit);
+  for (FrameRecipe& frame : barrier.frames) std::ranges::for_each(frame.slots, std::ref(visit));
+}
+
+// Copies a range of nodes into a graph of their own.
+class Slicer {
+ public:
+  explicit Slicer(const TensorWork& work) : work_(work) {
+    slice.intercepted = work.graph.intercepted;
+  }
+
+  void add(ir::Node node) {
+    for (ir::ValueId& id : node.inputs) id = copy(id, false);
+    for (ir::ValueId& id : node.writes) id = copy(id, false);
+    for (ir::ValueId& id : node.outputs) id = copy(id, true);
+    slice.nodes.push_back(std::move(node));
+  }
+
+  ir::Graph slice;
+  std::vector<TensorId> input_tensors;
+  std::vector<TensorId> new_tensors;
+  std::unordered_map<TensorId, ir::ValueId> latest;
+  bool reshapes_in_place = false;
+
+ private:
+  ir::ValueId copy(ir::ValueId id, bool is_result) {
+    if (const auto known = copies_.find(id); known != copies_.end()) return known->second;
+    ir::Value value = work_.graph[id];
+    for (ir::ValueId& item : value.items) item = copy(item, is_result);
+    const ir::ValueId own = copies_[id] = slice.add(std::move(value));
+    if (slice[own].kind != ir::ValueKind::Tensor) return own;
+    const TensorId tensor = work_.tensor_of_value[id];
+    const auto [entry, is_new] = latest.try_emplace(tensor, own);
+    if (!is_result) {
+      slice.inputs.push_back(own);
+      input_tensors.push_back(tensor);
+    } else if (is_new) {
+      new_tensors.push_back(tensor);
+    } else {
+      const ir::Value& before = slice[std::exchange(entry->second, own)];
+      reshapes_in_place |= before.type != slice[own].type || before.offset != slice[own].offset ||
+                           before.storage != slice[own].storage;
+    }
+    return own;
+  }
+
+  const TensorWork& work_;
+  std::unordered_map<ir::ValueId, ir::ValueId> copies_;
+};
+
+}  // namespace
+
+class StageBuilder {
+ public:
+  StageBuilder(Trace& trace, const TensorWork& work, bool planned)
+      : trace_(trace),
+        work_(work),
+        planned_(planned),
+        last_use_(work.held_of_tensor.size(), kUnused),
+        register_of_(work.held_of_tensor.size(), kUnused) {}
+
+  void build() {
+    cut();
+    find_last_uses();
+    trace_.stages_.resize(ranges_.size());
+    for (int index = 0; std::cmp_less(index, ranges_.size()); ++index) lower(index);
+    auto to_register = [&](Operand& operand) {
+      if (operand.kind == Operand::Kind::Tensor) operand.index = register_of_[operand.index];
+    };
+    for (Barrier& barrier : trace_.recording_.barriers) for_each_operand(barrier, to_register);
+    for_each_operand(trace_.recording_.result, to_register);
+  }
+
+ private:
+  static constexpr int kUnused = -1;
+
+  struct Range {
+    std::size_t first;
+    std::size_t end;
+    Barrier* barrier;
+  };
+
+  void cut() {
+    std::size_t done = 0;
+    for (Barrier& barrier : trace_.recording_.barriers) {
+      if (done < barrier.first_node) ranges_.push_back({done, barrier.first_node, nullptr});
+      ranges_.push_back({barrier.first_node, barrier.end_node, &barrier});
+      done = barrier.end_node;
+    }
+    const std::size_t end = work_.graph.nodes.size();
+    if (done < end) ranges_.push_back({done, end, nullptr});
+  }
+
+  void find_last_uses() {
+    int stage = 0;
+    const auto use = [&](TensorId id) { last_use_[id] = std::max(last_use_[id], stage); };
+    auto use_operand = [&](const Operand& operand) {
+      if (operand.kind == Operand::Kind::Tensor) use(operand.index);
+    };
+    for (const Range& range : ranges_) {
+      for (std::size_t node = range.first; node < range.end; ++node) {
+        work_.graph.nodes[node].for_each_read(work_.graph, [&](ir::ValueId id) {
+          if (work_.graph[id].kind == ir::ValueKind::Tensor) use(work_.tensor_of_value[id]);
+        });
+      }
+      ++stage;  // an exit from the next stage still resumes at this barrier
+      if (range.barrier != nullptr) for_each_operand(*range.barrier, use_operand);
+    }
+    for_each_operand(trace_.recording_.result, use_operand);
+  }
+
+  void lower(int index) {
+    const Range& range = ranges_[index];
+    Stage& stage = trace_.stages_[index];
+    Slicer slicer(work_);
+    for (std::size_t node = range.first; node < range.end; ++node) {
+      slicer.add(work_.graph.nodes[node]);
+    }
+    ir::Graph& graph = slicer.slice;
+    for (const TensorId tensor : slicer.input_tensors) {
+      const std::int32_t held = work_.held_of_tensor[tensor];
+      stage.inputs.push_back(held >= 0 ? Operand{Operand::Kind::Held, held}
+                                       : Operand{Operand::Kind::Tensor, register_of_[tensor]});
+    }
+    if (index > 0 && range.barrier == nullptr) {
+      for (const ir::ValueId id : graph.inputs) stage.input_types.push_back(graph[id].type);
+    }
+    stage.first_output = trace_.registers_;
+    for (const TensorId tensor : slicer.new_tensors) {
+      if (last_use_[tensor] <= index) continue;
+      graph.outputs.push_back(slicer.latest[tensor]);
+      register_of_[tensor] = trace_.registers_++;
+      if (std::cmp_less(last_use_[tensor], ranges_.size())) {
+        trace_.stages_[last_use_[tensor]].retired.push_back(register_of_[tensor]);
+      }
+    }
+    const std::optional<std::string> problem = ir::verify(graph);
+    TORCH_INTERNAL_ASSERT(!problem, problem.value_or(""));
+    stage.barrier = range.barrier;
+    const bool plan = planned_ && range.barrier == nullptr && !slicer.reshapes_in_place;
+    stage.program = plan ? make_plan(std::move(graph))
+                         : make_boxed(std::move(graph), range.barrier != nullptr);
+  }
+
+  Trace& trace_;
+  const TensorWork& work_;
+  bool planned_;
+  std::vector<Range> ranges_;
+  std::vector<int> last_use_;  // per tensor, a stage; one past the last for the result
+  std::vector<std::int32_t> register_of_;
+};
+
+Trace::Trace(Recording recording, const TensorWork& work, bool planned)
+    : recording_(std::move(recording)) {
+  StageBuilder(*this, work, planned).build();
+}
+
+Trace::~Trace() = default;
+
+std::string Trace::describe() const {
+  std::string text = "guards:\n";
+  for (const guards::Step& step : recording_.guards.steps) text += "  " + to_string(step) + "\n";
+  for (const Stage& stage : stages_) {
+    text += stage.barrier != nullptr ? "barrier:\n" : "stretch:\n";
+    text += stage.program->describe();
+  }
+  return text;
+}
+
+}  // namespace slipstream::exec

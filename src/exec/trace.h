@@ -1,0 +1,74 @@
+// A recording made ready to replay.
+#pragma once
+
+#include <Python.h>
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "exec/recording.h"
+#include "ir/ids.h"
+
+namespace slipstream::ir {
+struct Graph;
+struct TensorType;
+}  // namespace slipstream::ir
+
+namespace slipstream::exec {
+
+class Program;
+
+struct TensorWork {
+  const ir::Graph& graph;
+  const std::vector<TensorId>& tensor_of_value;
+  const std::vector<std::int32_t>& held_of_tensor;  // negative for an operator's result
+};
+
+// Either the operators of one barrier, or the stretch between two.
+struct Stage {
+  std::unique_ptr<Program> program;
+  std::vector<Operand> inputs;
+  // Other code has run since the guards, so a stretch that follows a barrier checks its inputs.
+  std::vector<ir::TensorType> input_types;
+  std::int32_t first_output = 0;      // its outputs are consecutive registers
+  std::vector<std::int32_t> retired;  // registers that nothing reads after it
+  const Barrier* barrier = nullptr;
+};
+
+enum class Ending : std::uint8_t {
+  Returned,  // it ran natively to its end
+  Restart,   // it left before any effect, so the call is still to be made
+  Resumed,   // it left midway, and CPython finished the call
+};
+
+struct Outcome {
+  Ending ending = Ending::Restart;
+  PyObject* result = nullptr;  // owned; null with an error set, or for Restart
+};
+
+class Trace {
+ public:
+  // Without `planned`, all of it runs on the boxed tier.
+  Trace(Recording recording, const TensorWork& work, bool planned);
+  Trace(const Trace&) = delete;
+  Trace& operator=(const Trace&) = delete;
+  ~Trace();
+
+  // `slots` must be as the guards left them, with no Python code run since.
+  Outcome replay(const guards::Call& call, PyObject* const* slots) const;
+
+  [[nodiscard]] const Recording& recording() const { return recording_; }
+  [[nodiscard]] std::string describe() const;
+
+ private:
+  friend class Replay;
+  friend class StageBuilder;
+
+  Recording recording_;  // its Tensor operands are registers, no longer TensorIds
+  std::vector<Stage> stages_;
+  std::int32_t registers_ = 0;
+};
+
+}  // namespace slipstream::exec

@@ -1,0 +1,42 @@
+#include "exec/warnings.h"
+
+#include <algorithm>
+#include <variant>
+
+namespace slipstream::exec {
+namespace {
+
+using cpython::Ref;
+
+bool warn(const c10::Warning& warning, const Site& site) {
+  const bool deprecation = std::holds_alternative<c10::Warning::DeprecationWarning>(warning.type());
+  PyObject* category = deprecation ? PyExc_DeprecationWarning : PyExc_UserWarning;
+  const c10::SourceLocation& origin = warning.source_location();
+  std::string message = warning.msg();
+  if (origin.file != nullptr && warning.verbatim()) {
+    return PyErr_WarnExplicit(category, message.c_str(), origin.file, static_cast<int>(origin.line),
+                              nullptr, nullptr) == 0;
+  }
+  if (origin.file != nullptr) {
+    message += c10::str(" (Triggered internally at ", origin.file, ":", origin.line, ".)");
+  }
+  if (site.code == nullptr) return PyErr_WarnEx(category, message.c_str(), 1) == 0;
+  const Ref text = Ref::steal(PyUnicode_FromString(message.c_str()));
+  const Ref empty = Ref::steal(PyDict_New());
+  if (!text || !empty) return false;
+  const Ref registry = Ref::borrow(
+      PyDict_SetDefault(site.globals, SLIPSTREAM_NAME("__warningregistry__"), empty.get()));
+  const Ref module = Ref::borrow(PyDict_GetItem(site.globals, SLIPSTREAM_NAME("__name__")));
+  return registry && PyErr_WarnExplicitObject(category, text.get(), site.code->co_filename,
+                                              site.line(), module.get(), registry.get()) == 0;
+}
+
+}  // namespace
+
+bool Warnings::issue_pending(std::span<const Site> sites) {
+  return std::ranges::all_of(std::exchange(pending_, {}), [&](const auto& entry) {
+    return warn(entry.first, sites[entry.second]);
+  });
+}
+
+}  // namespace slipstream::exec

@@ -1,0 +1,110 @@
+// A guard program: steps that walk from a call's arguments to everything the recording read, and
+// check what they find. Slots hold borrowed references, which stay valid because no step runs
+// Python code, and each follows a pointer only from an object whose type was just checked.
+#pragma once
+
+#include <Python.h>
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "bridge/thread_state.h"
+#include "bridge/torch_objects.h"
+
+namespace slipstream::guards {
+
+using Slot = std::int32_t;
+inline constexpr Slot kNoSlot = -1;
+
+// One call of a compiled callable, in vectorcall form.
+struct Call {
+  PyObject* target = nullptr;
+  PyObject* const* args = nullptr;
+  Py_ssize_t positional = 0;
+  PyObject* keyword_names = nullptr;
+  bridge::ThreadState state;
+
+  [[nodiscard]] Py_ssize_t size() const {
+    return positional + (keyword_names != nullptr ? PyTuple_GET_SIZE(keyword_names) : 0);
+  }
+  [[nodiscard]] PyObject* run() const {
+    return PyObject_Vectorcall(target, args, positional, keyword_names);
+  }
+};
+
+// Where a step finds its object.
+enum class Source : std::uint8_t {
+  Slot,           // `from` itself
+  Constant,       // `key`
+  Field,          // the pointer `number` bytes into `from`
+  Item,           // item `number` of the list or tuple `from`
+  DictItem,       // from[key]
+  InstanceDict,   // from.__dict__
+  OwnAttribute,   // from.__dict__[key], without making the dict
+  TypeAttribute,  // `key` along the MRO of `type`, past `after`
+  ContextValue,   // the value of the ContextVar `from`; with `number`, its default counts too
+};
+
+// What must hold of it. Only Absent passes when there is no such object.
+enum class Test : std::uint8_t {
+  Absent,
+  HasType,     // its type is `expected`
+  Is,          // it is `expected`
+  Equals,      // it is the same literal as `expected`
+  SameAs,      // it is the object in slot `count`
+  NotSameAs,   // it is not
+  Tensor,      // it has the type in `detail`
+  Length,      // this list, tuple, dict or set has `count` items
+  Entries,     // the same, and the slots from `into` on take its keys and values
+  Contains,    // this set contains `key` if `count` is 1, and does not if it is 0
+  Returns,     // this C function, given the tuple `key`, returns the same literal as `expected`
+  // These two have no object.
+  Signature,   // `count` positional arguments, the keywords `key`, and the state in `detail`.
+               // Slot 0 takes the target, and the next ones the arguments
+  Distinct,    // no two of the slots in `detail` hold one object
+};
+
+struct Detail {
+  std::shared_ptr<const ir::TensorType> tensor;
+  bridge::ThreadState state;
+  std::vector<Slot> slots;
+};
+
+// Its Python objects are borrowed from the recording's list of constants.
+struct Step {
+  Source source = Source::Slot;
+  Test test = Test::Absent;
+  Slot from = kNoSlot;
+  Slot into = kNoSlot;  // where the object is kept for later steps, if they need it
+  std::int32_t number = 0;
+  std::int32_t count = 0;
+  // TypeAttribute: `found` is still the answer while the type has this version.
+  mutable unsigned version = 0;
+  mutable PyObject* found = nullptr;
+  PyObject* key = nullptr;
+  PyObject* expected = nullptr;
+  PyTypeObject* type = nullptr;
+  PyTypeObject* after = nullptr;
+  std::shared_ptr<const Detail> detail;
+
+  bool operator==(const Step& other) const;
+};
+
+struct Program {
+  std::vector<Step> steps;
+  Slot slots = 0;
+
+  [[nodiscard]] bool passes(const Call& call) const;
+};
+
+// The object that a step looks at, or null.
+PyObject* fetch(const Step& step, PyObject* const* slots);
+
+bool run(std::span<const Step> steps, const Call& call, PyObject** slots);
+
+std::string to_string(const Step& step);
+
+}  // namespace slipstream::guards

@@ -1,0 +1,117 @@
+// Attribute lookup on instances, classes, modules, methods and `super` objects.
+#include "cpython/objects.h"
+#include "record/protocols.h"
+
+namespace slipstream::record {
+namespace {
+
+// The C function behind a slot wrapper.
+template <class Function>
+bool wraps(PyObject* slot, Function function) {
+  return cpython::as<PyWrapperDescrObject>(slot)->d_wrapped == reinterpret_cast<void*>(function);
+}
+
+Task instance_attribute(Recorder& r, Value* object, PyObject* name) {
+  Value* found = r.lookup(object->type, name);
+  if (found == nullptr || !is_data_descriptor(r, found)) {
+    if (Value* own = r.own_attribute(object, name)) return own;
+  }
+  return found != nullptr ? bind(r, found, object, object->type) : r.raise(PyExc_AttributeError);
+}
+
+Task class_attribute(Recorder& r, Value* type, PyObject* name) {
+  Value* from_metaclass = r.lookup(type->type, name);
+  if (from_metaclass == nullptr || !is_data_descriptor(r, from_metaclass)) {
+    if (Value* found = r.lookup(type->as_class(), name)) {
+      return bind(r, found, nullptr, type->as_class());
+    }
+  }
+  if (from_metaclass == nullptr) return r.raise(PyExc_AttributeError);
+  return bind(r, from_metaclass, type, type->type);
+}
+
+Task module_attribute(Recorder& r, Value* module, PyObject* name) {
+  Value* value = co_await attempt(instance_attribute(r, module, name));
+  if (value != nullptr || !r.caught(PyExc_AttributeError)) co_return value;
+  Value* fallback = r.own_attribute(module, SLIPSTREAM_NAME("__getattr__"));
+  if (fallback == nullptr) co_return r.raise(PyExc_AttributeError);
+  co_return co_await tail(call(r, fallback, args(r.constant(name))));
+}
+
+Task method_attribute(Recorder& r, Value* method, PyObject* name) {
+  if (Value* found = r.lookup(method->type, name)) return bind(r, found, method, method->type);
+  return get_attribute(r, r.field(method, offsetof(PyMethodObject, im_func)), name);
+}
+
+Task super_attribute(Recorder& r, Value* proxy, PyObject* name) {
+  if (proxy->origin != Origin::Made) return r.unsupported("reading an attribute", proxy);
+  PyTypeObject* after = proxy->parts[0]->as_class();
+  Value* object = proxy->parts[1];
+  const bool on_class = object->is_class() && r.is_subtype(object->as_class(), after);
+  PyTypeObject* type = on_class ? object->as_class() : object->type;
+  Value* found = name != SLIPSTREAM_NAME("__class__") ? r.lookup(type, name, after) : nullptr;
+  if (found == nullptr) return instance_attribute(r, proxy, name);
+  return bind(r, found, on_class ? nullptr : object, type);
+}
+
+Task with_fallback(Recorder& r, Task first, Value* fallback, Value* object, PyObject* name) {
+  Value* value = co_await attempt(std::move(first));
+  if (value != nullptr || !r.caught(PyExc_AttributeError)) co_return value;
+  co_return co_await tail(call_special(r, fallback, object, args(r.constant(name))));
+}
+
+}  // namespace
+
+Task builtin_get_attribute(Recorder& r, PyObject* slot, Value* object, PyObject* name) {
+  if (wraps(slot, PyObject_GenericGetAttr)) return instance_attribute(r, object, name);
+  if (wraps(slot, PyType_Type.tp_getattro)) return class_attribute(r, object, name);
+  if (wraps(slot, PyModule_Type.tp_getattro)) return module_attribute(r, object, name);
+  if (wraps(slot, PyMethod_Type.tp_getattro)) return method_attribute(r, object, name);
+  if (wraps(slot, PySuper_Type.tp_getattro)) return super_attribute(r, object, name);
+  return r.unsupported("reading an attribute", object);
+}
+
+Task get_attribute(Recorder& r, Value* object, PyObject* name) {
+  const Heap::Nested nested(r);
+  if (r.refused()) return nullptr;
+  Value* getter = r.lookup(object->type, SLIPSTREAM_NAME("__getattribute__"));
+  Value* fallback = r.lookup(object->type, SLIPSTREAM_NAME("__getattr__"));
+  Task first = getter->type == &PyWrapperDescr_Type
+                   ? builtin_get_attribute(r, getter->real, object, name)
+                   : call_special(r, getter, object, args(r.constant(name)));
+  if (fallback == nullptr) return first;
+  return with_fallback(r, std::move(first), fallback, object, name);
+}
+
+Task find_attribute(Recorder& r, Value* object, PyObject* name) {
+  Value* value = co_await attempt(get_attribute(r, object, name));
+  co_return value == nullptr && r.caught(PyExc_AttributeError) ? r.nothing() : value;
+}
+
+Task builtin_set_attribute(Recorder& r, PyObject* slot, Value* object, PyObject* name,
+                           Value* value) {
+  if (!wraps(slot, PyObject_GenericSetAttr)) return r.unsupported("storing an attribute", object);
+  Value* found = r.lookup(object->type, name);
+  if (found != nullptr && is_data_descriptor(r, found)) return set_through(r, found, object, value);
+  if (!cpython::has_instance_dict(object->type)) return r.raise(PyExc_AttributeError);
+  Value* dict = r.instance_dict(object);
+  if (value == nullptr && r.find(dict, name) == nullptr) return r.raise(PyExc_AttributeError);
+  r.assign(dict, r.constant(name), value);
+  return r.none();
+}
+
+Task set_attribute(Recorder& r, Value* object, PyObject* name, Value* value) {
+  Value* key = r.constant(name);
+  if (value == nullptr) return call_special(r, object, SLIPSTREAM_NAME("__delattr__"), args(key));
+  return call_special(r, object, SLIPSTREAM_NAME("__setattr__"), args(key, value));
+}
+
+Value* make_super(Recorder& r, Value* type, Value* object) {
+  const bool fits = type->is_class() &&
+                    (r.is_subtype(object->type, type->as_class()) ||
+                     (object->is_class() && r.is_subtype(object->as_class(), type->as_class())));
+  if (!fits) return r.unsupported("super() of another class", object);
+  return r.make(&PySuper_Type, Form::Fixed, cpython::as_object(&PySuper_Type), {type, object});
+}
+
+}  // namespace slipstream::record

@@ -1,0 +1,150 @@
+#include "record/builder.h"
+
+#include "cpython/objects.h"
+
+namespace slipstream::record {
+
+using exec::Action;
+using exec::Operand;
+
+namespace {
+
+constexpr Py_ssize_t kCode = offsetof(PyFunctionObject, func_code);
+constexpr Py_ssize_t kGlobals = offsetof(PyFunctionObject, func_globals);
+constexpr Py_ssize_t kBuiltins = offsetof(PyFunctionObject, func_builtins);
+
+}  // namespace
+
+Operand Builder::add(Action action, std::vector<Operand> operands, std::int64_t number) {
+  heap_.spend();
+  script_.push_back({action, number, std::move(operands)});
+  return {Operand::Kind::Temporary, static_cast<std::int32_t>(script_.size() - 1)};
+}
+
+Operand Builder::method(PyTypeObject* type, PyObject* name) {
+  return Operand::of(heap_.keep(cpython::type_lookup(type, nullptr, name)));
+}
+
+Operand Builder::build(Value* value) {
+  if (value == nullptr || heap_.refused()) return {};
+  if (value->origin == Origin::Constant) return Operand::of(heap_.keep(value->real));
+  if (value->form == Form::Tensor) return {Operand::Kind::Tensor, value->tensor};
+  if (const auto known = built_.find(value); known != built_.end()) return known->second;
+  if (value->is_shared()) return {Operand::Kind::Held, heap_.hold(value)};
+  const Heap::Nested nested(heap_);
+  const Operand operand = create(value);
+  // Creating an iterator fills what it walks, and that may have led back here.
+  const auto [entry, is_new] = built_.try_emplace(value, operand);
+  if (!is_new) return entry->second;
+  order_.push_back(value);
+  if (value->form == Form::Plain || value->form == Form::Function) unfilled_.push_back(value);
+  return operand;
+}
+
+std::vector<Operand> Builder::build_all(const Values& values) {
+  std::vector<Operand> operands;
+  operands.reserve(values.size());
+  for (Value* value : values) operands.push_back(build(value));
+  return operands;
+}
+
+Operand Builder::create(Value* value) {
+  if (value->owner != nullptr) return add(Action::InstanceDict, {build(value->owner)});
+  if (value->type == &PyTuple_Type) return add(Action::Tuple, build_all(heap_.items(value)));
+  if (value->type == &PyList_Type) return add(Action::List);
+  if (value->type == &PyDict_Type) return add(Action::Dict);
+  if (value->form == Form::Function) {
+    return add(Action::Function,
+               build_all({heap_.field(value, kCode), heap_.field(value, kGlobals)}));
+  }
+  if (value->form == Form::Token) {  // one that has been used: a live one is a store's result
+    const Operand variable = build(value->parts[0]);
+    const Operand token =
+        add(Action::Call, {method(&PyContextVar_Type, SLIPSTREAM_NAME("set")), variable, variable});
+    add(Action::Call, {method(&PyContextVar_Type, SLIPSTREAM_NAME("reset")), variable, token});
+    return token;
+  }
+  if (value->maker != nullptr) return create_by_maker(value);
+  heap_.refuse(Reason::CannotRebuild, std::string("a ") + value->type->tp_name);
+  return {};
+}
+
+Operand Builder::create_by_maker(Value* value) {
+  std::vector<Operand> operands = build_all(value->parts);
+  operands.insert(operands.begin(), Operand::of(heap_.keep(value->maker)));
+  if (value->type == &PyFrozenSet_Type) {
+    Values members;
+    for (const Table::Entry& entry : heap_.entries(value)) members.push_back(entry.key);
+    operands.push_back(add(Action::Tuple, build_all(members)));
+  }
+  if (value->is_iterator()) fill_pending();
+  const Operand object = add(Action::Call, std::move(operands));
+  if (value->position != 0) add(Action::Advance, {object}, value->position);
+  return object;
+}
+
+void Builder::fill(Value* value) {
+  const Operand self = built_.at(value);
+  for (const auto& [offset, content] : value->fields) {
+    const bool given = offset == kCode || offset == kGlobals || offset == kBuiltins;
+    if (value->form == Form::Function && given) continue;
+    add(Action::SetField, {self, build(content)}, offset);
+  }
+  if (value->dict != nullptr) build(value->dict);
+  if (value->is_list()) {
+    for (Value* item : heap_.items(value)) add(Action::Append, {self, build(item)});
+  } else if (value->table && value->type != &PyFrozenSet_Type) {
+    fill_table(value);
+  }
+}
+
+void Builder::fill_table(Value* value) {
+  const Operand self = built_.at(value);
+  for (const auto& [key, item] : heap_.entries(value)) {
+    if (!value->is_dict()) {
+      add(Action::Call, {method(&PySet_Type, SLIPSTREAM_NAME("add")), self, build(key)});
+    } else if (value->is_ordered_dict()) {
+      add(Action::Call,
+          {method(&PyODict_Type, SLIPSTREAM_NAME("__setitem__")), self, build(key), build(item)});
+    } else {
+      add(Action::SetItem, {self, build(key), build(item)});
+    }
+  }
+}
+
+void Builder::fill_pending() {
+  while (!unfilled_.empty()) {
+    Value* value = unfilled_.back();
+    unfilled_.pop_back();
+    fill(value);
+  }
+}
+
+void Builder::make_stores() {
+  for (const Store& store : std::exchange(heap_.stores(), {})) {
+    std::vector<Operand> operands = build_all(store.operands);
+    fill_pending();
+    const Operand result = add(store.action, std::move(operands), store.number);
+    if (store.result == nullptr) continue;
+    built_[store.result] = result;
+    order_.push_back(store.result);
+  }
+}
+
+void Builder::keep_all() {
+  // Attributes stored later need a dict to go into. Building one lengthens `order_`.
+  for (std::size_t index = 0; index < order_.size(); ++index) {  // NOLINT(modernize-loop-convert)
+    Value* value = order_[index];
+    if (value->is_iterator()) heap_.refuse(Reason::CannotRebuild, "an iterator that is stored");
+    if (cpython::has_instance_dict(value->type)) build(heap_.instance_dict(value));
+    fill_pending();
+  }
+  for (Value* value : order_) add(Action::Keep, {built_.at(value)}, heap_.hold(value));
+}
+
+exec::Script Builder::finish() {
+  fill_pending();
+  return std::move(script_);
+}
+
+}  // namespace slipstream::record

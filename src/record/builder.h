@@ -1,0 +1,45 @@
+// Writes the script that builds Made values, as they are at this moment of the recording.
+#pragma once
+
+#include <unordered_map>
+
+#include "exec/script.h"
+#include "record/heap.h"
+
+namespace slipstream::record {
+
+class Builder {
+ public:
+  explicit Builder(Heap& heap) : heap_(heap) {}
+
+  // Where the script will leave the value. Null gives the Null operand.
+  exec::Operand build(Value* value);
+
+  // Moves the heap's buffered stores into the script.
+  void make_stores();
+
+  // Lets everything built so far outlive the script. From then on, writes to it are stores.
+  void keep_all();
+
+  exec::Script finish();
+
+ private:
+  exec::Operand create(Value* value);
+  exec::Operand create_by_maker(Value* value);
+  void fill(Value* value);
+  void fill_table(Value* value);
+  void fill_pending();
+  std::vector<exec::Operand> build_all(const Values& values);
+  exec::Operand add(exec::Action action, std::vector<exec::Operand> operands = {},
+                    std::int64_t number = 0);
+  exec::Operand method(PyTypeObject* type, PyObject* name);
+
+  Heap& heap_;
+  exec::Script script_;
+  std::unordered_map<Value*, exec::Operand> built_;
+  Values order_;
+  // A mutable object is made empty and filled later, which allows cycles.
+  Values unfilled_;
+};
+
+}  // namespace slipstream::record

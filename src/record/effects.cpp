@@ -1,0 +1,49 @@
+#include "record/effects.h"
+
+#include <ATen/core/dispatch/Dispatcher.h>
+
+#include <string_view>
+
+namespace slipstream::record {
+namespace {
+
+// Whether one of the named arguments is false, or a probability of zero.
+bool switched_off(const c10::FunctionSchema& schema, Arguments arguments,
+                  std::initializer_list<std::string_view> switches) {
+  for (const std::string_view name : switches) {
+    const std::optional<int> position = schema.argumentIndexWithName(name);
+    if (!position) continue;
+    const c10::IValue& value = arguments[*position];
+    if (value.isBool() ? !value.toBool() : value.isDouble() && value.toDouble() == 0) return true;
+  }
+  return false;
+}
+
+}  // namespace
+
+bool is_custom(const c10::OperatorHandle& op) { return !op.schema().name().starts_with("aten::"); }
+
+bool draws_random_numbers(const c10::OperatorHandle& op, Arguments arguments) {
+  if (!op.hasTag(at::Tag::nondeterministic_seeded)) return false;
+  // Dropout, attention and recurrent layers carry the tag whether or not they will draw.
+  const c10::FunctionSchema& schema = op.schema();
+  if (switched_off(schema, arguments, {"train", "training", "dropout", "dropout_p"})) return false;
+  const bool is_dropout = schema.name() == "aten::dropout" || schema.name() == "aten::dropout_";
+  return !is_dropout || !switched_off(schema, arguments, {"p"});
+}
+
+std::vector<std::size_t> written_arguments(const c10::OperatorHandle& op, Arguments arguments) {
+  const c10::FunctionSchema& schema = op.schema();
+  std::vector<std::size_t> written;
+  for (std::size_t position = 0; position < arguments.size(); ++position) {
+    const c10::Argument& argument = schema.arguments()[position];
+    const bool declared = argument.alias_info() != nullptr && argument.alias_info()->isWrite();
+    // The normalisation operators update their statistics without declaring it.
+    const bool statistics = argument.name().starts_with("running_") &&
+                            !switched_off(schema, arguments, {"training", "use_input_stats"});
+    if (declared || statistics) written.push_back(position);
+  }
+  return written;
+}
+
+}  // namespace slipstream::record

@@ -1,0 +1,50 @@
+// The recorder's picture of one interpreter frame.
+#pragma once
+
+#include "cpython/bytecode.h"
+#include "record/task.h"
+#include "record/value.h"
+
+namespace slipstream::record {
+
+struct Frame {
+  enum class State : std::uint8_t { Suspended, Running, Finished };
+
+  Value* function = nullptr;
+  const cpython::Bytecode* code = nullptr;
+  Value* globals = nullptr;
+  Values locals;  // null where unbound
+  Values stack;   // null where the interpreter has one
+  int next = 0;   // an instruction index
+  const cpython::Instruction* current = nullptr;
+  PyObject* keyword_names = nullptr;  // for the next call
+  State state = State::Suspended;
+  Value* returned = nullptr;
+
+  Tail tail;  // how its result reaches the instruction that called it
+  bool top_is_comparable = false;  // the real stack's top should be the same object as ours
+  PyObject* const* real_locals = nullptr;  // tells the real frame from others that run this code
+
+  void push(Value* value) { stack.push_back(value); }
+  [[nodiscard]] Value* peek(int depth) const { return stack[stack.size() - depth]; }
+  Value* pop() {
+    Value* top = stack.back();
+    stack.pop_back();
+    return top;
+  }
+  Values pop(int count) {
+    Values top(stack.end() - count, stack.end());
+    stack.resize(stack.size() - count);
+    return top;
+  }
+
+  // Whether the current instruction is a store, which pushes nothing.
+  [[nodiscard]] bool is_storing() const {
+    using cpython::Op;
+    const Op op = current->op;
+    return op == Op::StoreAttr || op == Op::DeleteAttr || op == Op::StoreItem ||
+           op == Op::DeleteItem;
+  }
+};
+
+}  // namespace slipstream::record

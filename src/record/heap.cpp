@@ -1,0 +1,135 @@
+// Failing, making objects, and collecting the parts of a recording.
+#include "record/heap.h"
+
+#include <new>
+
+namespace slipstream::record {
+
+using cpython::as_object;
+using cpython::Ref;
+
+Heap::Heap(bool intercepted) : tape_(intercepted) {
+  recording_.constants = Ref::steal(PyList_New(0));
+  if (!recording_.constants) throw std::bad_alloc();
+}
+
+Value* Heap::refuse(Reason reason, std::string culprit) {
+  PyErr_Clear();
+  if (!refusal_) refusal_ = {reason, std::move(culprit), place()};
+  return nullptr;
+}
+
+Value* Heap::unsupported(const char* use, const Value* value) {
+  const bool is_tensor = PyType_IsSubtype(value->type, bridge::torch_types().tensor) != 0;
+  return refuse(is_tensor ? Reason::UnsupportedTensor : Reason::UnsupportedObject,
+                std::string(use) + ", with a " + value->type->tp_name);
+}
+
+Value* Heap::raise(PyObject* type) { return raise(make(constant(type)->as_class())); }
+
+Value* Heap::raise(Value* exception) {
+  raised_ = exception;
+  return nullptr;
+}
+
+bool Heap::caught(PyObject* type) {
+  if (refused() || !is_subtype(raised_->type, cpython::as<PyTypeObject>(type))) return false;
+  raised_ = nullptr;
+  return true;
+}
+
+bool Heap::spend() {
+  if (++steps_ > kMaxSteps) refuse(Reason::TooLong, "over " + std::to_string(kMaxSteps) + " steps");
+  return !refused();
+}
+
+Heap::Nested::Nested(Heap& heap) : heap_(heap) {
+  if (++heap_.nesting_ > kMaxNesting) {
+    heap_.refuse(Reason::TooDeep, "over " + std::to_string(kMaxNesting) + " levels");
+  }
+}
+
+Value* Heap::constant(PyObject* object) {
+  Value*& value = known_[object];
+  if (value == nullptr) {
+    alive_.push_back(Ref::borrow(object));
+    value = make(Py_TYPE(object));
+    value->origin = Origin::Constant;
+    value->real = object;
+  }
+  return value;
+}
+
+Value* Heap::make(PyTypeObject* type, Form form, PyObject* maker, Values parts) {
+  Value& value = values_.emplace_back();
+  value.type = type;
+  value.form = form;
+  value.maker = maker;
+  value.parts = std::move(parts);
+  return &value;
+}
+
+Value* Heap::make_sequence(PyTypeObject* type, Values items) {
+  Value* value = make(type);
+  sequence(value).items = std::move(items);
+  return value;
+}
+
+Value* Heap::make_set(PyTypeObject* type) { return make(type, Form::Plain, as_object(type)); }
+
+Value* Heap::make_cell(Value* content) {
+  Value* cell = make(&PyCell_Type, Form::Plain, as_object(&PyCell_Type));
+  set_field(cell, offsetof(PyCellObject, ob_ref), content);
+  return cell;
+}
+
+Value* Heap::make_slice(Values parts) {
+  if (parts.size() == 1) parts.insert(parts.begin(), none());
+  parts.resize(3, none());
+  Value* slice = make(&PySlice_Type, Form::Fixed, as_object(&PySlice_Type), parts);
+  for (std::size_t i = 0; i < parts.size(); ++i) slice->fields.push_back({kSliceFields[i], parts[i]});
+  return slice;
+}
+
+Value* Heap::make_method(Value* function, Value* self) {
+  Value* method = make(&PyMethod_Type, Form::Fixed, as_object(&PyMethod_Type), {function, self});
+  method->fields = {{offsetof(PyMethodObject, im_func), function},
+                    {offsetof(PyMethodObject, im_self), self}};
+  return method;
+}
+
+void Heap::emit(guards::Step step) {
+  // What a refused recording reads afterwards must not narrow where the refusal applies.
+  if (refused()) return;
+  for (PyObject* object : {step.key, step.expected, as_object(step.type), as_object(step.after)}) {
+    if (object != nullptr) keep(object);
+  }
+  recording_.guards.steps.push_back(std::move(step));
+}
+
+guards::Slot Heap::new_slot(PyObject* object) {
+  slots_.push_back(object);
+  return recording_.guards.slots++;
+}
+
+PyObject* Heap::keep(PyObject* object) {
+  if (kept_.insert(object).second && PyList_Append(recording_.constants.get(), object) < 0) {
+    throw std::bad_alloc();
+  }
+  return object;
+}
+
+std::int32_t Heap::hold(Value* value) {
+  if (value->held < 0) {
+    value->held = static_cast<std::int32_t>(recording_.held.size());
+    recording_.held.push_back(value->slot);
+  }
+  return value->held;
+}
+
+void Heap::store(Store store) {
+  has_stored_ = true;
+  stores_.push_back(std::move(store));
+}
+
+}  // namespace slipstream::record

@@ -1,0 +1,202 @@
+// The objects of a call in progress. Each first read of outside state emits a guard, and each write
+// to it a buffered store; later reads are answered from here.
+//
+// Unless it says otherwise, a function that meets something it cannot model refuses the recording
+// and gives a harmless answer, so its caller need not check.
+#pragma once
+
+#include <deque>
+#include <map>
+#include <optional>
+#include <string>
+#include <tuple>
+#include <unordered_map>
+#include <unordered_set>
+
+#include "exec/recording.h"
+#include "record/reasons.h"
+#include "record/value.h"
+
+namespace slipstream::record {
+
+// A write to outside state that a replay makes at its next commit.
+struct Store {
+  exec::Action action = exec::Action::Call;
+  Py_ssize_t number = 0;
+  Values operands;
+  Value* result = nullptr;  // the Made value that it gives, if that matters
+};
+
+class Heap {
+ public:
+  // Instructions, loop rounds within builtins, and statements of scripts, together.
+  static constexpr std::int64_t kMaxSteps = 4'000'000;
+  static constexpr int kMaxNesting = 200;
+
+  explicit Heap(bool intercepted);
+  Heap(const Heap&) = delete;
+  Heap& operator=(const Heap&) = delete;
+
+  // ---- Failing. Each gives null, for the caller to return.
+
+  Value* refuse(Reason reason, std::string culprit = "");
+  Value* unsupported(const char* use, const Value* value);
+  Value* raise(PyObject* type);
+  Value* raise(Value* exception);
+  [[nodiscard]] bool refused() const { return refusal_.has_value(); }
+  // Whether the failure was the program raising `type`. If so, it is now handled.
+  bool caught(PyObject* type);
+  Value* take_raised() { return std::exchange(raised_, nullptr); }
+  // Counts one step. False once the recording is refused, for this or any other reason.
+  bool spend();
+
+  // Counts one level of recursion in the recorder, and refuses if there are too many.
+  class Nested {
+   public:
+    explicit Nested(Heap& heap);
+    Nested(const Nested&) = delete;
+    Nested& operator=(const Nested&) = delete;
+    ~Nested() { --heap_.nesting_; }
+
+   private:
+    Heap& heap_;
+  };
+
+  // ---- Constants, and new objects (heap.cpp).
+
+  Value* constant(PyObject* object);
+  Value* constant(PyTypeObject* type) { return constant(cpython::as_object(type)); }
+  Value* none() { return constant(Py_None); }
+  Value* boolean(bool value) { return constant(value ? Py_True : Py_False); }
+  Value* not_implemented() { return constant(Py_NotImplemented); }
+  Value* integer(Py_ssize_t number) { return adopt(cpython::Ref::steal(PyLong_FromSsize_t(number))); }
+  // Stands for "no value", as when an iterator is exhausted.
+  Value* nothing() { return &nothing_; }
+
+  Value* make(PyTypeObject* type, Form form = Form::Plain, PyObject* maker = nullptr,
+              Values parts = {});
+  Value* make_sequence(PyTypeObject* type, Values items);
+  Value* make_tuple(Values items) { return make_sequence(&PyTuple_Type, std::move(items)); }
+  Value* make_list(Values items) { return make_sequence(&PyList_Type, std::move(items)); }
+  Value* make_dict() { return make(&PyDict_Type); }
+  Value* make_set(PyTypeObject* type = &PySet_Type);
+  Value* make_cell(Value* content);
+  Value* make_slice(Values parts);
+  Value* make_method(Value* function, Value* self);
+
+  // ---- Literals (literals.cpp): immutable values that the recorder may compute with.
+
+  static bool is_literal_type(PyTypeObject* type);
+  // Whether the object is guarded by its identity, and held by the trace.
+  static bool is_static(PyObject* object);
+  bool is_literal(Value* value);
+  // An outside instance of a subclass of int, float or str, such as a member of an IntEnum.
+  static bool is_scalar_subclass(const Value* value);
+  // Guards the value of a literal, or the identity of any other outside object, and gives it.
+  PyObject* pin(Value* value);
+  // A real copy of a literal, or of built-in containers of literals. Null for anything else.
+  cpython::Ref concrete(Value* value);
+  // The Value for a result that the recorder computed. If that is null, raises the pending error.
+  Value* adopt(const cpython::Ref& result);
+  // An exact str, interned. Null for anything else.
+  PyObject* name(Value* value);
+  // An int or a bool that fits.
+  std::optional<Py_ssize_t> index(Value* value);
+
+  // ---- Reading and writing objects (outside.cpp). A null Value is an absent one.
+
+  // Performs the step's read now, and emits it with the test that fits what it found.
+  Value* load(guards::Step step);
+  // An object that is reached through no other, such as `sys.modules`.
+  Value* load_global(PyObject* object);
+  guards::Slot slot_of(Value* value);
+  // Calls a C function that only reads, now and before each replay.
+  Value* query(PyObject* function, const Values& arguments);
+
+  Value* lookup(PyTypeObject* type, PyObject* name, PyTypeObject* after = nullptr);
+  void guard_bases(PyTypeObject* type);
+  bool is_subtype(PyTypeObject* type, PyTypeObject* base);
+  bool same(Value* a, Value* b);
+
+  Value* field(Value* object, Py_ssize_t offset);
+  void set_field(Value* object, Py_ssize_t offset, Value* value);
+  Value* instance_dict(Value* object);
+  Value* own_attribute(Value* object, PyObject* name);
+
+  // The tensor's entry on the tape. For an outside one, this guards its metadata.
+  TensorId tensor_id(Value* tensor);
+  Value* tensor_value(TensorId id);
+
+  // ---- Lists, tuples, dicts and sets (containers.cpp).
+
+  Py_ssize_t size(Value* container);
+  Value* item(Value* sequence, Py_ssize_t index);
+  const Values& items(Value* sequence);
+  void append(Value* list, Value* item);
+  void replace_items(Value* list, Values items);
+
+  Value* find(Value* table, Value* key);
+  Value* find(Value* table, PyObject* key) { return find(table, constant(key)); }
+  // A null value removes the key.
+  void assign(Value* table, Value* key, Value* value);
+  // With gaps where keys were removed.
+  const std::vector<Table::Entry>& all_entries(Value* table);
+  std::vector<Table::Entry> entries(Value* table);
+
+  // ---- What the recording will need.
+
+  void emit(guards::Step step);
+  // Keeps the object alive as long as the trace.
+  PyObject* keep(PyObject* object);
+  std::int32_t hold(Value* value);
+  void store(Store store);
+  std::vector<Store>& stores() { return stores_; }
+  Tape& tape() { return tape_; }
+
+ protected:
+  ~Heap() = default;
+
+  // Where the program is, for a refusal.
+  virtual Place place() = 0;
+  guards::Slot new_slot(PyObject* object);
+  // Emits the guard that no store is visible under a name that the recording took for another's.
+  void guard_aliases();
+
+  exec::Recording recording_;
+  std::optional<Refusal> refusal_;
+  bool has_stored_ = false;
+
+ private:
+  Value* loaded(guards::Step step, PyObject* object);
+  Sequence& sequence(Value* value);
+  Table& table(Value* value);
+  void complete(Value* value);
+  std::vector<cpython::Ref> real_entries(Value* value);
+  cpython::Ref stand_in(Value* key);
+  PyObject* identity_marker(Value* value, std::unordered_map<Value*, cpython::Ref>& markers);
+  Table::Entry* entry(Table& table, PyObject* stand_in);
+  void put(Table& table, Value* key, Value* value);
+  bool may_see_store(Value* reader, Value* written);
+
+  Tape tape_;
+  std::deque<Value> values_;
+  Value nothing_{.type = &PyBaseObject_Type};
+  // Constants and outside objects, which stay alive, and so keep their address, until the end.
+  std::unordered_map<PyObject*, Value*> known_;
+  std::vector<cpython::Ref> alive_;
+  std::vector<PyObject*> slots_;
+  std::unordered_set<PyObject*> kept_;
+  std::map<std::tuple<PyTypeObject*, PyObject*, PyTypeObject*>, Value*> type_attributes_;
+  std::map<std::pair<Value*, PyObject*>, Value*> tensor_attributes_;
+  std::unordered_set<PyTypeObject*> guarded_bases_;
+  std::map<std::pair<PyObject*, Values>, Value*> queries_;
+  std::unordered_map<Value*, cpython::Ref> key_markers_;
+  std::unordered_map<Value*, cpython::Ref> id_markers_;
+  Values tensors_;
+  std::vector<Store> stores_;
+  Value* raised_ = nullptr;
+  std::int64_t steps_ = 0;
+  int nesting_ = 0;
+};
+
+}  // namespace slipstream::record

@@ -1,0 +1,335 @@
+// Built-in functions, conversions, and the `operator` and `functools` modules.
+#include <opcode.h>
+
+#include "cpython/objects.h"
+#include "record/models/models.h"
+
+namespace slipstream::record {
+
+using cpython::as_object;
+using cpython::Ref;
+
+namespace {
+
+constexpr std::size_t kAny = Row::kAny;
+
+template <Task (*protocol)(Recorder&, Value*)>
+Task of_one(Recorder& r, Args a) {
+  return protocol(r, a[0]);
+}
+
+template <Task (*protocol)(Recorder&, Value*, Value*)>
+Task of_two(Recorder& r, Args a) {
+  return protocol(r, a[0], a[1]);
+}
+
+template <Task (*protocol)(Recorder&, int, Value*, Value*), int op>
+Task operation(Recorder& r, Args a) {
+  return protocol(r, op, a[0], a[1]);
+}
+
+// A function whose name is that of the special method it calls, such as `abs`.
+Task by_special_method(Recorder& r, Args a) {
+  const Ref own = Ref::steal(PyObject_GetAttrString(a.callee, "__name__"));
+  Value* name = r.adopt(Ref::steal(own ? PyUnicode_FromFormat("__%U__", own.get()) : nullptr));
+  if (name == nullptr) return nullptr;
+  Value* self = a[0];
+  return call_special(r, self, r.name(name), std::move(a).rest());
+}
+
+Task to_number(Recorder& r, Args a) {
+  if (a.size() != 1 || r.is_literal(a[0])) return fold(r, std::move(a));
+  return by_special_method(r, std::move(a));
+}
+
+Task to_bool(Recorder& r, Args a) { return a.size() == 0 ? r.boolean(false) : truth(r, a[0]); }
+
+Task to_str(Recorder& r, Args a) {
+  return a.size() == 1 ? to_text(r, a[0], 1) : fold(r, std::move(a));
+}
+
+Task to_repr(Recorder& r, Args a) { return to_text(r, a[0], 2); }
+
+Task to_formatted(Recorder& r, Args a) {
+  return format(r, a[0], a.size() == 2 ? a[1] : r.constant(SLIPSTREAM_NAME("")));
+}
+
+Task make_range(Recorder& r, Args a) {
+  for (Value*& bound : a.positional) bound = co_await to_index(r, bound);
+  co_return co_await fold(r, std::move(a));
+}
+
+Task make_slice(Recorder& r, Args a) { return r.make_slice(std::move(a.positional)); }
+
+Task type_of(Recorder& r, Args a) { return r.constant(a[0]->type); }
+
+Task is_callable(Recorder& r, Args a) {
+  return r.boolean(r.lookup(a[0]->type, SLIPSTREAM_NAME("__call__")) != nullptr);
+}
+
+Task identity(Recorder& r, Args a) {
+  return r.make(&PyLong_Type, Form::Identity, a.callee, std::move(a.positional));
+}
+
+Task attribute_or_default(Recorder& r, Value* object, PyObject* name, Value* fallback) {
+  Value* value = co_await find_attribute(r, object, name);
+  co_return value != r.nothing() ? value : fallback;
+}
+
+Task builtin_getattr(Recorder& r, Args a) {
+  PyObject* name = r.name(a[1]);
+  if (name == nullptr) return r.unsupported("naming an attribute", a[1]);
+  return a.size() == 2 ? get_attribute(r, a[0], name) : attribute_or_default(r, a[0], name, a[2]);
+}
+
+Task builtin_hasattr(Recorder& r, Args a) {
+  a.positional.push_back(r.nothing());
+  Value* value = co_await builtin_getattr(r, std::move(a));
+  co_return r.boolean(value != r.nothing());
+}
+
+// Also `delattr`.
+Task builtin_setattr(Recorder& r, Args a) {
+  PyObject* name = r.name(a[1]);
+  if (name == nullptr) co_return r.unsupported("naming an attribute", a[1]);
+  co_await set_attribute(r, a[0], name, a.find(2));
+  co_return r.none();
+}
+
+Task builtin_vars(Recorder& r, Args a) { return get_attribute(r, a[0], SLIPSTREAM_NAME("__dict__")); }
+
+// With no arguments, it reads the caller's first argument and its `__class__` cell.
+Task builtin_super(Recorder& r, Args a) {
+  if (a.size() == 2) return make_super(r, a[0], a[1]);
+  const Frame* frame = r.frame();
+  PyCodeObject* code = frame != nullptr ? frame->code->code() : nullptr;
+  if (a.size() != 0 || code == nullptr || code->co_argcount == 0) return r.refuse(Reason::Raised);
+  const auto content = [&](Value* cell) { return r.field(cell, offsetof(PyCellObject, ob_ref)); };
+  Value* self = frame->locals[0];
+  if (self != nullptr && self->type == &PyCell_Type) self = content(self);
+  for (int index = code->co_nlocalsplus - code->co_nfreevars; index < code->co_nlocalsplus; ++index) {
+    if (PyTuple_GET_ITEM(code->co_localsplusnames, index) != SLIPSTREAM_NAME("__class__")) continue;
+    Value* type = content(frame->locals[index]);
+    if (type != nullptr && self != nullptr) return make_super(r, type, self);
+  }
+  return r.raise(PyExc_RuntimeError);
+}
+
+// `any` stops at the first true item, and `all` at the first false one.
+template <bool decisive>
+Task any_or_all(Recorder& r, Args a) {
+  Value* iterator = co_await get_iterator(r, a[0]);
+  while (true) {
+    Value* item = co_await next_item(r, iterator);
+    if (item == r.nothing()) co_return r.boolean(!decisive);
+    item = co_await truth(r, item);
+    if (item->is_true() == decisive) co_return item;
+  }
+}
+
+// Leading literals go through the real `sum`, which may compensate for rounding.
+Task builtin_sum(Recorder& r, Args a) {
+  Value* total = a.find(1, SLIPSTREAM_NAME("start"));
+  if (total == nullptr) total = r.integer(0);
+  Value* iterator = co_await get_iterator(r, a[0]);
+  Values literals;
+  while (true) {
+    Value* item = co_await next_item(r, iterator);
+    if (item != r.nothing() && r.is_literal(total) && r.is_literal(item)) {
+      literals.push_back(item);
+      continue;
+    }
+    if (!literals.empty()) {
+      Args so_far = args(r.make_list(std::exchange(literals, Values())), total);
+      so_far.callee = a.callee;
+      total = co_await fold(r, std::move(so_far));
+    }
+    if (item == r.nothing()) co_return total;
+    total = co_await binary(r, NB_ADD, total, item);
+  }
+}
+
+Task keyed(Recorder& r, Value* key, Value* item) {
+  return key == nullptr || key->is_none() ? item : call(r, key, args(item));
+}
+
+template <int better>
+Task extreme(Recorder& r, Args a) {
+  Value* iterable = a.size() == 1 ? a[0] : r.make_tuple(a.positional);
+  Value* iterator = co_await get_iterator(r, iterable);
+  Value* best = nullptr;
+  Value* best_key = nullptr;
+  while (true) {
+    Value* item = co_await next_item(r, iterator);
+    if (item == r.nothing()) break;
+    Value* key = co_await keyed(r, a.find(kAny, SLIPSTREAM_NAME("key")), item);
+    if (best != nullptr) {
+      Value* verdict = co_await compare(r, better, key, best_key);
+      verdict = co_await truth(r, verdict);
+      if (!verdict->is_true()) continue;
+    }
+    best = item;
+    best_key = key;
+  }
+  if (best == nullptr) best = a.find(kAny, SLIPSTREAM_NAME("default"));
+  co_return best != nullptr ? best : r.raise(PyExc_ValueError);
+}
+
+// Sorts the positions by their literal keys, with the real `sorted`.
+Value* in_order(Recorder& r, const Values& items, Value* keys, bool reverse) {
+  const Ref real_keys = r.concrete(keys);
+  if (!real_keys) return r.unsupported("sorting objects that are not literals", keys);
+  const Ref order = Ref::steal(PyObject_CallFunction(as_object(&PyRange_Type), "n", std::ssize(items)));
+  const Ref operands = Ref::steal(order ? PyTuple_Pack(1, order.get()) : nullptr);
+  const Ref options = Ref::steal(Py_BuildValue("{sNsO}", "key",
+                                               PyObject_GetAttrString(real_keys.get(), "__getitem__"),
+                                               "reverse", reverse ? Py_True : Py_False));
+  static PyObject* const sorted = resolve("builtins:sorted");
+  Value* positions = r.adopt(
+      Ref::steal(operands && options ? PyObject_Call(sorted, operands.get(), options.get()) : nullptr));
+  if (positions == nullptr) return nullptr;
+  Values result;
+  for (Value* position : r.items(positions)) result.push_back(items[r.index(position).value_or(0)]);
+  return r.make_list(std::move(result));
+}
+
+Task builtin_sorted(Recorder& r, Args a) {
+  Value* list = co_await collect(r, a[0]);
+  const Values items = r.items(list);
+  Values keys;
+  for (Value* item : items) {
+    Value* key = co_await keyed(r, a.find(kAny, SLIPSTREAM_NAME("key")), item);
+    keys.push_back(key);
+  }
+  Value* reverse = a.find(kAny, SLIPSTREAM_NAME("reverse"));
+  if (reverse != nullptr) reverse = co_await truth(r, reverse);
+  co_return in_order(r, items, r.make_list(keys), reverse != nullptr && reverse->is_true());
+}
+
+Task list_sort(Recorder& r, Args a) {
+  Value* list = a[0];
+  a.positional[0] = r.make_list(r.items(list));
+  Value* sorted = co_await builtin_sorted(r, std::move(a));
+  r.replace_items(list, r.items(sorted));
+  co_return r.none();
+}
+
+Task reduce(Recorder& r, Args a) {
+  Value* iterator = co_await get_iterator(r, a[1]);
+  Value* total = a.find(2);
+  while (true) {
+    Value* item = co_await next_item(r, iterator);
+    if (item == r.nothing()) co_return total != nullptr ? total : r.raise(PyExc_TypeError);
+    if (total != nullptr) item = co_await call(r, a[0], args(total, item));
+    total = item;
+  }
+}
+
+struct PartialLayout {
+  PyTypeObject* type = cpython::as<PyTypeObject>(resolve("functools:partial"));
+  Py_ssize_t function = member_offset(type, "func");
+  Py_ssize_t positional = member_offset(type, "args");
+  Py_ssize_t keywords = member_offset(type, "keywords");
+};
+
+const PartialLayout& partial_layout() {
+  static const PartialLayout layout;
+  return layout;
+}
+
+Task make_partial(Recorder& r, Args a) {
+  const PartialLayout& layout = partial_layout();
+  Value* function = a[0];
+  if (r.is_subtype(function->type, layout.type)) return r.unsupported("nesting partials", function);
+  Value* keywords = r.make_dict();
+  for (const auto& [name, value] : a.keywords) r.assign(keywords, r.constant(name), value);
+  Value* partial = r.make(layout.type, Form::Plain, a.callee, {function});
+  partial->fields = {{layout.function, function},
+                     {layout.positional, r.make_tuple(std::move(a).rest().positional)},
+                     {layout.keywords, keywords}};
+  return partial;
+}
+
+Task call_partial(Recorder& r, Args a) {
+  const PartialLayout& layout = partial_layout();
+  Args all{.positional = r.items(r.field(a[0], layout.positional))};
+  all.positional.insert(all.positional.end(), a.positional.begin() + 1, a.positional.end());
+  Value* keywords = r.make_dict();
+  for (const auto& [key, value] : r.entries(r.field(a[0], layout.keywords))) {
+    r.assign(keywords, key, value);
+  }
+  for (const auto& [name, value] : a.keywords) r.assign(keywords, r.constant(name), value);
+  for (const auto& [key, value] : r.entries(keywords)) {
+    if (r.name(key) == nullptr) return r.unsupported("naming an argument", key);
+    all.keywords.push_back({r.name(key), value});
+  }
+  return call(r, r.field(a[0], layout.function), std::move(all));
+}
+
+constexpr Row kRows[] = {
+    {"builtins:abs", by_special_method},
+    {"builtins:all", any_or_all<false>},
+    {"builtins:any", any_or_all<true>},
+    {"builtins:bool", to_bool, 0, 1},
+    {"builtins:callable", is_callable},
+    {"builtins:chr", fold},
+    {"builtins:complex", fold, 0, 2, true},
+    {"builtins:delattr", builtin_setattr, 2},
+    {"builtins:divmod", fold, 2},
+    {"builtins:float", to_number, 0, 1},
+    {"builtins:format", to_formatted, 1, 2},
+    {"builtins:getattr", builtin_getattr, 2, 3},
+    {"builtins:hasattr", builtin_hasattr, 2},
+    {"builtins:hash", fold},
+    {"builtins:id", identity},
+    {"builtins:int", to_number, 0, 2},
+    {"builtins:isinstance", of_two<is_instance>, 2},
+    {"builtins:issubclass", of_two<is_subclass>, 2},
+    {"builtins:len", of_one<length>},
+    {"builtins:list.sort", list_sort, 1, 1, true},
+    {"builtins:max", extreme<Py_GT>, 1, kAny, true},
+    {"builtins:min", extreme<Py_LT>, 1, kAny, true},
+    {"builtins:ord", fold},
+    {"builtins:pow", operation<binary, NB_POWER>, 2},
+    {"builtins:range", make_range, 1, 3},
+    {"builtins:repr", to_repr},
+    {"builtins:round", by_special_method, 1, 2},
+    {"builtins:setattr", builtin_setattr, 3},
+    {"builtins:slice", make_slice, 1, 3},
+    {"builtins:sorted", builtin_sorted, 1, 1, true},
+    {"builtins:str", to_str, 0, 3},
+    {"builtins:sum", builtin_sum, 1, 2, true},
+    {"builtins:super", builtin_super, 0, 2},
+    {"builtins:type", type_of},
+    {"builtins:vars", builtin_vars},
+    {"functools:partial", make_partial, 1, kAny, true},
+    {"functools:partial.__call__", call_partial, 1, kAny, true},
+    {"functools:reduce", reduce, 2, 3},
+    {"operator:add", operation<binary, NB_ADD>, 2},
+    {"operator:and_", operation<binary, NB_AND>, 2},
+    {"operator:eq", operation<compare, Py_EQ>, 2},
+    {"operator:floordiv", operation<binary, NB_FLOOR_DIVIDE>, 2},
+    {"operator:ge", operation<compare, Py_GE>, 2},
+    {"operator:getitem", of_two<get_item>, 2},
+    {"operator:gt", operation<compare, Py_GT>, 2},
+    {"operator:index", of_one<to_index>},
+    {"operator:le", operation<compare, Py_LE>, 2},
+    {"operator:lt", operation<compare, Py_LT>, 2},
+    {"operator:matmul", operation<binary, NB_MATRIX_MULTIPLY>, 2},
+    {"operator:mod", operation<binary, NB_REMAINDER>, 2},
+    {"operator:mul", operation<binary, NB_MULTIPLY>, 2},
+    {"operator:ne", operation<compare, Py_NE>, 2},
+    {"operator:neg", by_special_method},
+    {"operator:or_", operation<binary, NB_OR>, 2},
+    {"operator:pow", operation<binary, NB_POWER>, 2},
+    {"operator:sub", operation<binary, NB_SUBTRACT>, 2},
+    {"operator:truediv", operation<binary, NB_TRUE_DIVIDE>, 2},
+    {"torch:Size", fold, 0, 1},
+    {"torch:device", fold, 0, 2, true},
+};
+
+}  // namespace
+
+std::span<const Row> builtin_rows() { return kRows; }
+
+}  // namespace slipstream::record

@@ -1,0 +1,125 @@
+// The functions that make and advance iterators.
+#include "record/models/models.h"
+
+namespace slipstream::record {
+
+using cpython::as;
+using cpython::Ref;
+
+namespace {
+
+constexpr std::size_t kAny = Row::kAny;
+
+Task builtin_iter(Recorder& r, Args a) { return get_iterator(r, a[0]); }
+
+Task builtin_next(Recorder& r, Args a) {
+  Value* item = co_await next_item(r, a[0]);
+  if (item != r.nothing()) co_return item;
+  co_return a.size() == 2 ? a[1] : r.raise(PyExc_StopIteration);
+}
+
+Task generator_send(Recorder& r, Args a) {
+  if (a[0]->form != Form::Generator) co_return r.unsupported("advancing it", a[0]);
+  Value* item = co_await resume_generator(r, a[0], a.size() == 2 ? a[1] : r.none());
+  co_return item != r.nothing() ? item : r.raise(PyExc_StopIteration);
+}
+
+Task returns_self(Recorder& /*r*/, Args a) { return a[0]; }
+
+// An instance of the class `a.callee`, over iterators of the arguments from `first` on.
+template <Form form, std::size_t first>
+Task adaptor(Recorder& r, Args a) {
+  for (std::size_t i = first; i < a.size(); ++i) a.positional[i] = co_await get_iterator(r, a[i]);
+  co_return r.make(as<PyTypeObject>(a.callee), form, a.callee, a.positional);
+}
+
+PyObject* strict_zip() {
+  static PyObject* const maker = [] {
+    const Ref operands = Ref::steal(PyTuple_Pack(1, &PyZip_Type));
+    const Ref keywords = Ref::steal(Py_BuildValue("{sO}", "strict", Py_True));
+    return PyObject_Call(resolve("functools:partial"), operands.get(), keywords.get());
+  }();
+  return maker;
+}
+
+Task builtin_zip(Recorder& r, Args a) {
+  Value* strict = a.find(kAny, SLIPSTREAM_NAME("strict"));
+  Value* zip = co_await adaptor<Form::Zip, 0>(r, std::move(a));
+  if (strict != nullptr && r.index(strict) != 0) {
+    zip->cursor = 1;
+    zip->maker = strict_zip();
+  }
+  co_return zip;
+}
+
+Task builtin_enumerate(Recorder& r, Args a) {
+  Value* start = a.find(1, SLIPSTREAM_NAME("start"));
+  const std::optional<Py_ssize_t> count = start != nullptr ? r.index(start) : 0;
+  if (!count || *count > PY_SSIZE_T_MAX / 2) co_return r.unsupported("counting from it", start);
+  Value* iterator = co_await get_iterator(r, a[0]);
+  co_return r.make(&PyEnum_Type, Form::Enumerate, a.callee, values(iterator, r.integer(*count)));
+}
+
+Task builtin_reversed(Recorder& r, Args a) {
+  if (a[0]->is_view() || r.is_literal(a[0]) || a[0]->type == &PyTuple_Type) {
+    return reverse_iterator(r, a[0]);
+  }
+  Value* method = r.lookup(a[0]->type, SLIPSTREAM_NAME("__reversed__"));
+  if (method == nullptr) return r.unsupported("reversing by index", a[0]);
+  return call_special(r, method, a[0], args());
+}
+
+Task chain_from_iterable(Recorder& r, Args a) {
+  Value* iterables = co_await get_iterator(r, a[1]);
+  co_return r.make(a[0]->as_class(), Form::Chain, nullptr, values(iterables));
+}
+
+Task chain(Recorder& r, Args a) {
+  return chain_from_iterable(r, args(r.constant(a.callee), r.make_tuple(a.positional)));
+}
+
+Task islice(Recorder& r, Args a) {
+  Value* iterator = co_await get_iterator(r, a[0]);
+  PyTypeObject* type = as<PyTypeObject>(a.callee);
+  Values parts = r.make_slice(std::move(a).rest().positional)->parts;
+  for (Value* bound : parts) {
+    if (!bound->is_none() && !r.index(bound)) co_return r.unsupported("as a bound", bound);
+  }
+  parts.insert(parts.begin(), iterator);
+  co_return r.make(type, Form::Slice, nullptr, std::move(parts));
+}
+
+// Only the finite form, which is the same as iterating a tuple.
+Task repeat(Recorder& r, Args a) {
+  const Py_ssize_t count = r.index(a[1]).value_or(Heap::kMaxSteps);
+  if (count >= Heap::kMaxSteps) return r.unsupported("as a count", a[1]);
+  return builtin_iterator(r, r.make_tuple(Values(std::max<Py_ssize_t>(count, 0), a[0])));
+}
+
+constexpr Row kRows[] = {
+    {"builtins:enumerate", builtin_enumerate, 1, 2, true},
+    {"builtins:filter", adaptor<Form::Filter, 1>, 2},
+    {"builtins:iter", builtin_iter},
+    {"builtins:map", adaptor<Form::Map, 1>, 2, kAny},
+    {"builtins:next", builtin_next, 1, 2},
+    {"builtins:range.__reversed__", container_reversed},
+    {"builtins:reversed", builtin_reversed},
+    {"builtins:zip", builtin_zip, 0, kAny, true},
+    {"itertools:chain", chain, 0, kAny},
+    {"itertools:chain.from_iterable", chain_from_iterable, 2},
+    {"itertools:islice", islice, 2, 4},
+    {"itertools:repeat", repeat, 2},
+    {"types:GeneratorType.__iter__", returns_self},
+    {"types:GeneratorType.__next__", generator_send},
+    {"types:GeneratorType.send", generator_send, 2},
+};
+
+}  // namespace
+
+Task container_iterator(Recorder& r, Args a) { return builtin_iterator(r, a[0]); }
+
+Task container_reversed(Recorder& r, Args a) { return reverse_iterator(r, a[0]); }
+
+std::span<const Row> iterator_rows() { return kRows; }
+
+}  // namespace slipstream::record

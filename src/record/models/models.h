@@ -1,0 +1,70 @@
+// What C callables read, write and return. One that is not listed is never assumed to be pure.
+#pragma once
+
+#include <span>
+
+#include "record/protocols.h"
+
+namespace slipstream::record {
+
+using Model = Task (*)(Recorder& r, Args a);
+
+struct Row {
+  static constexpr std::size_t kAny = SIZE_MAX;
+
+  const char* path;  // "module:function" or "module:Class.method"; skipped if this build lacks it
+  Model model;
+  std::size_t least = 1;  // positional arguments, with the receiver
+  std::size_t most = least;
+  bool keywords = false;
+};
+
+std::span<const Row> builtin_rows();
+std::span<const Row> object_rows();
+std::span<const Row> iterator_rows();
+std::span<const Row> sequence_rows();
+std::span<const Row> dict_rows();
+std::span<const Row> set_rows();
+std::span<const Row> state_rows();
+
+// ---- table.cpp
+
+bool has_model(PyObject* callable);
+Task call_model(Recorder& r, Value* callee, Args a);
+// Whether instances of the type become bound methods when they are read from a class.
+bool binds_like_function(PyTypeObject* type);
+// The object at a Row's path, which lives as long as its module. Null if there is none.
+PyObject* resolve(std::string_view path);
+
+// ---- folding.cpp
+
+// Calls the pure function `a.callee` now, on literals and containers of them.
+Task fold(Recorder& r, Args a);
+// The same for a method of a literal type.
+Task fold_method(Recorder& r, Args a);
+
+// ---- tensors.cpp
+
+// The model of one of PyTorch's tensor functions or methods, or null.
+Model tensor_model(PyObject* callable);
+
+// ---- Shared between the tables.
+
+// A built-in `__new__` that makes an empty instance of a[0].
+Task new_instance(Recorder& r, Args a);
+Task returns_none(Recorder& r, Args a);
+Task container_size(Recorder& r, Args a);
+Task container_iterator(Recorder& r, Args a);
+Task container_reversed(Recorder& r, Args a);
+Task table_contains(Recorder& r, Args a);
+Task table_clear(Recorder& r, Args a);
+Value* make_proxy(Recorder& r, Value* mapping);
+
+// `__ne__`, from the model of `__eq__`.
+template <Model equals>
+Task differs(Recorder& r, Args a) {
+  Value* answer = co_await equals(r, std::move(a));
+  co_return answer == r.not_implemented() ? answer : r.boolean(!answer->is_true());
+}
+
+}  // namespace slipstream::record

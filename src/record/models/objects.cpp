@@ -1,0 +1,197 @@
+// The methods of `object` and `type`, and abstract base classes.
+#include "cpython/objects.h"
+#include "record/models/models.h"
+
+namespace slipstream::record {
+
+using cpython::as_object;
+using cpython::Ref;
+
+namespace {
+
+constexpr std::size_t kAny = Row::kAny;
+
+Task object_equals(Recorder& r, Args a) {
+  return r.same(a[0], a[1]) ? r.boolean(true) : r.not_implemented();
+}
+
+Task object_differs(Recorder& r, Args a) {
+  Value* answer = co_await call_special(r, a[0], SLIPSTREAM_NAME("__eq__"), args(a[1]));
+  if (answer == r.not_implemented()) co_return answer;
+  answer = co_await truth(r, answer);
+  co_return r.boolean(!answer->is_true());
+}
+
+Task declines(Recorder& r, Args /*a*/) { return r.not_implemented(); }
+
+Task object_str(Recorder& r, Args a) { return to_text(r, a[0], 2); }
+
+Task object_format(Recorder& r, Args a) {
+  return r.name(a[1]) == SLIPSTREAM_NAME("") ? to_text(r, a[0], 1) : r.raise(PyExc_TypeError);
+}
+
+bool inherits_from_object(Recorder& r, PyTypeObject* type, PyObject* name) {
+  return r.lookup(type, name) == r.lookup(&PyBaseObject_Type, name);
+}
+
+Task object_getstate(Recorder& r, Args a) {
+  Value* own = r.load_global(cpython::type_dict(a[0]->type));
+  Value* slots = r.find(own, SLIPSTREAM_NAME("__slotnames__"));
+  if (slots == nullptr) return r.refuse(Reason::FirstUse, "copyreg's list of slots");
+  if (!slots->is_list() || r.size(slots) != 0) return r.unsupported("copying slots", a[0]);
+  if (!cpython::has_instance_dict(a[0]->type)) return r.none();
+  Value* dict = r.instance_dict(a[0]);
+  return r.size(dict) != 0 ? dict : r.none();
+}
+
+// As `copy` uses it, for instances of ordinary classes.
+Task object_reduce(Recorder& r, Args a) {
+  Value* self = a[0];
+  Value* reduce = co_await get_attribute(r, self, SLIPSTREAM_NAME("__reduce__"));
+  if (!inherits_from_object(r, self->type, SLIPSTREAM_NAME("__reduce__"))) {
+    co_return co_await call(r, reduce, args());
+  }
+  if (r.index(a[1]).value_or(0) < 2 || self->is_list() || self->is_dict() ||
+      r.lookup(self->type, SLIPSTREAM_NAME("__getnewargs_ex__")) != nullptr ||
+      r.lookup(self->type, SLIPSTREAM_NAME("__getnewargs__")) != nullptr) {
+    co_return r.unsupported("copying", self);
+  }
+  Value* copyreg = co_await Task(loaded_module(r, SLIPSTREAM_NAME("copyreg")));
+  Value* maker = co_await get_attribute(r, copyreg, SLIPSTREAM_NAME("__newobj__"));
+  Value* state = co_await call_method(r, self, SLIPSTREAM_NAME("__getstate__"), args());
+  Value* operands = r.make_tuple(values(r.constant(self->type)));
+  co_return r.make_tuple(values(maker, operands, state, r.none(), r.none()));
+}
+
+Task type_call(Recorder& r, Args a) {
+  Value* type = a[0];
+  if (has_model(type->real)) return call_model(r, type, std::move(a).rest());
+  return construct(r, type, std::move(a).rest());
+}
+
+Task type_instance_check(Recorder& r, Args a) {
+  if (r.is_subtype(a[1]->type, a[0]->as_class())) co_return r.boolean(true);
+  Value* claimed = co_await find_attribute(r, a[1], SLIPSTREAM_NAME("__class__"));
+  co_return r.boolean(claimed->is_class() && r.is_subtype(claimed->as_class(), a[0]->as_class()));
+}
+
+Task type_subclass_check(Recorder& r, Args a) {
+  if (!a[1]->is_class()) return r.raise(PyExc_TypeError);
+  return r.boolean(r.is_subtype(a[1]->as_class(), a[0]->as_class()));
+}
+
+Task type_repr(Recorder& r, Args a) { return r.query(a.callee, a.positional); }
+
+// `int | None`, and `list[int]`.
+Task combine_types(Recorder& r, Args a) {
+  Values operands = a.positional;
+  if (a[1]->type == &PyTuple_Type) operands = r.items(a[1]);
+  for (const Value* operand : operands) {
+    if (operand->origin != Origin::Constant) return r.unsupported("a type expression", operand);
+  }
+  const Ref tuple = Ref::steal(PyTuple_New(std::ssize(operands)));
+  for (std::size_t i = 0; tuple && i < operands.size(); ++i) {
+    PyTuple_SET_ITEM(tuple.get(), i, Py_NewRef(operands[i]->real));
+  }
+  PyObject* second = a[1]->type == &PyTuple_Type ? tuple.get() : a[1]->real;
+  return r.adopt(Ref::steal(PyObject_CallFunctionObjArgs(a.callee, a[0]->real, second, nullptr)));
+}
+
+// An abstract class remembers its verdicts until some class is registered with any such class.
+Value* remembered_verdict(Recorder& r, Value* abstract, PyTypeObject* type) {
+  static PyObject* const dump = resolve("_abc:_get_dump");
+  static PyObject* const token = resolve("_abc:get_cache_token");
+  Value* version = r.query(token, {});
+  r.guard_bases(type);
+  const Ref state = Ref::steal(PyObject_CallOneArg(dump, abstract->real));
+  const Ref key = Ref::steal(state ? PyWeakref_NewRef(as_object(type), nullptr) : nullptr);
+  if (version == nullptr || !key) return r.unsupported("an abstract class", abstract);
+  if (PySet_Contains(PyTuple_GET_ITEM(state.get(), 1), key.get()) == 1) return r.boolean(true);
+  if (PyObject_RichCompareBool(PyTuple_GET_ITEM(state.get(), 3), version->real, Py_EQ) == 1 &&
+      PySet_Contains(PyTuple_GET_ITEM(state.get(), 2), key.get()) == 1) {
+    return r.boolean(false);
+  }
+  return r.refuse(Reason::FirstUse, std::string("the subclasses of ") + abstract->as_class()->tp_name);
+}
+
+Task abstract_instance_check(Recorder& r, Args a) {
+  Value* claimed = co_await get_attribute(r, a[1], SLIPSTREAM_NAME("__class__"));
+  if (!a[0]->is_class() || !claimed->is(as_object(a[1]->type))) {
+    co_return r.unsupported("a false __class__", a[1]);
+  }
+  co_return remembered_verdict(r, a[0], a[1]->type);
+}
+
+Task abstract_subclass_check(Recorder& r, Args a) {
+  if (!a[0]->is_class() || !a[1]->is_class()) return r.raise(PyExc_TypeError);
+  return remembered_verdict(r, a[0], a[1]->as_class());
+}
+
+Task namespace_init(Recorder& r, Args a) {
+  for (const auto& [name, value] : a.keywords) {
+    r.assign(r.instance_dict(a[0]), r.constant(name), value);
+  }
+  return r.none();
+}
+
+Task make_method(Recorder& r, Args a) { return r.make_method(a[0], a[1]); }
+
+Task function_get(Recorder& r, Args a) { return a[1]->is_none() ? a[0] : r.make_method(a[0], a[1]); }
+
+Task call_first(Recorder& r, Args a) {
+  Value* callee = a[0];
+  return call(r, callee, std::move(a).rest());
+}
+
+Task call_static_method(Recorder& r, Args a) {
+  a.positional[0] = r.field(a[0], member_offset(&PyStaticMethod_Type, "__func__"));
+  return call_first(r, std::move(a));
+}
+
+constexpr Row kRows[] = {
+    {"_abc:_abc_instancecheck", abstract_instance_check, 2},
+    {"_abc:_abc_subclasscheck", abstract_subclass_check, 2},
+    {"builtins:dict.__class_getitem__", combine_types, 2},
+    {"builtins:list.__class_getitem__", combine_types, 2},
+    {"builtins:object.__eq__", object_equals, 2},
+    {"builtins:object.__format__", object_format, 2},
+    {"builtins:object.__ge__", declines, 2},
+    {"builtins:object.__getstate__", object_getstate},
+    {"builtins:object.__gt__", declines, 2},
+    {"builtins:object.__init__", returns_none, 1, kAny, true},
+    {"builtins:object.__le__", declines, 2},
+    {"builtins:object.__lt__", declines, 2},
+    {"builtins:object.__ne__", object_differs, 2},
+    {"builtins:object.__new__", new_instance, 1, kAny, true},
+    {"builtins:object.__reduce_ex__", object_reduce, 2},
+    {"builtins:object.__str__", object_str},
+    {"builtins:staticmethod.__call__", call_static_method, 1, kAny, true},
+    {"builtins:tuple.__class_getitem__", combine_types, 2},
+    {"builtins:type.__call__", type_call, 1, kAny, true},
+    {"builtins:type.__instancecheck__", type_instance_check, 2},
+    {"builtins:type.__or__", combine_types, 2},
+    {"builtins:type.__repr__", type_repr},
+    {"builtins:type.__ror__", combine_types, 2},
+    {"builtins:type.__subclasscheck__", type_subclass_check, 2},
+    {"types:FunctionType.__call__", call_first, 1, kAny, true},
+    {"types:FunctionType.__get__", function_get, 2, 3},
+    {"types:GenericAlias.__or__", combine_types, 2},
+    {"types:MethodType", make_method, 2},
+    {"types:MethodType.__call__", call_first, 1, kAny, true},
+    {"types:SimpleNamespace.__init__", namespace_init, 1, 1, true},
+    {"types:SimpleNamespace.__new__", new_instance, 1, 1, true},
+    {"types:UnionType.__or__", combine_types, 2},
+};
+
+}  // namespace
+
+Task new_instance(Recorder& r, Args a) {
+  if (!a[0]->is_class()) return r.raise(PyExc_TypeError);
+  Value* object = r.make(a[0]->as_class(), Form::Plain, a.callee, {a[0]});
+  if (r.lookup(object->type, SLIPSTREAM_NAME("__del__")) == nullptr) return object;
+  return r.unsupported("making an object that has __del__", object);
+}
+
+std::span<const Row> object_rows() { return kRows; }
+
+}  // namespace slipstream::record

@@ -1,0 +1,167 @@
+// C functions that read or write hidden state: PyTorch's settings, context variables and caches.
+#include <algorithm>
+
+#include "cpython/objects.h"
+#include "record/models/models.h"
+
+namespace slipstream::record {
+
+using cpython::Ref;
+using guards::Source;
+
+namespace {
+
+constexpr std::size_t kAny = Row::kAny;
+
+// It only reads a setting that a recorded call cannot change, so a guard can call it too.
+Task setting(Recorder& r, Args a) {
+  for (Value* argument : a.positional) {
+    if (!Heap::is_literal_type(argument->type)) return r.unsupported("asking a setting", argument);
+  }
+  return r.query(a.callee, a.positional);
+}
+
+// On a machine with no driver it raises, and always will.
+Task device_setting(Recorder& r, Args a) {
+  const Ref answer = Ref::steal(PyObject_CallNoArgs(a.callee));
+  return answer ? setting(r, std::move(a)) : r.adopt(answer);
+}
+
+Task is_grad_enabled(Recorder& r, Args /*a*/) { return r.boolean(r.grad_enabled); }
+
+Task set_grad_enabled(Recorder& r, Args a) {
+  if (a[0]->type != &PyBool_Type) return r.raise(PyExc_TypeError);
+  r.grad_enabled = a[0]->is_true();
+  return r.none();
+}
+
+Task any_overrides(Recorder& r, Args a) {
+  for (const Value* value : a.positional) {
+    if (!value->is_tensor() && r.lookup(value->type, SLIPSTREAM_NAME("__torch_function__"))) {
+      return r.unsupported("__torch_function__", value);
+    }
+  }
+  return r.boolean(false);
+}
+
+Task any_item_overrides(Recorder& r, Args a) {
+  Value* items = co_await collect(r, a[0]);
+  a.positional = r.items(items);
+  co_return co_await any_overrides(r, std::move(a));
+}
+
+// A token's parts are the variable and the value that was set.
+Values& open_tokens(Recorder& r, Value* variable) {
+  variable->distinct = true;
+  return r.context_tokens[variable];
+}
+
+Task context_get(Recorder& r, Args a) {
+  if (a[0]->origin != Origin::Outside) return r.unsupported("reading it", a[0]);
+  if (const Values& tokens = open_tokens(r, a[0]); !tokens.empty()) return tokens.back()->parts[1];
+  Value* value =
+      r.load({.source = Source::ContextValue, .from = a[0]->slot, .number = a.size() == 1 ? 1 : 0});
+  if (value != nullptr) return value;
+  return a.size() == 2 ? a[1] : r.raise(PyExc_LookupError);
+}
+
+Task context_set(Recorder& r, Args a) {
+  Value* token = r.make(&PyContextToken_Type, Form::Token, nullptr, a.positional);
+  open_tokens(r, a[0]).push_back(token);
+  r.store({.operands = {r.constant(a.callee), a[0], a[1]}, .result = token});
+  return token;
+}
+
+// A set that is undone before any commit need not happen at all.
+Task context_reset(Recorder& r, Args a) {
+  Values& tokens = open_tokens(r, a[0]);
+  if (tokens.empty() || tokens.back() != a[1]) return r.unsupported("resetting out of order", a[0]);
+  tokens.pop_back();
+  if (std::erase_if(r.stores(), [&](const Store& store) { return store.result == a[1]; }) == 0) {
+    r.store({.operands = {r.constant(a.callee), a[0], a[1]}});
+  }
+  return r.none();
+}
+
+bool hashes_by_identity(Recorder& r, Value* value) {
+  PyObject* name = SLIPSTREAM_NAME("__hash__");
+  return value->real != nullptr && r.lookup(value->type, name) == r.lookup(&PyBaseObject_Type, name);
+}
+
+// A hit is a read of the cache's dict. A replay leaves the cache's counts and order as they were.
+Task call_cached(Recorder& r, Args a) {
+  const cpython::LruCache cache = cpython::LruCache::of(r.pin(a[0]));
+  if (r.refused() || cache.entries == nullptr || cache.typed) {
+    return r.unsupported("calling a typed cache", a[0]);
+  }
+  std::vector<Ref> parts;
+  const auto add = [&](Value* value) {
+    Ref real = r.is_literal(value) ? r.concrete(value) : Ref();
+    if (!real && hashes_by_identity(r, value)) real = Ref::borrow(r.pin(value));
+    if (!real) r.unsupported("a cached function's argument", value);
+    parts.push_back(std::move(real));
+  };
+  std::for_each(a.positional.begin() + 1, a.positional.end(), add);
+  if (!a.keywords.empty()) parts.push_back(Ref::borrow(cache.keyword_mark));
+  for (const auto& [name, value] : a.keywords) {
+    parts.push_back(Ref::borrow(name));
+    add(value);
+  }
+  if (r.refused()) return nullptr;
+  const bool bare = parts.size() == 1 &&
+                    (PyUnicode_CheckExact(parts[0].get()) || PyLong_CheckExact(parts[0].get()));
+  const Ref key = bare ? parts[0] : Ref::steal(PyTuple_New(std::ssize(parts)));
+  if (!key) return r.adopt(key);
+  for (std::size_t i = 0; !bare && i < parts.size(); ++i) {
+    PyTuple_SET_ITEM(key.get(), i, parts[i].release());
+  }
+  Value* entries = r.load_global(cache.entries);
+  Value* entry = r.load({.source = Source::DictItem, .from = entries->slot, .key = key.get()});
+  if (entry == nullptr) return r.refuse(Reason::FirstUse, "functools.lru_cache");
+  const bool linked = cpython::LruCache::is_link(entry->real);
+  return linked ? r.field(entry, cpython::LruCache::kResultOffset) : entry;
+}
+
+constexpr Row kRows[] = {
+    {"contextvars:ContextVar.get", context_get, 1, 2},
+    {"contextvars:ContextVar.reset", context_reset, 2},
+    {"contextvars:ContextVar.set", context_set, 2},
+    {"functools:_lru_cache_wrapper.__call__", call_cached, 1, kAny, true},
+    {"sys:getrecursionlimit", setting, 0},
+    {"torch._C:_accelerator_getAccelerator", device_setting, 0},
+    {"torch._C:_cuda_isCurrentStreamCapturing", device_setting, 0},
+    {"torch._C:_xpu_isCurrentStreamCapturing", device_setting, 0},
+    {"torch._C:_get_cudnn_enabled", setting, 0},
+    {"torch._C:_get_deterministic_algorithms", setting, 0},
+    {"torch._C:_get_mkldnn_enabled", setting, 0},
+    {"torch._C:_get_privateuse1_backend_name", setting, 0},
+    {"torch._C:_has_torch_function", any_item_overrides},
+    {"torch._C:_has_torch_function_unary", any_overrides},
+    {"torch._C:_has_torch_function_variadic", any_overrides, 0, kAny},
+    {"torch._C:_is_autocast_available", setting},
+    {"torch._C:_log_api_usage_once", returns_none},
+    {"torch._C:_set_grad_enabled", set_grad_enabled},
+    {"torch._C:get_autocast_dtype", setting},
+    {"torch._C:get_num_threads", setting, 0},
+    {"torch._C:is_grad_enabled", is_grad_enabled, 0},
+    // The thread state that every trace guards decides these.
+    {"torch._C:_are_functorch_transforms_active", fold, 0},
+    {"torch._C:_get_tracing_state", fold, 0},
+    {"torch._C:_is_any_autocast_enabled", fold, 0},
+    {"torch._C:_is_torch_function_mode_enabled", fold, 0},
+    {"torch._C:_is_tracing", fold, 0},
+    {"torch._C:_len_torch_dispatch_stack", fold, 0},
+    {"torch._C:get_default_dtype", fold, 0},
+    {"torch._C:is_autocast_enabled", fold, 0, 1},
+    {"torch._C:is_inference_mode_enabled", fold, 0},
+    {"torch:can_cast", fold, 2},
+    {"torch:finfo", fold, 0, 1},
+    {"torch:iinfo", fold},
+    {"torch:promote_types", fold, 2},
+};
+
+}  // namespace
+
+std::span<const Row> state_rows() { return kRows; }
+
+}  // namespace slipstream::record

@@ -1,0 +1,152 @@
+// Finds the model of a C callable.
+#include <string>
+#include <unordered_map>
+
+#include "cpython/objects.h"
+#include "record/models/models.h"
+
+namespace slipstream::record {
+
+using cpython::as;
+using cpython::Ref;
+
+namespace {
+
+std::unordered_map<PyObject*, Row> rows;
+Wrappers wrappers;
+PyTypeObject* lru_cache_type = nullptr;
+PyObject* math_module = nullptr;
+
+Task call_compiled(Recorder& r, Args a) {
+  Value* target = r.field(a[0], wrappers.target_offset);
+  return call(r, target, std::move(a).rest());
+}
+
+std::string qualified_name(PyObject* object) {
+  const Ref name = Ref::steal(PyObject_GetAttrString(object, "__qualname__"));
+  return name && PyUnicode_Check(name.get()) ? cpython::text(name.get()) : Py_TYPE(object)->tp_name;
+}
+
+Task call_disabled(Recorder& r, Args a) {
+  PyObject* target = r.field(a[0], wrappers.target_offset)->real;
+  return r.refuse(Reason::Disabled, PyFunction_Check(target) ? qualified_name(target) : "");
+}
+
+Task new_exception(Recorder& r, Args a) {
+  if (!a[0]->is_class()) return r.raise(PyExc_TypeError);
+  return r.make(a[0]->as_class());
+}
+
+bool is_exception_class(PyObject* object) { return object && PyExceptionClass_Check(object); }
+
+Task access_attribute(Recorder& r, Args a) {
+  PyObject* slot = PyDescr_NAME(a.callee);
+  PyObject* name = a.size() > 1 ? r.name(a[1]) : nullptr;
+  if (name == nullptr) return r.unsupported("naming an attribute", a.positional.back());
+  if (slot == SLIPSTREAM_NAME("__getattribute__")) {
+    return builtin_get_attribute(r, a.callee, a[0], name);
+  }
+  return builtin_set_attribute(r, a.callee, a[0], name, a.find(2));
+}
+
+Model method_model(PyObject* descriptor) {
+  PyObject* name = PyDescr_NAME(descriptor);
+  PyTypeObject* owner = PyDescr_TYPE(descriptor);
+  if (Py_IS_TYPE(descriptor, &PyWrapperDescr_Type)) {
+    if (name == SLIPSTREAM_NAME("__getattribute__") || name == SLIPSTREAM_NAME("__setattr__") ||
+        name == SLIPSTREAM_NAME("__delattr__")) {
+      return access_attribute;
+    }
+    if (name == SLIPSTREAM_NAME("__init__") && is_exception_class(cpython::as_object(owner))) {
+      return returns_none;
+    }
+  }
+  return Heap::is_literal_type(owner) || owner == &PySlice_Type ? fold_method : nullptr;
+}
+
+Model function_model(PyObject* function) {
+  PyObject* self = as<PyCFunctionObject>(function)->m_self;
+  if (self == math_module) return fold;
+  const bool is_new = std::string_view(as<PyCFunctionObject>(function)->m_ml->ml_name) == "__new__";
+  return is_new && is_exception_class(self) ? new_exception : nullptr;
+}
+
+// A C method that was bound before the call, such as `keyword.iskeyword`.
+Task call_bound(Recorder& r, Value* callee, Args a) {
+  auto* function = as<PyCFunctionObject>(callee->real);
+  const Ref name = Ref::steal(PyUnicode_InternFromString(function->m_ml->ml_name));
+  PyObject* found = cpython::type_lookup(Py_TYPE(function->m_self), nullptr, name.get());
+  if (found == nullptr || !Py_IS_TYPE(found, &PyMethodDescr_Type) ||
+      as<PyMethodDescrObject>(found)->d_method != function->m_ml ||
+      (!rows.contains(found) && method_model(found) == nullptr)) {
+    return r.refuse(Reason::OpaqueCall, qualified_name(callee->real));
+  }
+  r.pin(callee);
+  Value* self = r.field(callee, offsetof(PyCFunctionObject, m_self));
+  return call_model(r, r.constant(found), std::move(a).after(self));
+}
+
+}  // namespace
+
+PyObject* resolve(std::string_view path) {
+  const std::size_t colon = path.find(':');
+  const std::size_t dot = path.find('.', colon);
+  const Ref module = Ref::steal(PyImport_ImportModule(std::string(path.substr(0, colon)).c_str()));
+  const std::string name(path.substr(colon + 1, dot - colon - 1));
+  const Ref object = Ref::steal(module ? PyObject_GetAttrString(module.get(), name.c_str()) : nullptr);
+  PyErr_Clear();
+  if (!object || dot == std::string_view::npos) return object.get();
+  if (!PyType_Check(object.get())) return nullptr;
+  return PyDict_GetItemString(cpython::type_dict(as<PyTypeObject>(object.get())),
+                              std::string(path.substr(dot + 1)).c_str());
+}
+
+bool load_models(const Wrappers& own) {
+  wrappers = own;
+  math_module = PyImport_ImportModule("math");
+  lru_cache_type = as<PyTypeObject>(resolve("functools:_lru_cache_wrapper"));
+  const auto add = [](PyObject* callable, const Row& row) {
+    // A name that the program has already replaced must not be taken for the original.
+    if (callable != nullptr && Heap::is_static(callable)) rows.emplace(Py_NewRef(callable), row);
+  };
+  for (const std::span<const Row> table : {builtin_rows(), object_rows(), iterator_rows(),
+                                           sequence_rows(), dict_rows(), set_rows(), state_rows()}) {
+    for (const Row& row : table) add(resolve(row.path), row);
+  }
+  PyObject* call_name = SLIPSTREAM_NAME("__call__");
+  add(cpython::type_lookup(own.compiled, nullptr, call_name), {"", call_compiled, 1, Row::kAny, true});
+  add(cpython::type_lookup(own.disabled, nullptr, call_name), {"", call_disabled, 1, Row::kAny, true});
+  return math_module != nullptr;
+}
+
+bool has_model(PyObject* callable) { return rows.contains(callable); }
+
+bool binds_like_function(PyTypeObject* type) {
+  return type == &PyFunction_Type || type == lru_cache_type || type == wrappers.compiled ||
+         type == wrappers.disabled;
+}
+
+Task call_model(Recorder& r, Value* callee, Args a) {
+  if (callee->origin != Origin::Constant) return call_bound(r, callee, std::move(a));
+  PyObject* callable = a.callee = callee->real;
+  const bool is_method = callee->type == &PyMethodDescr_Type || callee->type == &PyWrapperDescr_Type;
+  if (is_method && (a.size() == 0 || !PyType_IsSubtype(a[0]->type, PyDescr_TYPE(callable)))) {
+    return r.raise(PyExc_TypeError);
+  }
+  if (const auto found = rows.find(callable); found != rows.end()) {
+    const Row& row = found->second;
+    if (a.size() >= row.least && a.size() <= row.most && (row.keywords || a.keywords.empty())) {
+      return row.model(r, std::move(a));
+    }
+    return r.refuse(Reason::OpaqueCall, qualified_name(callable) + ", with these arguments");
+  }
+  Model model = is_method ? method_model(callable) : nullptr;
+  if (PyCFunction_Check(callable)) model = function_model(callable);
+  if (model == nullptr) model = tensor_model(callable);
+  if (model != nullptr) return model(r, std::move(a));
+  return r.refuse(Reason::OpaqueCall, qualified_name(callable));
+}
+
+Task returns_none(Recorder& r, Args /*a*/) { return r.none(); }
+
+}  // namespace slipstream::record

@@ -1,0 +1,236 @@
+// PyTorch's tensor functions and methods. A call has two witnesses: its Python arguments, which are
+// pinned here, and the operators that the tape saw it run, which are what a replay repeats.
+#include <algorithm>
+#include <string_view>
+#include <unordered_map>
+
+#include "record/models/models.h"
+
+namespace slipstream::record {
+
+using cpython::as;
+using cpython::Ref;
+
+namespace {
+
+using Names = std::span<const std::string_view>;
+
+// Their answers follow from the tensor's guarded type.
+constexpr std::string_view kMetadata[] = {
+    "device", "dim", "dtype", "element_size", "get_device", "is_complex", "is_conj",
+    "is_contiguous", "is_cpu", "is_cuda", "is_floating_point", "is_inference", "is_meta",
+    "is_mkldnn", "is_mps", "is_neg", "is_nested", "is_quantized", "is_same_size", "is_signed",
+    "is_sparse", "is_sparse_csr", "is_xla", "is_xpu", "itemsize", "layout", "nbytes", "ndim",
+    "ndimension", "nelement", "numel", "requires_grad", "result_type", "shape", "size", "stride"};
+
+// A binding that is named after an operator does nothing but call the dispatcher. So do these.
+constexpr std::string_view kDispatching[] = {
+    "H", "T", "__abs__", "__add__", "__and__", "__bool__", "__complex__", "__div__", "__eq__",
+    "__float__", "__floordiv__", "__ge__", "__getitem__", "__gt__", "__iadd__", "__iand__",
+    "__idiv__", "__ifloordiv__", "__ilshift__", "__imod__", "__imul__", "__index__", "__int__",
+    "__invert__", "__ior__", "__irshift__", "__isub__", "__ixor__", "__le__", "__lshift__",
+    "__lt__", "__matmul__", "__mod__", "__mul__", "__ne__", "__neg__", "__or__", "__radd__",
+    "__rand__", "__rmul__", "__ror__", "__rshift__", "__rxor__", "__setitem__", "__sub__",
+    "__truediv__", "__xor__", "as_tensor", "bfloat16", "bool", "byte", "cdouble", "cfloat", "char",
+    "cpu", "cuda", "double", "float", "half", "int", "long", "new_tensor", "short", "tensor", "type"};
+
+// Named after operators, but they use state that a trace does not follow.
+constexpr std::string_view kStateful[] = {
+    "_version", "backward", "from_file", "is_leaf", "is_pinned", "is_set_to", "output_nr",
+    "record_stream", "requires_grad_", "resize_", "resize_as_", "retain_grad", "retains_grad",
+    "set_", "storage_offset"};
+
+constexpr std::string_view kBindingOwners[] = {"torch._C._fft", "torch._C._linalg", "torch._C._nn",
+                                               "torch._C._special"};
+
+bool listed(Names names, std::string_view name) { return std::ranges::find(names, name) != names.end(); }
+
+std::string name_of(PyObject* callable) {
+  if (PyCFunction_Check(callable)) return as<PyCFunctionObject>(callable)->m_ml->ml_name;
+  return cpython::text(PyDescr_NAME(callable));
+}
+
+bool is_number(const Value* value) {
+  return value->has_flag(Py_TPFLAGS_LONG_SUBCLASS) || PyType_IsSubtype(value->type, &PyFloat_Type) ||
+         value->type == &PyComplex_Type;
+}
+
+// Guards all that a binding could read from an argument.
+void admit(Recorder& r, Value* value) {
+  const Heap::Nested nested(r);
+  if (!r.spend()) return;
+  if (value->is_tensor()) {
+    r.tensor_id(value);
+  } else if (value->type == &PySlice_Type) {
+    for (const Py_ssize_t offset : kSliceFields) admit(r, r.field(value, offset));
+  } else if (value->is_list() || value->is_tuple()) {
+    for (Value* item : r.items(value)) admit(r, item);
+  } else if (r.is_literal(value) || value->origin == Origin::Constant ||
+             Heap::is_scalar_subclass(value)) {
+    r.pin(value);
+  } else {
+    r.unsupported("an operator's argument", value);
+  }
+}
+
+void admit(Recorder& r, const Args& a) {
+  for (Value* value : a.positional) admit(r, value);
+  for (const Args::Keyword& keyword : a.keywords) admit(r, keyword.value);
+}
+
+// For the recorder's own use. Null, with the recording refused, if there is none.
+Ref real_argument(Recorder& r, Value* value) {
+  Ref real = value->form == Form::Tensor ? r.tape().object(value->tensor)
+             : value->is_tensor()        ? Ref::borrow(value->real)
+                                         : r.concrete(value);
+  if (!real) r.unsupported("asking about a tensor", value);
+  return real;
+}
+
+Task metadata(Recorder& r, Args a) {
+  admit(r, a);
+  std::vector<Ref> owned;
+  std::vector<PyObject*> operands;
+  const Ref names = Ref::steal(PyTuple_New(std::ssize(a.keywords)));
+  if (!names) return r.adopt(names);
+  for (Value* value : a.positional) owned.push_back(real_argument(r, value));
+  for (std::size_t i = 0; i < a.keywords.size(); ++i) {
+    owned.push_back(real_argument(r, a.keywords[i].value));
+    PyTuple_SET_ITEM(names.get(), i, Py_NewRef(a.keywords[i].name));
+  }
+  if (r.refused()) return nullptr;
+  std::ranges::transform(owned, std::back_inserter(operands), &Ref::get);
+  if (Py_IS_TYPE(a.callee, &PyGetSetDescr_Type)) {
+    return r.adopt(Ref::steal(PyGetSetDescr_Type.tp_descr_get(a.callee, operands[0], nullptr)));
+  }
+  return r.adopt(Ref::steal(PyObject_Vectorcall(a.callee, operands.data(), a.size(),
+                                                a.keywords.empty() ? nullptr : names.get())));
+}
+
+// The Value for what a binding really returned.
+Value* from_real(Recorder& r, PyObject* real, const Work& work) {
+  PyTypeObject* type = Py_TYPE(real);
+  if (bridge::is_plain_tensor(type)) {
+    const TensorId id = r.tape().find(real);
+    if (id != kNoTensor) return r.tensor_value(id);
+    return r.refuse(Reason::UnsupportedTensor, "a result that no operator gave as it is");
+  }
+  const bool is_named = std::string_view(type->tp_name).starts_with("torch.return_types.");
+  if (type == &PyTuple_Type || type == &PyList_Type || is_named) {
+    Values items;
+    for (Py_ssize_t i = 0; i < Py_SIZE(real); ++i) {
+      items.push_back(from_real(r, PySequence_Fast_GET_ITEM(real, i), work));
+    }
+    if (r.refused()) return nullptr;
+    Value* sequence = r.make_sequence(r.constant(type)->as_class(), items);
+    sequence->maker = cpython::as_object(type);
+    if (is_named) sequence->parts = {r.make_tuple(items)};
+    return sequence;
+  }
+  if (real == Py_None ? work.operators != 0 : work.reads_data) return r.adopt(Ref::borrow(real));
+  return r.refuse(Reason::UnsupportedTensor, std::string("a result of type ") + type->tp_name);
+}
+
+// Inside a builtin such as `sum`, the real result is out of sight, but it is the operator's own.
+Value* from_tape(Recorder& r, const std::string& name) {
+  if (const TensorId id = r.tape().last_tensor(); id != kNoTensor) return r.tensor_value(id);
+  const Ref number = r.tape().last_number();
+  if (!number) return r.refuse(Reason::UnsupportedTensor, name + ", called by a builtin");
+  if (name == "__float__") return r.adopt(Ref::steal(PyNumber_Float(number.get())));
+  const bool to_int = name == "__int__" || name == "__index__";
+  return r.adopt(to_int ? Ref::steal(PyNumber_Long(number.get())) : number);
+}
+
+void note_reshaped(Recorder& r, Value* value) {
+  if (value->is_tensor()) value->written = true;
+  if (!value->is_list() && !value->is_tuple()) return;
+  for (Value* item : r.items(value)) note_reshaped(r, item);
+}
+
+Task run_binding(Recorder& r, Args a) {
+  const Tail tail = co_await OwnTail{};
+  admit(r, a);
+  if (r.refused()) co_return nullptr;
+  const cpython::Event* event = co_await r.next_event();
+  // Showing an operator's warning runs Python code. A replay gives the warning again.
+  while (r.tape().warned() && event->code != nullptr &&
+         (r.frame() == nullptr || event->locals != r.frame()->real_locals)) {
+    r.consume();
+    event = co_await r.next_event();
+  }
+  const std::string name = name_of(a.callee);
+  Work work;
+  Value* result = nullptr;
+  if (tail.direct) {
+    PyObject* real = r.real_result();
+    if (real == nullptr) co_return nullptr;
+    if (name == "data") r.tape().add_data_alias(a[0]->tensor, real);
+    work = r.tape().take_all(r.site());
+    result = from_real(r, real, work);
+  } else {
+    work = r.tape().take_one(r.site());
+    result = work.operators == 1 ? from_tape(r, name) : r.diverged();
+  }
+  if (result == nullptr) co_return nullptr;
+  if (work.reshapes_outside) {
+    for (Value* value : a.positional) note_reshaped(r, value);
+    for (const Args::Keyword& keyword : a.keywords) note_reshaped(r, keyword.value);
+  }
+  r.absorb(work, tail, result);
+  co_return result;
+}
+
+Task binding(Recorder& r, Args a) {
+  const bool is_method = !PyCFunction_Check(a.callee);
+  if (is_method && a.size() == 2 && is_binary_method(PyDescr_NAME(a.callee)) && !is_number(a[1]) &&
+      !PyType_IsSubtype(a[1]->type, bridge::torch_types().tensor_base)) {
+    return r.not_implemented();
+  }
+  const std::string name = name_of(a.callee);
+  if (name == "type" && a.size() == 1 && a.keywords.empty()) return metadata(r, std::move(a));
+  // Given a tensor, these warn from the binding, where a replay would not.
+  const bool copies = (name == "tensor" || name == "new_tensor") && a.size() > (is_method ? 1 : 0);
+  if (copies && a.positional.back()->is_tensor()) return r.unsupported(name.c_str(), a[0]);
+  return run_binding(r, std::move(a));
+}
+
+Model model_named(const std::string& name) {
+  if (listed(kMetadata, name)) return metadata;
+  if (listed(kStateful, name)) return nullptr;
+  return listed(kDispatching, name) || Tape::is_operator_name(name) ? binding : nullptr;
+}
+
+Model classify(PyObject* callable) {
+  if (!PyCFunction_Check(callable)) {
+    const bool of_tensor = PyDescr_TYPE(callable) == bridge::torch_types().tensor_base;
+    return of_tensor ? model_named(name_of(callable)) : nullptr;
+  }
+  static PyObject* const functions = resolve("torch._C:_VariableFunctionsClass");
+  const auto* function = as<PyCFunctionObject>(callable);
+  const bool in_module = function->m_self != nullptr && PyModule_Check(function->m_self);
+  if (function->m_self == functions ||
+      (in_module && listed(kBindingOwners, PyModule_GetName(function->m_self)))) {
+    return model_named(name_of(callable));
+  }
+  const bool in_torch_ops = function->m_module != nullptr && PyUnicode_Check(function->m_module) &&
+                            cpython::text(function->m_module).starts_with("torch._ops.");
+  return in_torch_ops ? run_binding : nullptr;
+}
+
+}  // namespace
+
+Model tensor_model(PyObject* callable) {
+  static std::unordered_map<PyObject*, Model> known;  // the GIL guards it
+  if (const auto found = known.find(callable); found != known.end()) return found->second;
+  const Model model = classify(callable);
+  if (model != nullptr) known.emplace(Py_NewRef(callable), model);
+  return model;
+}
+
+Task tensor_attribute(Recorder& r, PyObject* descriptor, Value* tensor) {
+  const Model model = tensor_model(descriptor);
+  if (model == nullptr) return r.unsupported(("the attribute " + name_of(descriptor)).c_str(), tensor);
+  return model(r, {.positional = {tensor}, .callee = descriptor});
+}
+
+}  // namespace slipstream::record

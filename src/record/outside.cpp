@@ -1,0 +1,242 @@
+// Reads of objects and types, and the guards that stand for them.
+#include <algorithm>
+
+#include "cpython/objects.h"
+#include "guards/literal.h"
+#include "record/heap.h"
+
+namespace slipstream::record {
+
+using cpython::as_object;
+using cpython::Ref;
+using guards::Source;
+using guards::Test;
+
+namespace {
+
+// Whether one Value stands for the object however it was reached, under a guard that it stays so.
+// Immutable objects need neither.
+bool has_one_value(PyTypeObject* type) {
+  return !guards::is_value_type(type) && type != &PyTuple_Type && type != &PySlice_Type &&
+         type != &PyFrozenSet_Type && type != &PyMethod_Type;
+}
+
+}  // namespace
+
+Value* Heap::load(guards::Step step) {
+  PyObject* object = guards::fetch(step, slots_.data());
+  return loaded(std::move(step), object);
+}
+
+Value* Heap::loaded(guards::Step step, PyObject* object) {
+  Value* value = nullptr;
+  if (object == nullptr) {
+    step.test = Test::Absent;
+  } else if (is_static(object)) {
+    value = constant(object);
+    step.test = Test::Is;
+    step.expected = object;
+  } else if (const auto known = known_.find(object);
+             known != known_.end() && has_one_value(Py_TYPE(object))) {
+    value = known->second;
+    step.test = Test::SameAs;
+    step.count = slot_of(value);
+  } else {
+    alive_.push_back(Ref::borrow(object));
+    value = make(Py_TYPE(object));
+    value->origin = Origin::Outside;
+    value->real = object;
+    value->slot = step.into = step.source == Source::Slot ? step.from : new_slot(object);
+    if (has_one_value(value->type)) known_[object] = value;
+    step.test = Test::HasType;
+    step.expected = as_object(value->type);
+  }
+  emit(std::move(step));
+  return value;
+}
+
+Value* Heap::load_global(PyObject* object) {
+  if (is_static(object) || is_literal_type(Py_TYPE(object))) return constant(object);
+  const auto known = known_.find(object);
+  if (known != known_.end() && known->second->pinned) return known->second;
+  Value* value = load({.source = Source::Constant, .key = object});
+  value->pinned = true;
+  return value;
+}
+
+guards::Slot Heap::slot_of(Value* value) {
+  if (value->slot == guards::kNoSlot) {
+    value->slot = new_slot(value->real);
+    emit({.source = Source::Constant,
+          .test = Test::HasType,
+          .into = value->slot,
+          .key = value->real,
+          .expected = as_object(value->type)});
+  }
+  return value->slot;
+}
+
+Value* Heap::query(PyObject* function, const Values& arguments) {
+  Value*& answer = queries_[{function, arguments}];
+  if (answer != nullptr) return answer;
+  const Ref tuple = Ref::steal(PyTuple_New(std::ssize(arguments)));
+  if (!tuple) return adopt(tuple);
+  for (Py_ssize_t i = 0; i < std::ssize(arguments); ++i) {
+    PyTuple_SET_ITEM(tuple.get(), i, Py_NewRef(pin(arguments[i])));
+  }
+  const Ref result = Ref::steal(PyObject_Call(function, tuple.get(), nullptr));
+  answer = result ? adopt(result) : nullptr;
+  if (answer == nullptr || answer->origin != Origin::Constant) {
+    return refuse(Reason::UnsupportedObject, "a setting or a class attribute that is no literal");
+  }
+  emit({.test = Test::Returns,
+        .from = slot_of(constant(function)),
+        .key = tuple.get(),
+        .expected = result.get()});
+  return answer;
+}
+
+Value* Heap::lookup(PyTypeObject* type, PyObject* name, PyTypeObject* after) {
+  const auto [entry, is_new] = type_attributes_.try_emplace({type, name, after});
+  if (!is_new) return entry->second;
+  if (PyType_HasFeature(type, Py_TPFLAGS_IMMUTABLETYPE)) {
+    PyObject* found = cpython::type_lookup(type, after, name);
+    return entry->second = found != nullptr ? load_global(found) : nullptr;
+  }
+  return entry->second =
+             load({.source = Source::TypeAttribute, .key = name, .type = type, .after = after});
+}
+
+void Heap::guard_bases(PyTypeObject* type) {
+  if (PyType_HasFeature(type, Py_TPFLAGS_IMMUTABLETYPE) || !guarded_bases_.insert(type).second) {
+    return;
+  }
+  emit({.source = Source::Field,
+        .test = Test::Is,
+        .from = slot_of(constant(type)),
+        .number = offsetof(PyTypeObject, tp_mro),
+        .expected = type->tp_mro});
+}
+
+bool Heap::is_subtype(PyTypeObject* type, PyTypeObject* base) {
+  if (type == base) return true;
+  guard_bases(type);
+  return PyType_IsSubtype(type, base) != 0;
+}
+
+bool Heap::same(Value* a, Value* b) {
+  if (a == b) return true;
+  if (a->type != b->type) return false;
+  if (a->origin == Origin::Made || b->origin == Origin::Made) {
+    return a->type == &PyTuple_Type && size(a) == 0 && size(b) == 0;  // there is only one
+  }
+  const bool result = a->real == b->real;
+  if (a->origin == Origin::Outside || b->origin == Origin::Outside) {
+    const guards::Slot other = slot_of(b);
+    emit({.test = result ? Test::SameAs : Test::NotSameAs, .from = slot_of(a), .count = other});
+  }
+  return result;
+}
+
+Value* Heap::field(Value* object, Py_ssize_t offset) {
+  const auto known = std::ranges::find(object->fields, offset, &Field::offset);
+  if (known != object->fields.end()) return known->value;
+  if (object->origin == Origin::Made) return nullptr;
+  Value* value = load({.source = Source::Field,
+                       .from = slot_of(object),
+                       .number = static_cast<std::int32_t>(offset)});
+  object->fields.push_back({offset, value});
+  return value;
+}
+
+void Heap::set_field(Value* object, Py_ssize_t offset, Value* value) {
+  if (object->origin == Origin::Constant) unsupported("storing an attribute", object);
+  std::erase_if(object->fields, [&](const Field& field) { return field.offset == offset; });
+  object->fields.push_back({offset, value});
+  if (!object->is_shared()) return;
+  object->written = true;
+  store({exec::Action::SetField, offset, {object, value}});
+}
+
+Value* Heap::instance_dict(Value* object) {
+  if (object->dict != nullptr) return object->dict;
+  if (object->origin == Origin::Outside && !object->is_tensor()) {
+    object->dict = load({.source = Source::InstanceDict, .from = object->slot});
+    if (object->dict != nullptr) return object->dict;
+  }
+  if (object->origin != Origin::Made || object->is_tensor()) unsupported("using __dict__", object);
+  object->dict = make_dict();
+  object->dict->owner = object;
+  return object->dict;
+}
+
+Value* Heap::own_attribute(Value* object, PyObject* name) {
+  if (!cpython::has_instance_dict(object->type)) return nullptr;
+  if (object->origin == Origin::Made && object->dict == nullptr) return nullptr;
+  if (!object->is_tensor()) return find(instance_dict(object), name);
+  // Few tensors have a dict, and making one for each argument would slow every call.
+  const auto [entry, is_new] = tensor_attributes_.try_emplace({object, name});
+  if (is_new) {
+    entry->second = load({.source = Source::OwnAttribute, .from = object->slot, .key = name});
+  }
+  return entry->second;
+}
+
+TensorId Heap::tensor_id(Value* tensor) {
+  if (tensor->tensor != kNoTensor) return tensor->tensor;
+  const TensorId id = tape_.add_input(tensor->real, hold(tensor));
+  if (id == kNoTensor) {
+    unsupported("a layout that is not strided, or a forward-mode tangent", tensor);
+    return id;
+  }
+  emit({.test = Test::Tensor,
+        .from = tensor->slot,
+        .detail = std::make_shared<guards::Detail>(guards::Detail{.tensor = tape_.input_type(id)})});
+  if (id >= std::ssize(tensors_)) tensors_.resize(id + 1);
+  tensors_[id] = tensor;
+  return tensor->tensor = id;
+}
+
+Value* Heap::tensor_value(TensorId id) {
+  if (id >= std::ssize(tensors_)) tensors_.resize(id + 1);
+  if (tensors_[id] == nullptr) {
+    if (!tape_.is_result(id)) return refuse(Reason::UnsupportedTensor, "a tensor of unknown origin");
+    tensors_[id] = make(bridge::torch_types().tensor, Form::Tensor);
+    tensors_[id]->tensor = id;
+  }
+  return tensors_[id];
+}
+
+// Whether `reader` would have read something else, were it the same object as `written`.
+bool Heap::may_see_store(Value* reader, Value* written) {
+  if (written->is_tensor()) return reader->tensor != kNoTensor;
+  if (reader->type != written->type) return false;
+  if (!reader->fields.empty() && !written->fields.empty()) return true;
+  if (reader->sequence && written->sequence) return reader->sequence->measured;
+  if (!reader->table || !written->table) return false;
+  if (reader->table->measured || written->table->complete) return true;
+  return std::ranges::any_of(written->table->writes, [&](const Table::Entry& write) {
+    return entry(*reader->table, stand_in(write.key).get()) != nullptr;
+  });
+}
+
+void Heap::guard_aliases() {
+  Values outside;
+  for (Value& value : values_) {
+    if (value.origin == Origin::Outside && has_one_value(value.type)) outside.push_back(&value);
+  }
+  for (Value* written : outside) {
+    if (!written->written) continue;
+    for (Value* reader : outside) {
+      if (reader == written || (reader->distinct && written->distinct)) continue;
+      if (may_see_store(reader, written)) reader->distinct = written->distinct = true;
+    }
+  }
+  auto detail = std::make_shared<guards::Detail>();
+  for (const Value* value : outside) {
+    if (value->distinct) detail->slots.push_back(value->slot);
+  }
+  if (detail->slots.size() > 1) emit({.test = Test::Distinct, .detail = std::move(detail)});
+}
+
+}  // namespace slipstream::record

@@ -1,0 +1,113 @@
+// Python's object protocols, over Values. Each makes the same special-method calls as CPython, in
+// the same order. Errors that programs do not catch need no model: the interpreter then departs
+// from the model, which drops the recording.
+#pragma once
+
+#include <memory>
+
+#include "record/recorder.h"
+
+namespace slipstream::record {
+
+// ---- calls.cpp
+
+Task call(Recorder& r, Value* callee, Args arguments);
+// Calls what was found on the type of `self`.
+Task call_special(Recorder& r, Value* found, Value* self, Args arguments);
+// The same, by name. Raises TypeError if the type has no such method.
+Task call_special(Recorder& r, Value* self, PyObject* name, Args arguments);
+Task call_method(Recorder& r, Value* object, PyObject* name, Args arguments);
+// What `type.__call__` does.
+Task construct(Recorder& r, Value* type, Args arguments);
+
+// ---- frames.cpp
+
+Task call_function(Recorder& r, Value* function, Args arguments);
+Value* make_function(Recorder& r, Value* code, Value* globals);
+// Gives what the generator yields next, or `nothing()` once it has returned.
+Task resume_generator(Recorder& r, Value* generator, Value* sent);
+
+// ---- instructions.cpp
+
+// Performs one instruction that stays in its frame. Gives the value to push, or `nothing()`.
+Task perform(Recorder& r, Frame& frame, const cpython::Instruction& instruction);
+
+// ---- imports.cpp
+
+Task import_name(Recorder& r, Frame& frame, PyObject* name, Value* level, Value* from_list);
+Task import_from(Recorder& r, Value* module, PyObject* name);
+// Refuses if the module is not loaded.
+Value* loaded_module(Recorder& r, PyObject* name);
+
+// ---- attributes.cpp
+
+Task get_attribute(Recorder& r, Value* object, PyObject* name);
+// Gives `nothing()` instead of AttributeError.
+Task find_attribute(Recorder& r, Value* object, PyObject* name);
+// A null value deletes.
+Task set_attribute(Recorder& r, Value* object, PyObject* name, Value* value);
+// What a built-in `__getattribute__` or `__setattr__` slot does. Refuses for an unknown slot.
+Task builtin_get_attribute(Recorder& r, PyObject* slot, Value* object, PyObject* name);
+Task builtin_set_attribute(Recorder& r, PyObject* slot, Value* object, PyObject* name, Value* value);
+Value* make_super(Recorder& r, Value* type, Value* object);
+
+// ---- descriptors.cpp
+
+bool is_data_descriptor(Recorder& r, Value* found);
+// `found.__get__(object, type)`, or `found` if it has no such method. `object` may be null.
+Task bind(Recorder& r, Value* found, Value* object, PyTypeObject* type);
+Task set_through(Recorder& r, Value* descriptor, Value* object, Value* value);
+// Where a built-in type keeps the object that its member of this name gives.
+Py_ssize_t member_offset(PyTypeObject* type, const char* name);
+
+// ---- operators.cpp
+
+// `op` is an NB_ constant.
+Task binary(Recorder& r, int op, Value* left, Value* right);
+Task compare(Recorder& r, int op, Value* left, Value* right);
+// Whether it is the name of a binary operator's or a comparison's method.
+bool is_binary_method(PyObject* name);
+// These give True or False.
+Task truth(Recorder& r, Value* value);
+Task equal(Recorder& r, Value* left, Value* right);  // by identity first, as containers compare
+Task contains(Recorder& r, Value* container, Value* item);
+Task is_instance(Recorder& r, Value* object, Value* classes);
+Task is_subclass(Recorder& r, Value* type, Value* classes);
+
+Task length(Recorder& r, Value* value);
+Task to_index(Recorder& r, Value* value);
+Task get_item(Recorder& r, Value* container, Value* key);
+// Runs whatever Python code hashing the key runs.
+Task hash_key(Recorder& r, Value* key);
+// `conversion` is 1 for str, 2 for repr.
+Task to_text(Recorder& r, Value* value, int conversion);
+Task format(Recorder& r, Value* value, Value* spec);
+
+// ---- iteration.cpp
+
+Task get_iterator(Recorder& r, Value* iterable);
+// Gives `nothing()` when the iterator is exhausted.
+Task next_item(Recorder& r, Value* iterator);
+Task extend_list(Recorder& r, Value* list, Value* iterable);
+// CPython does this to size a list, and it shows if `__len__` is Python code.
+Task ask_length(Recorder& r, Value* iterable);
+// Gives a new list.
+Task collect(Recorder& r, Value* iterable);
+// An iterator over a built-in sequence, a set or a view, whatever its class overrides.
+Value* builtin_iterator(Recorder& r, Value* container);
+Value* reverse_iterator(Recorder& r, Value* container);
+Value* make_view(Recorder& r, Value* dict, Form form);
+
+// ---- models/dicts.cpp and models/sets.cpp
+
+// What `dict.update` does with one positional argument. With `unique`, a repeated key is an error.
+Task update_dict(Recorder& r, Value* dict, Value* source, bool unique = false);
+Task put_item(Recorder& r, Value* table, Value* key, Value* value);
+Task update_set(Recorder& r, Value* set, Value* iterable);
+
+// ---- models/tensors.cpp
+
+// A getset descriptor of PyTorch's tensor base class.
+Task tensor_attribute(Recorder& r, PyObject* descriptor, Value* tensor);
+
+}  // namespace slipstream::record

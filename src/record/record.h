@@ -1,0 +1,41 @@
+// Runs a call in CPython, and watches it.
+#pragma once
+
+#include <Python.h>
+
+#include <memory>
+#include <optional>
+
+#include "exec/trace.h"
+#include "guards/step.h"
+#include "record/reasons.h"
+
+namespace slipstream::record {
+
+// A call that left no trace.
+struct Failure {
+  Refusal refusal;
+  guards::Program guards;  // what it had read by then
+  cpython::Ref constants;  // owns what the guards borrow
+  bool read_data = false;  // tensor data, which no guard sees, may have chosen its path
+};
+
+struct Watched {
+  PyObject* result = nullptr;  // the call's own: owned, or null with an error set
+  std::shared_ptr<exec::Trace> trace;
+  std::optional<Failure> failure;  // if there is no trace
+};
+
+Watched watch(const guards::Call& call, bool planned);
+
+// How the recorder knows Slipstream's own callables.
+struct Wrappers {
+  PyTypeObject* compiled = nullptr;
+  PyTypeObject* disabled = nullptr;
+  Py_ssize_t target_offset = 0;
+};
+
+// Call it once, before `watch`; false with an error set.
+bool load_models(const Wrappers& wrappers);
+
+}  // namespace slipstream::record

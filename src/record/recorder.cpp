@@ -1,0 +1,314 @@
+#include "record/recorder.h"
+
+#include <algorithm>
+#include <ranges>
+
+#include "guards/literal.h"
+#include "record/builder.h"
+#include "record/protocols.h"
+
+namespace slipstream::record {
+
+using cpython::as_object;
+using cpython::Ref;
+
+namespace {
+
+constexpr std::size_t kFramesShown = 8;
+constexpr Py_ssize_t kItemsCompared = 16;
+
+std::string source_line(PyCodeObject* code, int line) {
+  const Ref module = Ref::steal(PyImport_ImportModule("linecache"));
+  const Ref text = Ref::steal(
+      module ? PyObject_CallMethod(module.get(), "getline", "Oi", code->co_filename, line) : nullptr);
+  const Ref stripped = Ref::steal(text ? PyObject_CallMethod(text.get(), "strip", "") : nullptr);
+  PyErr_Clear();
+  return stripped ? cpython::text(stripped.get()) : "";
+}
+
+}  // namespace
+
+std::string Refusal::message() const {
+  std::string text(info(reason).what);
+  if (!culprit.empty()) text += " (" + culprit + ")";
+  text += ". " + std::string(info(reason).advice);
+  for (const auto& [object, line] : place) {
+    auto* code = cpython::as<PyCodeObject>(object.get());
+    text += "\n  " + cpython::text(code->co_filename) + ":" + std::to_string(line) + ", in " +
+            cpython::text(code->co_name);
+    if (const std::string source = source_line(code, line); !source.empty()) {
+      text += "\n    " + source;
+    }
+  }
+  return text;
+}
+
+Recorder::Recorder(const guards::Call& call)
+    : Heap(call.state.autocast), grad_enabled(call.state.grad_enabled), call_(call) {}
+
+Recorder::~Recorder() { stop(); }
+
+Watched Recorder::watch(bool planned) {
+  root_.emplace(run_call());
+  waiter_ = root_->handle();
+  {
+    const cpython::PausedCollector no_finalisers;
+    advance();
+  }
+  if (!refused() && !start()) refuse(Reason::Interrupted, "no sys.monitoring tool id is free");
+  if (refused()) tape().stop();
+  Watched watched{.result = call_.run()};
+
+  const cpython::SavedError pending;
+  stop();
+  call_result_ = watched.result;
+  if (!refused()) deliver({});
+  tape().stop();
+  if (!complete_) refuse(Reason::Diverged);
+  if (!refused()) {
+    try {
+      watched.trace = std::make_shared<exec::Trace>(std::move(recording_), tape().work(), planned);
+      return watched;
+    } catch (const std::exception& error) {
+      recording_ = {};
+      refuse(Reason::Interrupted, error.what());
+    }
+  }
+  watched.failure = {refusal_.value_or(Refusal()), std::move(recording_.guards),
+                     std::move(recording_.constants), read_data_};
+  return watched;
+}
+
+Args Recorder::load_arguments() {
+  Args all;
+  emit({.test = guards::Test::Signature,
+        .count = static_cast<int>(call_.positional),
+        .key = call_.size() > call_.positional ? call_.keyword_names : nullptr,
+        .detail = std::make_shared<guards::Detail>(guards::Detail{.state = call_.state})});
+  new_slot(call_.target);
+  for (Py_ssize_t i = 0; i < call_.size(); ++i) new_slot(call_.args[i]);
+  if (call_.state.hooked) refuse(Reason::Hooked);
+  for (guards::Slot slot = 0; slot <= call_.size(); ++slot) {
+    Value* value = load({.from = slot});
+    if (slot <= call_.positional) {
+      all.positional.push_back(value);
+      continue;
+    }
+    Value* keyword = constant(PyTuple_GET_ITEM(call_.keyword_names, slot - call_.positional - 1));
+    if (name(keyword) == nullptr) unsupported("naming an argument", keyword);
+    all.keywords.push_back({name(keyword), value});
+  }
+  return all;
+}
+
+Task Recorder::run_call() {
+  Args all = load_arguments();
+  if (refused()) co_return nullptr;
+  Value* target = all[0];
+  Value* result = co_await attempt(as_instruction(call(*this, target, std::move(all).rest())));
+  if (result == nullptr) co_return refuse(Reason::Raised);
+  while (!refused()) {  // dropping the last frame may close a generator
+    const cpython::Event* event = co_await next_event();
+    if (event->code == nullptr) break;
+    if (!decode(event->code).is_quiet(event->unit)) diverged();
+    consume();
+  }
+  if (refused()) co_return nullptr;
+  if (call_result_ == nullptr || tape().has_untaken() || !agrees(result, call_result_, true)) {
+    co_return diverged();
+  }
+  Builder builder(*this);
+  builder.make_stores();
+  recording_.result.value = builder.build(result);
+  recording_.result.script = builder.finish();
+  recording_.grad_enabled = grad_enabled;
+  guard_aliases();
+  complete_ = true;
+  co_return result;
+}
+
+void Recorder::on_instruction(const cpython::Event& event) {
+  if (event.in_collector || tape().claim_python_code()) return;
+  deliver(event);
+  if (!refused()) return;
+  stop();
+  tape().stop();
+}
+
+void Recorder::deliver(const cpython::Event& event) {
+  const cpython::PausedCollector no_finalisers;
+  event_ = &event;
+  if (tape().trouble() == Tape::Trouble::OperatorThrew) refuse(Reason::OperatorRaised);
+  if (tape().trouble() == Tape::Trouble::Unrepresentable) {
+    refuse(Reason::UnsupportedTensor, "an operand that is not strided, or not a plain value");
+  }
+  if (!refused()) advance();
+  event_ = nullptr;
+}
+
+void Recorder::advance() {
+  tape().mute(true);
+  try {
+    if (const std::coroutine_handle<> waiter = std::exchange(waiter_, nullptr)) waiter.resume();
+  } catch (const std::exception& error) {
+    refuse(Reason::Interrupted, error.what());
+  }
+  tape().mute(false);
+}
+
+bool Recorder::arrive(Frame& frame) {
+  const cpython::Event& event = *event_;
+  if (event.code != frame.code->code() || event.unit != frame.current->first_unit) {
+    if (event.code == nullptr || !decode(event.code).is_quiet(event.unit)) diverged();
+    consume();
+    return false;
+  }
+  if (tape().has_untaken()) refuse(Reason::UnsupportedTensor, "an operator that a builtin ran");
+  if (std::exchange(frame.top_is_comparable, false) &&
+      !agrees(frame.peek(1), event.stack[frame.stack.size() - 1], true)) {
+    refuse(Reason::Diverged, "another value than the expected one");
+  }
+  frame.real_locals = event.locals;
+  consume();
+  return true;
+}
+
+PyObject* Recorder::real_result() {
+  const Frame* top = frame();
+  PyObject* result = nullptr;
+  if (top == nullptr) {
+    result = event_->code == nullptr ? call_result_ : nullptr;
+  } else if (event_->locals == top->real_locals && event_->code == top->code->code() &&
+             event_->unit == top->current->next_unit) {
+    result = top->is_storing() ? Py_None : event_->stack[top->stack.size()];
+  }
+  if (result == nullptr) diverged();
+  return result;
+}
+
+Value* Recorder::diverged() {
+  if (event_->code == nullptr) return refuse(Reason::Diverged, "the call ended");
+  const std::string name = cpython::text(event_->code->co_qualname);
+  // A warning that PyTorch gives only once must not count against the function.
+  const bool warns = cpython::text(event_->code->co_filename).ends_with("warnings.py");
+  return refuse(warns ? Reason::FirstUse : Reason::Diverged, "it went on in " + name);
+}
+
+bool Recorder::agrees(Value* value, PyObject* real, bool look_inside) {
+  if (real == nullptr) return false;
+  if (value->is(real)) return true;
+  // The exact types of these are left out of the model.
+  if (value->is_iterator() || value->form == Form::Bound) return true;
+  if (value->type != Py_TYPE(real)) return false;
+  if (value->form == Form::Tensor) return tape().find(real) == value->tensor;
+  if (value->real != nullptr) {
+    if (guards::same_literal(value->real, real)) return true;
+    // The recorder makes its own copy of such objects as torch.finfo(...).
+    return value->origin == Origin::Constant && !guards::is_value_type(value->type) &&
+           !PyBool_Check(real) && !PyType_Check(real);
+  }
+  if (value->is_dict()) return size(value) == PyDict_GET_SIZE(real);
+  if (!value->is_list() && !value->is_tuple()) return true;
+  if (size(value) != Py_SIZE(real)) return false;
+  for (Py_ssize_t i = 0; look_inside && i < std::min(Py_SIZE(real), kItemsCompared); ++i) {
+    if (!agrees(item(value, i), PySequence_Fast_GET_ITEM(real, i), false)) return false;
+  }
+  return true;
+}
+
+const cpython::Bytecode& Recorder::decode(PyCodeObject* code) {
+  return decoded_.try_emplace(code, code).first->second;
+}
+
+void Recorder::enter(Frame& frame) {
+  frames_.push_back(&frame);
+  if (frames_.size() > kMaxFrames) {
+    refuse(Reason::TooDeep, "over " + std::to_string(kMaxFrames) + " frames");
+  }
+  PyCodeObject* code = frame.code->code();
+  if (entered_.insert(code).second) {
+    recording_.codes.push_back(cpython::as<PyCodeObject>(keep(as_object(code))));
+  }
+}
+
+Place Recorder::place() {
+  Place lines;
+  for (const Frame* frame : frames_) {
+    PyCodeObject* code = frame->code->code();
+    const int unit = frame->current != nullptr ? frame->current->unit : 0;
+    lines.emplace_back(Ref::borrow(as_object(code)), PyCode_Addr2Line(code, 2 * unit));
+  }
+  // The first frame is where the user's code starts; the last ones are where it went wrong.
+  if (lines.size() > kFramesShown) lines.erase(lines.begin() + 1, lines.end() - kFramesShown + 1);
+  return lines;
+}
+
+ir::SiteId Recorder::site() {
+  exec::Site& site = recording_.sites.emplace_back();
+  if (const Frame* top = frame()) {
+    site = {top->code->code(), top->current->unit, keep(top->globals->real)};
+  }
+  return static_cast<ir::SiteId>(recording_.sites.size() - 1);
+}
+
+void Recorder::absorb(const Work& work, const Tail& tail, Value* result) {
+  read_data_ |= work.reads_data;
+  if (work.has_unknown_operand) refuse(Reason::UnsupportedTensor, "an operand of unknown origin");
+  if (tape().taken_nodes() > kMaxOperators) {
+    refuse(Reason::TooLong, "over " + std::to_string(kMaxOperators) + " operators");
+  }
+  // The guards are checked again after an opaque operator, but they describe the state before the
+  // call's own stores.
+  if (work.opaque && has_stored_) refuse(Reason::CustomOperator);
+  if (work.first_irreversible && !refused()) add_barrier(work, tail, result);
+}
+
+void Recorder::add_barrier(const Work& work, const Tail& tail, Value* result) {
+  const auto is_direct = [](const Frame* frame) { return frame->tail.direct; };
+  const Tail& outermost = frames_.empty() ? tail : frames_.front()->tail;
+  if (!tail.direct || handled != nullptr || outermost.substitute != nullptr ||
+      !std::ranges::all_of(frames_, is_direct)) {
+    refuse(work.opaque ? Reason::CustomOperator : Reason::CannotResume);
+    return;
+  }
+  exec::Barrier barrier{.first_node = work.first_irreversible.value_or(0),
+                        .end_node = tape().taken_nodes(),
+                        .opaque = work.opaque,
+                        .grad_enabled = grad_enabled};
+  Builder commit(*this);
+  commit.make_stores();
+  commit.keep_all();
+  barrier.commit = commit.finish();
+
+  Builder locals(*this);
+  for (std::size_t index = 0; index < frames_.size(); ++index) {
+    const Frame& frame = *frames_[index];
+    const Tail& awaited = index + 1 < frames_.size() ? frames_[index + 1]->tail : tail;
+    exec::FrameRecipe& recipe = barrier.frames.emplace_back();
+    recipe = {.function = locals.build(frame.function),
+              .code = frame.code->code(),
+              .unit = frame.current->unit,
+              .next_unit = frame.current->next_unit,
+              .wants_result = !frame.is_storing(),
+              .substitute = locals.build(awaited.substitute)};
+    for (Value* local : frame.locals) recipe.slots.push_back(locals.build(local));
+    for (Value* entry : frame.stack) recipe.slots.push_back(locals.build(entry));
+  }
+  barrier.locals = locals.finish();
+
+  Builder outcome(*this);
+  barrier.result.value = outcome.build(result);
+  barrier.result.script = outcome.finish();
+  recording_.barriers.push_back(std::move(barrier));
+  tape().close_barrier();
+}
+
+Watched watch(const guards::Call& call, bool planned) {
+  std::optional<Recorder> recorder(call);
+  Watched watched = recorder->watch(planned);
+  const cpython::SavedError pending;  // what the recorder releases may have finalisers
+  recorder.reset();
+  return watched;
+}
+
+}  // namespace slipstream::record

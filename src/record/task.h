@@ -1,0 +1,134 @@
+// The recorder's models are coroutines, because the Python code that a model calls runs in the
+// interpreter, which reports it one instruction at a time. A model that must wait for the
+// interpreter is suspended, with its callers, and the next event resumes it.
+//
+// A task gives a Value, or fails with null: the program raised, or the recording was refused.
+// `co_await` passes a failure on to the caller, as a C++ exception would; `attempt` receives it.
+#pragma once
+
+#include <coroutine>
+#include <exception>
+#include <utility>
+
+namespace slipstream::record {
+
+struct Value;
+
+// How the outcome of a task reaches the instruction that started it. A frame can be resumed only
+// if nothing else stands between the two.
+struct Tail {
+  bool direct = false;
+  Value* substitute = nullptr;  // what the instruction gives instead, as after `__init__`
+};
+
+class [[nodiscard]] Task {
+ public:
+  struct promise_type;
+  using Handle = std::coroutine_handle<promise_type>;
+
+  struct promise_type {
+    Value* result = nullptr;
+    Handle caller;
+    Tail tail;
+    bool caller_takes_failure = false;
+
+    Task get_return_object() { return Task(Handle::from_promise(*this)); }
+    static std::suspend_always initial_suspend() noexcept { return {}; }
+    static auto final_suspend() noexcept {
+      struct Leave : std::suspend_always {
+        static std::coroutine_handle<> await_suspend(Handle done) noexcept { return leave(done); }
+      };
+      return Leave{};
+    }
+    void return_value(Value* value) { result = value; }
+    static void unhandled_exception() { throw; }
+  };
+
+  // A model that had no need to wait. This lets a plain function return a Task.
+  Task(Value* ready) : ready_(ready) {}  // NOLINT(google-explicit-constructor)
+  Task(Task&& other) noexcept
+      : handle_(std::exchange(other.handle_, nullptr)),
+        ready_(other.ready_),
+        link_(other.link_) {}
+  Task& operator=(Task&&) = delete;
+  ~Task() {
+    if (handle_) handle_.destroy();
+  }
+
+  // Gives null on failure, instead of failing the caller.
+  friend Task attempt(Task task) {
+    task.link_.takes_failure = true;
+    return task;
+  }
+  // Declares that the caller returns this outcome as its own, success or failure.
+  friend Task tail(Task task, Value* substitute = nullptr) {
+    task.link_.tail = {true, substitute};
+    return task;
+  }
+  // Declares that this outcome is that of the current instruction.
+  friend Task as_instruction(Task task) {
+    task.link_.starts_instruction = true;
+    return task;
+  }
+
+  // For the outermost task.
+  [[nodiscard]] Handle handle() const { return handle_; }
+
+  [[nodiscard]] bool await_ready() const noexcept {
+    return !handle_ && (ready_ != nullptr || link_.takes_failure);
+  }
+  std::coroutine_handle<> await_suspend(Handle caller) noexcept {
+    if (!handle_) return leave(caller);
+    promise_type& promise = handle_.promise();
+    promise.caller = caller;
+    promise.caller_takes_failure = link_.takes_failure;
+    const Tail& outer = caller.promise().tail;
+    if (link_.starts_instruction) {
+      promise.tail = {.direct = true};
+    } else if (link_.tail.direct && outer.direct) {
+      promise.tail = {true, outer.substitute != nullptr ? outer.substitute : link_.tail.substitute};
+    }
+    return handle_;
+  }
+  [[nodiscard]] Value* await_resume() const noexcept {
+    return handle_ ? handle_.promise().result : ready_;
+  }
+
+ private:
+  struct Link {
+    Tail tail;
+    bool starts_instruction = false;
+    bool takes_failure = false;
+  };
+
+  explicit Task(Handle handle) : handle_(handle) {}
+
+  // The coroutine to continue once `done` has ended. Those that a failure skips stay suspended
+  // until the Task that owns them is destroyed.
+  static std::coroutine_handle<> leave(Handle done) noexcept {
+    if (done.promise().result == nullptr) {
+      while (done.promise().caller && !done.promise().caller_takes_failure) {
+        done = done.promise().caller;
+      }
+    }
+    if (const Handle caller = done.promise().caller) return caller;
+    return std::noop_coroutine();
+  }
+
+  Handle handle_;
+  Value* ready_ = nullptr;
+  Link link_;
+};
+
+// `co_await OwnTail{}` tells a task its Tail.
+struct OwnTail : std::suspend_always {
+  Tail tail;
+
+  bool await_suspend(Task::Handle self) noexcept {
+    tail = self.promise().tail;
+    return false;
+  }
+  [[nodiscard]] Tail await_resume() const noexcept { return tail; }
+};
+
+}  // namespace slipstream::record
