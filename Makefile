@@ -79,7 +79,6 @@ $(BUILD)/build.ninja: $(HAS)-torch-$(TORCH) | $(HAS)-build
 		"$$("$(BIN)/python" -c 'import site; print(site.getsitepackages()[0])')/slipstream-dev.pth"
 
 $(HAS)-torch-$(TORCH):
-	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Set PYTHON= to Python 3.11+")'
 	test -x "$(BIN)/python" || $(PYTHON) -m venv $(VENV)
 	$(PIP) 'pip>=25.1' torch==$(TORCH)
 	rm -f $(HAS)-torch-*

@@ -11,6 +11,7 @@ import copy
 import inspect
 import weakref
 from collections.abc import Mapping
+from types import MethodType
 from typing import Any, ClassVar, cast
 
 from torch import nn
@@ -29,11 +30,13 @@ class Link:
         self.treatment = treatment
         self.call = treatment.entry(original)
         self._forward: tuple[AnyCallable, AnyCallable] | None = None  # a target and its entry
+        if hasattr(original, "forward"):
+            self.forward()  # now, since a compiled caller could not record the making of an entry
 
     def forward(self) -> AnyCallable:
         """The entry for the present `forward`. Code that saves it may then replace `forward`."""
         target, cached = self.original.forward, self._forward
-        if cached is None or cached[0] != target:
+        if cached is None or not _same_callable(cached[0], target):
             cached = self._forward = target, wrap_function(target, self.treatment)
         return cached[1]
 
@@ -52,6 +55,12 @@ def wrap_module(original: nn.Module, treatment: Treatment) -> nn.Module:
 def link_of(module: object) -> Link | None:
     """The link of a stand-in, or None for anything else."""
     return module._slipstream_link if isinstance(module, _StandIn) else None
+
+
+def _same_callable(a: object, b: object) -> bool:
+    if isinstance(a, MethodType) and isinstance(b, MethodType):  # made anew by each lookup
+        return a.__func__ is b.__func__ and a.__self__ is b.__self__
+    return a is b
 
 
 def _make_class(link: Link) -> type[Any]:
