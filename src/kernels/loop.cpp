@@ -1,0 +1,141 @@
+// Cuts a loop nest into blocks, and shows each block to the machine as plain arrays of floats.
+#include "kernels/loop.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace slipstream::kernels {
+namespace {
+
+constexpr std::int64_t kStagedElements = 512;
+constexpr std::int64_t kDirectElements = std::int64_t{1} << 30;
+
+// Rows shorter than this are staged several at a time, to fill the accumulator.
+constexpr std::int64_t kShortRow = 32;
+
+constexpr std::int64_t kFloat = sizeof(float);
+
+}  // namespace
+
+// Left uninitialised: a small loop uses very little of it.
+struct Loop::Workspace {
+  alignas(64) float stages[kMaxStreams][kStagedElements + kMaxLanes];
+  alignas(64) float temporaries[kMaxTerms][kAccumulatorVectors * kMaxLanes];
+  Slot slots[2 * kMaxTerms];
+  // What each stage holds, so that a broadcast stream is not gathered again for every block.
+  const std::byte* staged_from[kMaxStreams];
+  std::int64_t staged_count;
+};
+
+Loop::Loop(Isa isa, Code code, LoopNest nest)
+    : isa_(isa), code_(std::move(code)), nest_(std::move(nest)), block_columns_(kDirectElements) {
+  for (const std::int64_t size : nest_.sizes) elements_ *= size;
+  const std::int64_t width = nest_.sizes[0];
+  if (nest_.sizes.size() > 1 && width < kShortRow) block_rows_ = kStagedElements / width;
+  for (std::size_t i = 0; i < nest_.streams.size(); ++i) {
+    const Stream& stream = nest_.streams[i];
+    const auto advances_by = [&](std::int64_t stride) {
+      return stream.strides[0] == stride &&
+             (block_rows_ == 1 || stream.strides[1] == width * stride);
+    };
+    const bool stored = (code_.stored >> i & 1) != 0;
+    if (stream.format == Format::Float && advances_by(kFloat)) {
+      routes_[i] = Route::Direct;
+    } else if (!stored && advances_by(0)) {
+      routes_[i] = Route::Uniform;
+    } else {
+      routes_[i] = Route::Staged;
+      block_columns_ = kStagedElements;
+      stages_stores_ |= stored;
+    }
+  }
+}
+
+inline void Loop::prepare(Workspace& workspace) const {
+  Slot* slot = workspace.slots;
+  for (std::size_t i = 0; i < nest_.streams.size(); ++i) {
+    const std::int32_t mask = routes_[i] == Route::Uniform ? 0 : -1;
+    *slot++ = {workspace.stages[i], mask, mask};
+  }
+  for (std::size_t i = 0; i < code_.constants.size(); i += kMaxLanes) {
+    *slot++ = {const_cast<float*>(&code_.constants[i]), 0, 0};
+  }
+  for (int i = 0; i < code_.temporaries; ++i) *slot++ = {workspace.temporaries[i], 0, -1};
+  workspace.staged_count = 0;
+}
+
+inline void Loop::run_block(Workspace& workspace, std::byte* const* data, std::int64_t rows,
+                            std::int64_t columns) const {
+  const std::size_t streams = nest_.streams.size();
+  const std::int64_t count = rows * columns;
+  const auto patch = [&](std::size_t i) {
+    const Stream& stream = nest_.streams[i];
+    return Patch{data[i], stream.format, rows, columns, stream.strides[1], stream.strides[0]};
+  };
+  for (std::size_t i = 0; i < streams; ++i) {
+    if (routes_[i] == Route::Direct) {
+      workspace.slots[i].data = reinterpret_cast<float*>(data[i]);
+      continue;
+    }
+    if ((code_.stored >> i & 1) != 0) continue;
+    if (workspace.staged_count == count && workspace.staged_from[i] == data[i]) continue;
+    workspace.staged_from[i] = data[i];
+    const Patch from = routes_[i] == Route::Staged
+                           ? patch(i)
+                           : Patch{data[i], nest_.streams[i].format, 1, kMaxLanes, 0, 0};
+    SLIPSTREAM_FOR_ISA(isa_, gather)(from, workspace.stages[i]);
+  }
+  workspace.staged_count = count;
+  const auto interpret = SLIPSTREAM_FOR_ISA(isa_, interpret);
+  interpret(code_.instructions.data(), workspace.slots, static_cast<int>(count));
+  if (!stages_stores_) return;
+  for (std::size_t i = 0; i < streams; ++i) {
+    if (routes_[i] == Route::Staged && (code_.stored >> i & 1) != 0) {
+      SLIPSTREAM_FOR_ISA(isa_, scatter)(workspace.stages[i], patch(i));
+    }
+  }
+}
+
+void Loop::operator()(std::byte* const* data, std::int64_t begin, std::int64_t end) const {
+  Workspace workspace;
+  prepare(workspace);
+  const std::size_t rank = nest_.sizes.size();
+  if (rank == 1 && begin == 0 && end <= block_columns_) return run_block(workspace, data, 1, end);
+
+  const std::size_t streams = nest_.streams.size();
+  std::array<std::int64_t, kMaxRank> index = {};
+  std::byte* at[kMaxStreams];
+  std::copy_n(data, streams, at);
+  const auto move = [&](std::size_t dim, std::int64_t distance) {
+    index[dim] += distance;
+    for (std::size_t i = 0; i < streams; ++i) at[i] += distance * nest_.streams[i].strides[dim];
+  };
+  std::int64_t rest = begin;
+  for (std::size_t dim = 0; rest != 0; ++dim) {
+    const std::int64_t size = nest_.sizes[dim];
+    move(dim, rest < size ? rest : rest % size);
+    rest = rest < size ? 0 : rest / size;
+  }
+
+  const std::int64_t width = nest_.sizes[0];
+  for (std::int64_t left = end - begin;;) {
+    const std::int64_t columns = std::min({width - index[0], left, block_columns_});
+    const bool whole_rows = columns == width && rank > 1;
+    std::int64_t rows = 1;
+    if (whole_rows && block_rows_ > 1) {
+      rows = std::min(block_rows_, nest_.sizes[1] - index[1]);
+      if (rows * width > left) rows = left / width;
+    }
+    run_block(workspace, at, rows, columns);
+    left -= rows * columns;
+    if (left == 0) return;
+    std::size_t dim = whole_rows ? 1 : 0;
+    move(dim, whole_rows ? rows : columns);
+    for (; index[dim] == nest_.sizes[dim]; ++dim) {
+      move(dim, -index[dim]);
+      move(dim + 1, 1);
+    }
+  }
+}
+
+}  // namespace slipstream::kernels

@@ -1,0 +1,52 @@
+// The interpreter under a fused loop. It has one accumulator, several vectors wide, which stays in
+// registers from one instruction to the next; all other arguments come from slots in memory.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "kernels/per_isa.h"
+#include "kernels/pointwise.h"
+
+namespace slipstream::kernels {
+
+inline constexpr int kMaxLanes = 16;
+inline constexpr int kAccumulatorVectors = 8;
+
+// The accumulator holds one of an operation's arguments. The opcode says which.
+template <Op Operation, int Position = 0>
+inline constexpr std::uint8_t kOpcode = 3 * static_cast<int>(Operation) + Position;
+inline constexpr std::uint8_t kEndOfCode = kOpcode<Op::Constant>;
+
+struct Instruction {
+  std::uint8_t opcode = kEndOfCode;
+  std::uint8_t first = 0;  // the slots of the other arguments, in order
+  std::uint8_t second = 0;
+};
+
+// While the accumulator is at element i, its vector v pairs with the vector at
+// `data + (i & position_mask) + v * (lanes & step_mask)`.
+struct Slot {
+  float* data;
+  std::int32_t position_mask;  // all ones for an array of every element; otherwise zero
+  std::int32_t step_mask;      // zero for one number repeated kMaxLanes times; otherwise all ones
+};
+
+// A rectangle of elements in memory. Strides count bytes.
+struct Patch {
+  std::byte* data;
+  Format format;
+  std::int64_t rows;
+  std::int64_t columns;
+  std::int64_t row_stride;
+  std::int64_t column_stride;
+};
+
+// Runs `code` on `count` elements, and touches no array beyond them.
+SLIPSTREAM_DECLARE_PER_ISA(void interpret(const Instruction* code, const Slot* slots, int count));
+
+// These copy between a patch and adjacent floats, after which kMaxLanes more must be free for use.
+SLIPSTREAM_DECLARE_PER_ISA(void gather(const Patch& from, float* to));
+SLIPSTREAM_DECLARE_PER_ISA(void scatter(const float* from, const Patch& to));
+
+}  // namespace slipstream::kernels

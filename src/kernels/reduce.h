@@ -1,0 +1,23 @@
+// Reductions of rows of adjacent floats.
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/per_isa.h"
+
+namespace slipstream::kernels {
+
+// Max and Min give NaN for a row that has one.
+enum class Reduction : std::uint8_t { Sum, SumOfSquares, Max, Min };
+
+struct Rows {
+  const float* data = nullptr;
+  std::int64_t count = 0;
+  std::int64_t width = 0;   // at least 1
+  std::int64_t stride = 0;  // in elements
+};
+
+// Writes one float for each row, on this thread.
+SLIPSTREAM_DECLARE_PER_ISA(void reduce_rows(Reduction reduction, const Rows& rows, float* out));
+
+}  // namespace slipstream::kernels
