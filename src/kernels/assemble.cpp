@@ -116,7 +116,7 @@ class Assembler {
   }
 
   void add(Op op, int position, int first, int second = 0) {
-    code_.instructions.push_back({static_cast<std::uint8_t>(3 * static_cast<int>(op) + position),
+    code_.instructions.push_back({opcode(op, position),
                                   static_cast<std::uint8_t>(first),
                                   static_cast<std::uint8_t>(second)});
   }

@@ -29,7 +29,6 @@ struct Loop::Workspace {
 
 Loop::Loop(Isa isa, Code code, LoopNest nest)
     : isa_(isa), code_(std::move(code)), nest_(std::move(nest)), block_columns_(kDirectElements) {
-  for (const std::int64_t size : nest_.sizes) elements_ *= size;
   const std::int64_t width = nest_.sizes[0];
   if (nest_.sizes.size() > 1 && width < kShortRow) block_rows_ = kStagedElements / width;
   for (std::size_t i = 0; i < nest_.streams.size(); ++i) {

@@ -60,8 +60,8 @@ class Loop {
   // result depends on the range.
   void operator()(std::byte* const* data, std::int64_t begin, std::int64_t end) const;
 
-  [[nodiscard]] std::int64_t elements() const { return elements_; }
-  [[nodiscard]] int cost() const { return code_.cost; }
+  [[nodiscard]] const Code& code() const { return code_; }
+  [[nodiscard]] const LoopNest& nest() const { return nest_; }
 
  private:
   // How the machine reaches a stream within one block.
@@ -80,7 +80,6 @@ class Loop {
   Code code_;
   LoopNest nest_;
   std::array<Route, kMaxStreams> routes_ = {};
-  std::int64_t elements_ = 1;
   std::int64_t block_rows_ = 1;
   std::int64_t block_columns_ = 0;
   bool stages_stores_ = false;

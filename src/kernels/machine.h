@@ -14,9 +14,13 @@ inline constexpr int kMaxLanes = 16;
 inline constexpr int kAccumulatorVectors = 8;
 
 // The accumulator holds one of an operation's arguments. The opcode says which.
-template <Op Operation, int Position = 0>
-inline constexpr std::uint8_t kOpcode = 3 * static_cast<int>(Operation) + Position;
-inline constexpr std::uint8_t kEndOfCode = kOpcode<Op::Constant>;
+[[gnu::always_inline]] constexpr std::uint8_t opcode(Op op, int position = 0) {
+  return 3 * static_cast<int>(op) + position;
+}
+[[gnu::always_inline]] constexpr Op op_of(std::uint8_t opcode) {
+  return static_cast<Op>(opcode / 3);
+}
+inline constexpr std::uint8_t kEndOfCode = opcode(Op::Constant);
 
 struct Instruction {
   std::uint8_t opcode = kEndOfCode;

@@ -20,4 +20,8 @@ struct Rows {
 // Writes one float for each row, on this thread.
 SLIPSTREAM_DECLARE_PER_ISA(void reduce_rows(Reduction reduction, const Rows& rows, float* out));
 
+inline void reduce(Isa isa, Reduction reduction, const Rows& rows, float* out) {
+  SLIPSTREAM_FOR_ISA(isa, reduce_rows)(reduction, rows, out);
+}
+
 }  // namespace slipstream::kernels

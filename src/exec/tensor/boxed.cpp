@@ -10,7 +10,7 @@ namespace {
 // Below this many elements in all, a graph ends sooner than another thread could use the GIL.
 constexpr std::int64_t kLongRunElements = std::int64_t{1} << 16;
 
-c10::IValue load(const ir::Graph& graph, ir::ValueId id, const Registers& registers) {
+c10::IValue load(const ir::Graph& graph, ir::ValueId id, Registers registers) {
   const ir::Value& value = graph[id];
   if (value.kind == ir::ValueKind::Constant) return value.constant;
   if (value.kind != ir::ValueKind::List) return registers[id];
@@ -20,7 +20,7 @@ c10::IValue load(const ir::Graph& graph, ir::ValueId id, const Registers& regist
   return list;
 }
 
-bool store(const ir::Graph& graph, ir::ValueId id, c10::IValue result, Registers& registers) {
+bool store(const ir::Graph& graph, ir::ValueId id, c10::IValue result, Registers registers) {
   const ir::Value& value = graph[id];
   if (value.kind == ir::ValueKind::List) {
     const c10::ArrayRef<c10::IValue> items = result.toListRef();
@@ -35,7 +35,7 @@ bool store(const ir::Graph& graph, ir::ValueId id, c10::IValue result, Registers
   const bool fits = value.kind == ir::ValueKind::Tensor
                         ? is_tensor && value.type.matches(result.toTensor())
                         : !is_tensor;
-  registers[id] = std::move(result);
+  if (value.kind != ir::ValueKind::Constant) registers[id] = std::move(result);
   return fits;
 }
 
@@ -63,7 +63,7 @@ class BoxedProgram final : public Program {
   }
 
   bool run(const at::Tensor* const* inputs, at::Tensor* outputs, Host& host) const override {
-    Registers registers(graph_.values.size());
+    std::vector<c10::IValue> registers(graph_.values.size());
     for (std::size_t i = 0; i < graph_.inputs.size(); ++i) registers[graph_.inputs[i]] = *inputs[i];
     if (is_long_) host.release_interpreter();
     torch::jit::Stack stack;
@@ -90,9 +90,11 @@ class BoxedProgram final : public Program {
 
 }  // namespace
 
-bool run_boxed(const ir::Graph& graph, const ir::Node& node, Registers& registers,
+bool run_boxed(const ir::Graph& graph, const ir::Node& node, Registers registers,
                torch::jit::Stack& stack, Host& host) {
-  if (!node.op) return ir::same_scalar(registers[node.inputs[0]], graph[node.inputs[1]].constant);
+  if (!node.op) {
+    return ir::same_scalar(load(graph, node.inputs[0], registers), graph[node.inputs[1]].constant);
+  }
   host.site = node.site;
   c10::GradMode::set_enabled(node.grad_enabled);
   for (const ir::ValueId id : node.inputs) stack.push_back(load(graph, id, registers));

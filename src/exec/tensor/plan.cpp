@@ -1,9 +1,147 @@
+// Makes plans and runs them.
+#include "exec/tensor/plan.h"
+
+#include <c10/core/CPUAllocator.h>
+#include <c10/util/SmallVector.h>
+
 #include <utility>
 
-#include "exec/tensor/program.h"
+#include "exec/tensor/arena.h"
+#include "exec/tensor/boxed.h"
+#include "exec/tensor/launch.h"
+#include "passes/passes.h"
 
 namespace slipstream::exec {
+namespace {
 
-std::unique_ptr<Program> make_plan(ir::Graph graph) { return make_boxed(std::move(graph), false); }
+// The state of one call. Each step returns false to leave the plan.
+class Run {
+ public:
+  Run(const passes::Plan& plan, Host& host)
+      : plan_(plan), host_(host), arena_(plan.arena_bytes), registers_(plan.registers) {
+    bases_.resize_for_overwrite(plan.bases);
+    bases_[passes::kArenaBase] = arena_.data();
+    bases_[passes::kNullBase] = nullptr;
+    for (const auto& [base, constant] : plan.constant_bases) {
+      bases_[base] = static_cast<std::byte*>(const_cast<void*>(constant.const_data_ptr()));
+    }
+  }
+
+  bool take_inputs(const at::Tensor* const* inputs) {
+    for (std::size_t i = 0; i < plan_.input_positions.size(); ++i) {
+      registers_[plan_.calls.inputs[i]] = *inputs[plan_.input_positions[i]];
+    }
+    for (const passes::Binding& binding : plan_.input_bindings) {
+      if (!bind(binding, *inputs[binding.source])) return false;
+    }
+    if (!plan_.is_long) return true;
+    pinned_.reserve(plan_.input_bindings.size());
+    for (const passes::Binding& binding : plan_.input_bindings) {
+      pinned_.push_back(inputs[binding.source]->storage());
+    }
+    host_.release_interpreter();
+    return true;
+  }
+
+  void give_outputs(at::Tensor* outputs) {
+    for (const ir::ValueId id : plan_.calls.outputs) {
+      *outputs++ = std::move(registers_[id]).toTensor();
+    }
+  }
+
+  // As at::empty_strided, without working out again what the plan knows.
+  bool operator()(const passes::AllocateStep& step) {
+    const ir::TensorType& type = plan_.calls[step.target].type;
+    c10::Allocator* allocator = c10::GetCPUAllocator();
+    c10::DataPtr data = allocator->allocate(step.bytes);
+    if (step.base != passes::kNone) bases_[step.base] = static_cast<std::byte*>(data.get());
+    auto storage = c10::make_intrusive<c10::StorageImpl>(
+        c10::StorageImpl::use_byte_size_t(), step.bytes, std::move(data), allocator, true);
+    auto tensor = c10::make_intrusive<c10::TensorImpl, c10::UndefinedTensorImpl>(
+        std::move(storage), c10::DispatchKeySet(c10::DispatchKey::CPU),
+        c10::scalarTypeToTypeMeta(type.dtype));
+    tensor->set_sizes_and_strides(c10::IntArrayRef(type.sizes), c10::IntArrayRef(type.strides));
+    const bool as_recorded = tensor->key_set() == type.keys;
+    registers_[step.target] = at::Tensor(std::move(tensor));
+    return as_recorded;
+  }
+
+  bool operator()(const passes::CallStep& step) {
+    if (!run_boxed(plan_.calls, plan_.calls.nodes[step.node], registers_, stack_, host_)) {
+      return false;
+    }
+    return std::ranges::all_of(step.bindings, [&](const passes::Binding& binding) {
+      return bind(binding, registers_[binding.source].toTensor());
+    });
+  }
+
+  bool operator()(const passes::ReleaseStep& step) {
+    registers_[step.target] = c10::IValue();
+    return true;
+  }
+
+  bool operator()(const passes::LookupStep& step) { return look_up(step, bases_.data()); }
+
+  template <class Kernel>
+  bool operator()(const Kernel& step) {
+    launch(plan_.isa, step, bases_.data());
+    return true;
+  }
+
+ private:
+  // Fails if the storage has been shrunk under the tensor, which leaves the tensor's type as it was.
+  bool bind(const passes::Binding& binding, const at::Tensor& tensor) {
+    const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
+    const c10::Storage& storage = impl.storage();
+    const std::size_t start = impl.storage_offset() * impl.dtype().itemsize();
+    if (start + binding.bytes > storage.nbytes()) return false;
+    void* data = binding.written ? storage.mutable_data() : const_cast<void*>(storage.data());
+    bases_[binding.base] = static_cast<std::byte*>(data) + start;
+    return data != nullptr;
+  }
+
+  const passes::Plan& plan_;
+  Host& host_;
+  Arena arena_;
+  c10::SmallVector<c10::IValue, 16> registers_;
+  c10::SmallVector<std::byte*, 64> bases_;
+  std::vector<c10::Storage> pinned_;
+  torch::jit::Stack stack_;
+};
+
+class PlanProgram final : public Program {
+ public:
+  explicit PlanProgram(passes::Plan plan) : plan_(std::move(plan)) {}
+
+  bool run(const at::Tensor* const* inputs, at::Tensor* outputs, Host& host) const override {
+    Run run(plan_, host);
+    if (!run.take_inputs(inputs)) return false;
+    for (const passes::Step& step : plan_.steps) {
+      if (!std::visit(run, step)) return false;
+    }
+    run.give_outputs(outputs);
+    return true;
+  }
+
+  [[nodiscard]] std::string describe() const override { return passes::to_string(plan_); }
+
+ private:
+  passes::Plan plan_;
+};
+
+}  // namespace
+
+std::unique_ptr<Program> make_plan(ir::Graph graph, kernels::Isa isa) {
+  if (graph.intercepted) return make_boxed(std::move(graph), false);
+  passes::Storages storages = passes::study_storages(graph);
+  passes::simplify(graph, storages);
+  passes::Schedule schedule = passes::lower(std::move(graph), std::move(storages));
+  passes::fuse(schedule);
+  return std::make_unique<PlanProgram>(passes::lay_out(schedule, passes::group(schedule), isa));
+}
+
+std::unique_ptr<Program> make_plan(ir::Graph graph) {
+  return make_plan(std::move(graph), kernels::best_isa());
+}
 
 }  // namespace slipstream::exec

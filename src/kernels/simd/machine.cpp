@@ -104,15 +104,15 @@ struct Machine {
     for (;; ++code) {
       switch (code->opcode) {
         case kEndOfCode: return;
-        case kOpcode<Op::Load>: fetch(held, open(code->first)); break;
-        case kOpcode<Op::Store>: put(held, open(code->first)); break;
+        case opcode(Op::Load): fetch(held, open(code->first)); break;
+        case opcode(Op::Store): put(held, open(code->first)); break;
 #define SLIPSTREAM_CASES(name, arity)                                    \
-  case kOpcode<Op::name, 0>: step<Op::name, arity, 0>(held, *code); break; \
-  case kOpcode<Op::name, 1>: step<Op::name, arity, 1>(held, *code); break; \
-  case kOpcode<Op::name, 2>: step<Op::name, arity, 2>(held, *code); break;
+  case opcode(Op::name, 0): step<Op::name, arity, 0>(held, *code); break; \
+  case opcode(Op::name, 1): step<Op::name, arity, 1>(held, *code); break; \
+  case opcode(Op::name, 2): step<Op::name, arity, 2>(held, *code); break;
         SLIPSTREAM_BASIC_OPS(SLIPSTREAM_CASES)
 #undef SLIPSTREAM_CASES
-        default: call(held, static_cast<Op>(code->opcode / 3));
+        default: call(held, op_of(code->opcode));
       }
     }
   }

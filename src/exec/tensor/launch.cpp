@@ -1,0 +1,109 @@
+#include "exec/tensor/launch.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "exec/tensor/arena.h"
+#include "kernels/parallel.h"
+
+namespace slipstream::exec {
+namespace {
+
+using passes::Address;
+
+// Turns addresses into pointers. Within a band, `block` holds the rows from `first_row` on.
+struct Memory {
+  std::byte* const* bases;
+  std::byte* block = nullptr;
+  std::int64_t first_row = 0;
+
+  template <class T = std::byte>
+  [[nodiscard]] T* at(const Address& address) const {
+    return reinterpret_cast<T*>(address.base == passes::kBlockBase
+                                    ? block + (address.offset - first_row * address.row_bytes)
+                                    : bases[address.base] + address.offset);
+  }
+
+  void find_streams(const passes::LoopStage& stage, std::byte** data) const {
+    for (const Address& address : stage.streams) *data++ = at(address);
+  }
+};
+
+void run_stage(kernels::Isa isa, const std::variant<passes::LoopStage, passes::ReduceStage>& stage,
+               const Memory& memory, std::int64_t begin, std::int64_t end) {
+  if (const auto* loop = std::get_if<passes::LoopStage>(&stage)) {
+    std::byte* data[kernels::kMaxStreams];
+    memory.find_streams(*loop, data);
+    loop->loop(data, begin * loop->elements_per_row, end * loop->elements_per_row);
+    return;
+  }
+  const auto& reduce = std::get<passes::ReduceStage>(stage);
+  const std::int64_t first = begin * reduce.results_per_row;
+  kernels::Rows rows = reduce.work.rows;
+  rows.data = memory.at<const float>(reduce.source) + first * rows.stride;
+  rows.count = (end - begin) * reduce.results_per_row;
+  kernels::reduce(isa, reduce.work.reduction, rows, memory.at<float>(reduce.result) + first);
+}
+
+struct Epilogue {
+  const kernels::Loop* loop;
+  const kernels::MatmulShape* shape;
+  std::byte* data[kernels::kMaxStreams];
+
+  static void run(void* context, const kernels::MatmulBlock& block) {
+    const auto& [loop, shape, data] = *static_cast<const Epilogue*>(context);
+    std::int64_t begin = (block.batch * shape->m + block.row) * shape->n + block.column;
+    if (block.columns == shape->n) return (*loop)(data, begin, begin + block.rows * shape->n);
+    for (std::int64_t row = 0; row < block.rows; ++row, begin += shape->n) {
+      (*loop)(data, begin, begin + block.columns);
+    }
+  }
+};
+
+}  // namespace
+
+void launch(kernels::Isa isa, const passes::BandStep& step, std::byte* const* bases) {
+  kernels::parallel_for(step.rows, step.thread_rows, [&](std::int64_t begin, std::int64_t end) {
+    const Arena block(step.block_bytes);
+    for (std::int64_t row = begin; row < end; row += step.block_rows) {
+      const Memory memory{bases, block.data(), row};
+      const std::int64_t stop = std::min(end, row + step.block_rows);
+      for (const auto& stage : step.stages) run_stage(isa, stage, memory, row, stop);
+    }
+  });
+}
+
+void launch(kernels::Isa isa, const passes::AttentionStep& step, std::byte* const* bases) {
+  const Memory memory{bases};
+  const auto& [query, key, value, mask, result] = step.operands;
+  kernels::attention(isa, step.shape,
+                     {memory.at<float>(query), memory.at<float>(key), memory.at<float>(value),
+                      memory.at(mask), memory.at<float>(result)});
+}
+
+void launch(kernels::Isa /*isa*/, const passes::ProductStep& step, std::byte* const* bases) {
+  const Memory memory{bases};
+  const auto& [a, b, bias, c] = step.operands;
+  const kernels::MatmulOperands operands{memory.at<float>(a), memory.at<float>(b),
+                                         memory.at<float>(bias), memory.at<float>(c)};
+  if (!step.epilogue) return step.matmul(operands);
+  Epilogue epilogue{&step.epilogue->loop, &step.matmul.shape()};
+  memory.find_streams(*step.epilogue, epilogue.data);
+  step.matmul(operands, {Epilogue::run, &epilogue});
+}
+
+bool look_up(const passes::LookupStep& step, std::byte* const* bases) {
+  const Memory memory{bases};
+  const passes::LookupWork& work = step.work;
+  const std::byte* table = memory.at(step.operands[0]);
+  const std::byte* indices = memory.at(step.operands[1]);
+  std::byte* result = memory.at(step.operands[2]);
+  for (std::int64_t i = 0; i < work.count; ++i) {
+    const auto row = *reinterpret_cast<const std::int64_t*>(indices + i * work.index_stride);
+    if (row < 0 || row >= work.table_rows) return false;
+    std::memcpy(result + i * work.row_bytes, table + row * work.row_stride, work.row_bytes);
+  }
+  return true;
+}
+
+}  // namespace slipstream::exec

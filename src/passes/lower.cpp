@@ -1,0 +1,223 @@
+// From nodes to tasks: decides which nodes are views, which have kernels, and which stay boxed.
+#include <algorithm>
+#include <numeric>
+#include <string_view>
+#include <unordered_map>
+#include <utility>
+
+#include "passes/builder.h"
+#include "passes/passes.h"
+
+namespace slipstream::passes {
+namespace {
+
+// Operators whose results, when they share memory with the first argument, lie at a distance from
+// it that only sizes and constant arguments decide.
+constexpr std::string_view kViews[] = {
+    "_reshape_alias", "_unsafe_view", "alias", "broadcast_tensors", "broadcast_to", "chunk",
+    "detach", "diagonal", "expand", "expand_as", "flatten", "mT", "moveaxis", "movedim", "narrow",
+    "numpy_T", "permute", "ravel", "reshape", "reshape_as", "select", "slice", "split",
+    "split_with_sizes", "squeeze", "swapaxes", "swapdims", "t", "transpose", "unbind", "unflatten",
+    "unfold", "unsafe_chunk", "unsafe_split", "unsqueeze", "view", "view_as",
+};
+
+struct Treatment {
+  bool may_be_view = false;
+  void (*build)(Builder&) = nullptr;
+};
+
+Treatment treatment_of(const ir::Node& node, const c10::FunctionSchema& schema) {
+  static const auto table = [] {
+    std::unordered_map<std::string_view, Treatment> rows;
+    for (const std::string_view name : kViews) rows[name].may_be_view = true;
+    for (const auto rules : {pointwise_rules(), reduction_rules(), copy_rules(), product_rules()}) {
+      for (const Rule& rule : rules) rows[rule.name].build = rule.build;
+    }
+    return rows;
+  }();
+  constexpr std::string_view kPrefix = "aten::";
+  std::string_view name = schema.name();
+  if (!name.starts_with(kPrefix)) return {};
+  name.remove_prefix(kPrefix.size());
+  const bool in_place = !node.writes.empty();
+  if (in_place != (node.effect == ir::Effect::Writes) || node.effect > ir::Effect::Writes) return {};
+  if (in_place && !name.ends_with('_')) return {};
+  if (in_place && !name.starts_with("__")) name.remove_suffix(1);
+  const auto found = table.find(name);
+  return found == table.end() ? Treatment() : found->second;
+}
+
+std::int64_t item_size(const ir::TensorType& type) {
+  return static_cast<std::int64_t>(c10::elementSize(type.dtype));
+}
+
+// From the first element to the end of the last.
+std::int64_t span_in_elements(const ir::TensorType& type) {
+  std::int64_t span = 1;
+  for (std::size_t dim = 0; dim < type.sizes.size(); ++dim) {
+    if (type.sizes[dim] == 0) return 0;
+    span += (type.sizes[dim] - 1) * type.strides[dim];
+  }
+  return span;
+}
+
+// Whether the strides alone show that no two elements share an address.
+bool is_free_of_overlap(const ir::TensorType& type) {
+  c10::SmallVector<std::pair<std::int64_t, std::int64_t>, kernels::kMaxRank> dims;
+  for (std::size_t dim = 0; dim < type.sizes.size(); ++dim) {
+    if (type.sizes[dim] > 1) dims.emplace_back(type.strides[dim], type.sizes[dim]);
+  }
+  std::ranges::sort(dims);
+  std::int64_t span = 1;
+  for (const auto& [stride, size] : dims) {
+    if (stride < span) return false;
+    span += (size - 1) * stride;
+  }
+  return true;
+}
+
+class Lowering {
+ public:
+  explicit Lowering(Schedule& schedule)
+      : schedule_(schedule),
+        graph_(schedule.graph),
+        places_(graph_.values.size()),
+        tensors_(graph_.values.size()) {
+    std::iota(tensors_.begin(), tensors_.end(), 0);
+  }
+
+  void run() {
+    for (const ir::ValueId id : graph_.inputs) give(id);
+    for (ir::ValueId id = 0; id < std::ssize(graph_.values); ++id) {
+      if (graph_[id].kind == ir::ValueKind::Constant) give(id);
+    }
+    for (std::size_t index = 0; index < graph_.nodes.size(); ++index) lower(index);
+    for (ir::ValueId& id : graph_.outputs) id = tensors_[id];
+  }
+
+ private:
+  void lower(std::size_t index) {
+    ir::Node& node = graph_.nodes[index];
+    for (ir::ValueId& id : node.writes) id = tensors_[id];
+    for (ir::ValueId& id : node.inputs) {
+      id = tensors_[id];
+      for (ir::ValueId& item : graph_.values[id].items) item = tensors_[item];
+    }
+    if (node.op && node.outputs.size() == 1 && has_known_operands(node)) {
+      const c10::FunctionSchema& schema = node.op->schema();
+      const Treatment treatment = treatment_of(node, schema);
+      if (treatment.may_be_view && place_views(node, schema)) {
+        schedule_.tasks.push_back({BoxedWork{index, true}});
+        return;
+      }
+      if (treatment.build != nullptr && build(node, schema, treatment)) return;
+    }
+    schedule_.tasks.push_back({BoxedWork{index, false}});
+    for (const ir::ValueId id : node.outputs) {
+      graph_.for_each_leaf(id, [&](ir::ValueId leaf) { give(leaf); });
+    }
+  }
+
+  Place add_buffer(ir::ValueId id, bool given) {
+    const ir::Value& value = graph_[id];
+    const std::int64_t bytes = span_in_elements(value.type) * item_size(value.type);
+    schedule_.buffers.push_back({id, value.storage, bytes, given});
+    return {static_cast<BufferId>(schedule_.buffers.size() - 1), 0};
+  }
+
+  void give(ir::ValueId id) {
+    if (is_tensor(graph_[id])) places_[id] = add_buffer(id, true);
+  }
+
+  // Whether all that the node reads and makes is a constant, or a tensor that kernels can address.
+  [[nodiscard]] bool has_known_operands(const ir::Node& node) const {
+    bool known = true;
+    const auto check = [&](ir::ValueId id) {
+      const ir::Value& value = graph_[id];
+      known &= is_tensor(value)
+                   ? is_plain(value.type) && !schedule_.storages[value.storage].unstable &&
+                         value.type.sizes.size() < kernels::kMaxRank
+                   : value.kind == ir::ValueKind::Constant;
+    };
+    node.for_each_read(graph_, check);
+    graph_.for_each_leaf(node.outputs[0], check);
+    return known;
+  }
+
+  bool place_views(const ir::Node& node, const c10::FunctionSchema& schema) {
+    if (!node.writes.empty()) return false;
+    // This overload reads its start from a tensor.
+    if (schema.name() == "aten::narrow" && !schema.overload_name().empty()) return false;
+    const std::vector<ir::ValueId>& bases = graph_[node.inputs[0]].items;
+    std::size_t position = 0;
+    bool shared = true;
+    graph_.for_each_leaf(node.outputs[0], [&](ir::ValueId id) {
+      const ir::ValueId base_id = bases.empty() ? node.inputs[0] : bases[position++];
+      const ir::Value& base = graph_[base_id];
+      const ir::Value& view = graph_[id];
+      shared &= is_tensor(view) && view.storage == base.storage;
+      shared &= view.type.dtype == base.type.dtype;
+      if (!shared) return;
+      places_[id] = places_[base_id];
+      places_[id].offset += (view.offset - base.offset) * item_size(view.type);
+    });
+    return shared;
+  }
+
+  // Whether a kernel may write the node's result, as opposed to ATen.
+  [[nodiscard]] bool may_write(const ir::Node& node) const {
+    const ir::Value& result = graph_[node.outputs[0]];
+    if (result.kind != ir::ValueKind::Tensor || result.type.requires_grad) return false;
+    if (result.type.numel() == 0 || !is_free_of_overlap(result.type)) return false;
+    const bool in_place = !node.writes.empty();
+    if (in_place ? schedule_.storages[result.storage].autograd || node.writes[0] != node.inputs[0]
+                 : result.offset != 0 || span_in_elements(result.type) != result.type.numel()) {
+      return false;
+    }
+    // An argument may share memory with the result only by being the very same elements.
+    bool apart = true;
+    node.for_each_read(graph_, [&](ir::ValueId id) {
+      const ir::Value& argument = graph_[id];
+      if (argument.storage != result.storage) return;
+      const Place& self = places_[node.inputs[0]];
+      apart &= in_place && places_[id].buffer == self.buffer && places_[id].offset == self.offset &&
+               argument.type == result.type;
+    });
+    return apart;
+  }
+
+  bool build(const ir::Node& node, const c10::FunctionSchema& schema, Treatment treatment) {
+    if (!may_write(node)) return false;
+    const std::size_t tasks = schedule_.tasks.size();
+    const std::size_t buffers = schedule_.buffers.size();
+    const ir::ValueId result = node.outputs[0];
+    const bool in_place = !node.writes.empty();
+    places_[result] = in_place ? places_[node.inputs[0]] : add_buffer(result, false);
+    Builder builder(schedule_, places_, node, schema, places_[result]);
+    builder.require(builder.number("pin_memory", 0) == 0);
+    treatment.build(builder);
+    if (!builder.accepted()) {
+      schedule_.tasks.resize(tasks);
+      schedule_.buffers.resize(buffers);
+    } else if (in_place) {
+      tensors_[result] = node.inputs[0];
+    }
+    return builder.accepted();
+  }
+
+  Schedule& schedule_;
+  ir::Graph& graph_;
+  std::vector<Place> places_;
+  // The value that holds each value's at::Tensor. A kernel that works in place makes no new one.
+  std::vector<ir::ValueId> tensors_;
+};
+
+}  // namespace
+
+Schedule lower(ir::Graph graph, Storages storages) {
+  Schedule schedule{std::move(graph), std::move(storages)};
+  Lowering(schedule).run();
+  return schedule;
+}
+
+}  // namespace slipstream::passes

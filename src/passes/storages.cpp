@@ -1,0 +1,99 @@
+#include "passes/storages.h"
+
+#include <algorithm>
+#include <string_view>
+#include <unordered_map>
+
+namespace slipstream::passes {
+namespace {
+
+// These may move a tensor to other memory and leave its type as it was.
+constexpr std::string_view kRebinding[] = {
+    "aten::set_",       "aten::set_data",    "aten::resize_",
+    "aten::resize_as_", "aten::as_strided_", "aten::_resize_output_",
+};
+
+Storages renumber(ir::Graph& graph) {
+  Storages storages;
+  std::unordered_map<std::int32_t, std::int32_t> numbers;
+  for (ir::Value& value : graph.values) {
+    const auto next = static_cast<std::int32_t>(storages.size());
+    if (value.kind == ir::ValueKind::Tensor) {
+      const auto [entry, is_new] = numbers.try_emplace(value.storage, next);
+      const bool unknown = value.storage < 0;
+      if (is_new) storages.push_back({unknown, unknown, unknown, unknown});
+      value.storage = entry->second;
+      continue;
+    }
+    value.storage = -1;
+    if (!value.constant.isTensor()) continue;
+    const at::Tensor& tensor = value.constant.toTensor();
+    if (!tensor.defined() || tensor.unsafeGetTensorImpl()->is_wrapped_number()) continue;
+    value.type = ir::TensorType::of(tensor);
+    value.storage = next;
+    storages.emplace_back();
+  }
+  return storages;
+}
+
+// Whether the node may change more of the tensors that it writes than their elements.
+bool changes_metadata(const ir::Graph& graph, const ir::Node& node) {
+  if (!node.op || std::ranges::count(kRebinding, node.op->operator_name().name) != 0) return true;
+  const auto& arguments = node.op->schema().arguments();
+  if (std::ranges::any_of(arguments, &c10::Argument::is_out)) return true;
+  if (node.writes.size() != 1 || node.outputs.size() != 1) return true;
+  const ir::Value& before = graph[node.writes[0]];
+  const ir::Value& after = graph[node.outputs[0]];
+  return before.storage != after.storage || before.offset != after.offset ||
+         before.type != after.type;
+}
+
+}  // namespace
+
+Storages study_storages(ir::Graph& graph) {
+  Storages storages = renumber(graph);
+  const auto mark = [&](ir::ValueId id, bool StorageFacts::* fact) {
+    graph.for_each_leaf(id, [&](ir::ValueId leaf) {
+      if (is_tensor(graph[leaf])) storages[graph[leaf].storage].*fact = true;
+    });
+  };
+  for (const ir::ValueId id : graph.outputs) mark(id, &StorageFacts::escapes);
+  for (const ir::Node& node : graph.nodes) {
+    bool differentiated = false;
+    for (const ir::ValueId id : node.outputs) {
+      graph.for_each_leaf(id, [&](ir::ValueId v) { differentiated |= graph[v].type.requires_grad; });
+    }
+    if (differentiated) {
+      for (const ir::ValueId id : node.inputs) mark(id, &StorageFacts::autograd);
+      for (const ir::ValueId id : node.outputs) mark(id, &StorageFacts::autograd);
+    }
+    if (node.writes.empty()) continue;
+    for (const ir::ValueId id : node.writes) mark(id, &StorageFacts::written);
+    if (!changes_metadata(graph, node)) continue;
+    for (const auto* ids : {&node.inputs, &node.outputs}) {
+      for (const ir::ValueId id : *ids) {
+        mark(id, &StorageFacts::unstable);
+        mark(id, &StorageFacts::written);
+      }
+    }
+  }
+  return storages;
+}
+
+c10::Scalar number_in(const at::Tensor& wrapped) {
+  switch (wrapped.scalar_type()) {
+    case at::kDouble: return *wrapped.const_data_ptr<double>();
+    case at::kLong: return *wrapped.const_data_ptr<std::int64_t>();
+    default: return wrapped.item();
+  }
+}
+
+bool is_plain(const ir::TensorType& type) {
+  constexpr c10::DispatchKeySet kOrdinary{c10::DispatchKey::CPU, c10::DispatchKey::AutogradCPU,
+                                          c10::DispatchKey::ADInplaceOrView,
+                                          c10::DispatchKey::AutocastCPU};
+  return type.device.is_cpu() && type.keys.has(c10::DispatchKey::CPU) &&
+         kOrdinary.isSupersetOf(type.keys);
+}
+
+}  // namespace slipstream::passes

@@ -1,0 +1,143 @@
+// The form between a graph and a plan: tasks that read and write buffers through strides.
+#pragma once
+
+#include <c10/util/SmallVector.h>
+
+#include <array>
+#include <cstdint>
+#include <span>
+#include <variant>
+#include <vector>
+
+#include "ir/graph.h"
+#include "kernels/attention.h"
+#include "kernels/loop.h"
+#include "kernels/matmul.h"
+#include "kernels/reduce.h"
+#include "passes/storages.h"
+
+namespace slipstream::passes {
+
+using BufferId = std::int32_t;
+inline constexpr std::int32_t kNone = -1;
+
+// Memory that starts at the first element of one tensor, and that all its views share.
+struct Buffer {
+  ir::ValueId value = kNone;  // none for an intermediate result within one operator
+  std::int32_t storage = 0;   // buffers overlap only if this is the same
+  std::int64_t bytes = 0;
+  bool given = false;  // an input, a constant or the result of a boxed call; not ours to place
+};
+
+struct Extent {
+  std::int64_t size;
+  std::int64_t stride;  // in bytes
+  bool operator==(const Extent&) const = default;
+};
+
+// Where a task finds its i-th element. Extents come innermost first, none has size 1, and
+// neighbours that could be one are, so two accesses that go the same way are equal whatever the
+// shapes that they came from.
+struct Access {
+  BufferId buffer = kNone;
+  kernels::Format format = kernels::Format::Float;
+  std::int64_t offset = 0;  // in bytes
+  c10::SmallVector<Extent, 3> extents;
+
+  bool operator==(const Access&) const = default;
+
+  void add_outer(Extent extent) {
+    if (extent.size == 1) return;
+    if (!extents.empty() && extents.back().size * extents.back().stride == extent.stride) {
+      extents.back().size *= extent.size;
+    } else {
+      extents.push_back(extent);
+    }
+  }
+
+  [[nodiscard]] bool is_adjacent_floats() const {
+    return format == kernels::Format::Float &&
+           (extents.empty() || (extents.size() == 1 && extents[0].stride == sizeof(float)));
+  }
+};
+
+// The element counts at which some access jumps, in rising order. Accesses can share a loop nest
+// if each count divides the next.
+class Cuts {
+ public:
+  bool add(const Access& access);  // false if there is no such nest
+  [[nodiscard]] std::span<const std::int64_t> counts() const { return counts_; }
+
+ private:
+  c10::SmallVector<std::int64_t, kernels::kMaxRank> counts_;
+};
+
+// A call through the dispatcher. It has no operands: it works on the node's tensors.
+struct BoxedWork {
+  std::size_t node = 0;
+  bool is_view = false;  // touches no element, and is needed only if one of its tensors is
+};
+
+// One operation on each element, before fusion. Load stands for a copy.
+struct PointwiseWork {
+  kernels::Op op = kernels::Op::Load;
+  std::array<float, 3> constants = {};  // for the operands that have no buffer
+  bool is_piece = false;  // one of the disjoint parts in which its buffer is first written
+};
+
+// Many operations on each element, after fusion. Its streams are the task's operands.
+struct LoopWork {
+  std::vector<kernels::Term> terms;
+};
+
+struct ReduceWork {
+  kernels::Reduction reduction = kernels::Reduction::Sum;
+  kernels::Rows rows;
+};
+
+// Copies rows of a table, picked by int64 indices. Leaves the plan if one is out of range.
+struct LookupWork {
+  std::int64_t count = 0;
+  std::int64_t index_stride = 0;  // in bytes, as are the next two
+  std::int64_t row_stride = 0;
+  std::int64_t row_bytes = 0;
+  std::int64_t table_rows = 0;
+};
+
+struct Task {
+  std::variant<BoxedWork, PointwiseWork, LoopWork, ReduceWork, LookupWork, kernels::MatmulShape,
+               kernels::AttentionShape>
+      work;
+  std::int64_t elements = 0;     // those it writes or, for a reduction, reads
+  std::vector<Access> operands;  // what it reads, in its kernel's order, then what it writes
+  std::size_t read_count = 0;
+
+  [[nodiscard]] std::span<const Access> reads() const { return {operands.data(), read_count}; }
+  [[nodiscard]] std::span<const Access> writes() const {
+    return std::span(operands).subspan(read_count);
+  }
+};
+
+struct Schedule {
+  ir::Graph graph;
+  Storages storages;
+  std::vector<Buffer> buffers;
+  std::vector<Task> tasks;
+  // For each value, whether it must exist as an at::Tensor. Set by `fuse`.
+  std::vector<bool> needs_tensor;
+
+  [[nodiscard]] std::int32_t storage_of(const Access& access) const {
+    return buffers[access.buffer].storage;
+  }
+};
+
+// Neighbouring tasks that run as one step: a product and the loop that is its epilogue, or loops
+// and reductions in a band. A band cuts each of its tasks into `rows` equal parts, and a part
+// depends only on the same part of the tasks before it.
+struct Group {
+  std::size_t first = 0;
+  std::size_t count = 1;
+  std::int64_t rows = 0;
+};
+
+}  // namespace slipstream::passes
