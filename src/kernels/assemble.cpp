@@ -116,8 +116,7 @@ class Assembler {
   }
 
   void add(Op op, int position, int first, int second = 0) {
-    code_.instructions.push_back({opcode(op, position),
-                                  static_cast<std::uint8_t>(first),
+    code_.instructions.push_back({opcode(op, position), static_cast<std::uint8_t>(first),
                                   static_cast<std::uint8_t>(second)});
   }
 

@@ -12,7 +12,7 @@
   X(Sub, 2)                                                               \
   X(Mul, 2)                                                               \
   X(Div, 2)                                                               \
-  X(Max, 2)     /* NaN if either argument is */                           \
+  X(Max, 2) /* NaN if either argument is */                               \
   X(Min, 2)                                                               \
   X(AtLeast, 2) /* a faster Max, for a second argument that is not NaN */ \
   X(AtMost, 2)                                                            \

@@ -272,8 +272,8 @@ Array Builder::reduce(kernels::Reduction reduction, const Array& array, Dims dim
   Array source = array;
   std::int64_t stride = rows.extents.empty() ? width : rows.extents[0].stride / kFloat;
   if (!row.is_adjacent_floats() || rows.extents.size() > 1) {
-    const bool along_memory =
-        !row.extents.empty() && std::cmp_equal(row.extents[0].stride, c10::elementSize(array.dtype));
+    const bool along_memory = !row.extents.empty() &&
+                              std::cmp_equal(row.extents[0].stride, c10::elementSize(array.dtype));
     require(along_memory || array.elements() <= kLargestRearranged);
     source = temporary(array.sizes, order);
     add_pointwise({}, {array}, source);

@@ -71,7 +71,8 @@ std::vector<ir::ValueId> extract_calls(const Schedule& schedule, Plan& plan) {
     id = calls.add(std::move(list));
   };
   for (ir::Node& node : calls.nodes) {
-    for (auto* ids : {&node.inputs, &node.outputs, &node.writes}) std::ranges::for_each(*ids, rename);
+    for (auto* ids : {&node.inputs, &node.outputs, &node.writes})
+      std::ranges::for_each(*ids, rename);
     convert_number(calls, node);
   }
   for (std::size_t position = 0; position < graph.inputs.size(); ++position) {

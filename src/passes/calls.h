@@ -8,8 +8,8 @@
 
 namespace slipstream::passes {
 
-// Fills in the plan's `calls`, `registers` and `input_positions`, with one node for each boxed task.
-// Returns each value's register, or kNone.
+// Fills in the plan's `calls`, `registers` and `input_positions`, with one node for each boxed
+// task. Returns each value's register, or kNone.
 std::vector<ir::ValueId> extract_calls(const Schedule& schedule, Plan& plan);
 
 }  // namespace slipstream::passes

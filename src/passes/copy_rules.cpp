@@ -31,7 +31,8 @@ Array result_as(Builder& b, c10::IntArrayRef sizes) {
   Array view = b.result();
   auto stride = static_cast<std::int64_t>(c10::elementSize(view.dtype));
   const Access whole = view.access();
-  b.require(whole.extents.empty() || (whole.extents.size() == 1 && whole.extents[0].stride == stride));
+  b.require(whole.extents.empty() ||
+            (whole.extents.size() == 1 && whole.extents[0].stride == stride));
   view.sizes.assign(sizes.begin(), sizes.end());
   view.strides.resize(sizes.size());
   for (std::size_t dim = sizes.size(); dim-- > 0;) {
@@ -74,7 +75,8 @@ void join(Builder& b) {
 void pad(Builder& b) {
   const c10::DimVector widths = b.constant("pad").toDimVector();
   b.require(!b.has("mode") || b.constant("mode").toStringRef() == "constant");
-  if (!b.require(std::ranges::all_of(widths, [](std::int64_t width) { return width >= 0; }))) return;
+  if (!b.require(std::ranges::all_of(widths, [](std::int64_t width) { return width >= 0; })))
+    return;
   const double value = b.number("value", 0);
   Array inside = b.result();
   for (std::int64_t pair = std::ssize(widths) / 2; pair-- > 0;) {

@@ -216,8 +216,8 @@ class Fuser {
   // Whether the two may run element by element: they share written memory only in step.
   [[nodiscard]] bool can_interleave(const Task& first, const Task& second) const {
     const auto agree = [&](const Access& written, const Access& other) {
-      return other.buffer == kNone || schedule_.storage_of(written) != schedule_.storage_of(other) ||
-             written == other;
+      return other.buffer == kNone ||
+             schedule_.storage_of(written) != schedule_.storage_of(other) || written == other;
     };
     const Access& early = first.operands.back();
     const Access& late = second.operands.back();

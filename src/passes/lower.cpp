@@ -14,11 +14,16 @@ namespace {
 // Operators whose results, when they share memory with the first argument, lie at a distance from
 // it that only sizes and constant arguments decide.
 constexpr std::string_view kViews[] = {
-    "_reshape_alias", "_unsafe_view", "alias", "broadcast_tensors", "broadcast_to", "chunk",
-    "detach", "diagonal", "expand", "expand_as", "flatten", "mT", "moveaxis", "movedim", "narrow",
-    "numpy_T", "permute", "ravel", "reshape", "reshape_as", "select", "slice", "split",
-    "split_with_sizes", "squeeze", "swapaxes", "swapdims", "t", "transpose", "unbind", "unflatten",
-    "unfold", "unsafe_chunk", "unsafe_split", "unsqueeze", "view", "view_as",
+    "_reshape_alias", "_unsafe_view", "alias",     "broadcast_tensors",
+    "broadcast_to",   "chunk",        "detach",    "diagonal",
+    "expand",         "expand_as",    "flatten",   "mT",
+    "moveaxis",       "movedim",      "narrow",    "numpy_T",
+    "permute",        "ravel",        "reshape",   "reshape_as",
+    "select",         "slice",        "split",     "split_with_sizes",
+    "squeeze",        "swapaxes",     "swapdims",  "t",
+    "transpose",      "unbind",       "unflatten", "unfold",
+    "unsafe_chunk",   "unsafe_split", "unsqueeze", "view",
+    "view_as",
 };
 
 struct Treatment {
@@ -40,7 +45,8 @@ Treatment treatment_of(const ir::Node& node, const c10::FunctionSchema& schema) 
   if (!name.starts_with(kPrefix)) return {};
   name.remove_prefix(kPrefix.size());
   const bool in_place = !node.writes.empty();
-  if (in_place != (node.effect == ir::Effect::Writes) || node.effect > ir::Effect::Writes) return {};
+  if (in_place != (node.effect == ir::Effect::Writes) || node.effect > ir::Effect::Writes)
+    return {};
   if (in_place && !name.ends_with('_')) return {};
   if (in_place && !name.starts_with("__")) name.remove_suffix(1);
   const auto found = table.find(name);

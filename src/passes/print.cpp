@@ -70,8 +70,8 @@ class Printer {
 
   void operator()(const AttentionStep& step) {
     const kernels::AttentionShape& shape = step.shape;
-    out_ << "attention " << shape.batch * shape.heads << " heads, " << shape.queries
-         << " queries, " << shape.keys << " keys";
+    out_ << "attention " << shape.batch * shape.heads << " heads, " << shape.queries << " queries, "
+         << shape.keys << " keys";
   }
 
   void operator()(const LookupStep& step) {

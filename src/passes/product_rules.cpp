@@ -30,7 +30,8 @@ std::vector<kernels::BatchDimension> batch_dimensions(const Array& a, const Arra
 }
 
 // Of arrays with at least two dimensions. `bias` is a number if there is none.
-Array multiply_matrices(Builder& builder, const Array& left, const Array& right, const Array& bias) {
+Array multiply_matrices(Builder& builder, const Array& left, const Array& right,
+                        const Array& bias) {
   const std::int64_t rank = std::max(left.rank(), right.rank());
   c10::DimVector sizes(rank, 1);
   for (const Array* x : {&left, &right}) {
@@ -43,8 +44,8 @@ Array multiply_matrices(Builder& builder, const Array& left, const Array& right,
     sizes[rank - 1] = columns;
     return c10::IntArrayRef(sizes);
   };
-  kernels::MatmulShape shape{.m = left.sizes[left.rank() - 2], .n = right.sizes.back(),
-                             .k = left.sizes.back()};
+  kernels::MatmulShape shape{
+      .m = left.sizes[left.rank() - 2], .n = right.sizes.back(), .k = left.sizes.back()};
   const Array a = left.expand(with_matrix(shape.m, shape.k));
   const Array b = right.expand(with_matrix(shape.k, shape.n));
   Array c = builder.temporary(with_matrix(shape.m, shape.n));
@@ -144,16 +145,11 @@ void attention(Builder& b) {
 }
 
 constexpr Rule kRules[] = {
-    {"matmul", product},
-    {"mm", product},
-    {"bmm", product},
-    {"mv", product},
-    {"dot", product},
-    {"addmm", product_added},
-    {"addmv", product_added},
-    {"baddbmm", product_added},
-    {"linear", linear},
-    {"scaled_dot_product_attention", attention},
+    {"matmul", product},      {"mm", product},
+    {"bmm", product},         {"mv", product},
+    {"dot", product},         {"addmm", product_added},
+    {"addmv", product_added}, {"baddbmm", product_added},
+    {"linear", linear},       {"scaled_dot_product_attention", attention},
 };
 
 }  // namespace

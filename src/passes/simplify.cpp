@@ -98,8 +98,8 @@ class Simplifier {
 
   bool fold(const ir::Node& node) {
     bool known = true;
-    node.for_each_read(graph_,
-                       [&](ir::ValueId id) { known &= graph_[id].kind == ir::ValueKind::Constant; });
+    node.for_each_read(
+        graph_, [&](ir::ValueId id) { known &= graph_[id].kind == ir::ValueKind::Constant; });
     if (!known) return false;
     ir::Value& result = graph_.values[node.outputs[0]];
     if (is_tensor(result)) {

@@ -61,7 +61,8 @@ Storages study_storages(ir::Graph& graph) {
   for (const ir::Node& node : graph.nodes) {
     bool differentiated = false;
     for (const ir::ValueId id : node.outputs) {
-      graph.for_each_leaf(id, [&](ir::ValueId v) { differentiated |= graph[v].type.requires_grad; });
+      graph.for_each_leaf(id,
+                          [&](ir::ValueId v) { differentiated |= graph[v].type.requires_grad; });
     }
     if (differentiated) {
       for (const ir::ValueId id : node.inputs) mark(id, &StorageFacts::autograd);

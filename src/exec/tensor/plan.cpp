@@ -89,7 +89,8 @@ class Run {
   }
 
  private:
-  // Fails if the storage has been shrunk under the tensor, which leaves the tensor's type as it was.
+  // Fails if the storage has been shrunk under the tensor, which leaves the tensor's type as it
+  // was.
   bool bind(const passes::Binding& binding, const at::Tensor& tensor) {
     const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
     const c10::Storage& storage = impl.storage();

@@ -218,7 +218,8 @@ SLIPSTREAM_INLINE Floats sine(const Floats& x) {
   const Floats r = remove_quarter_turns(x, rounded - kRounder);
   const Floats z = r * r;
   // Both for |r| <= pi / 4
-  const Floats odd = mul_add(r * z, polynomial(z, -0.166666552F, 0.00833218824F, -0.00019517995F), r);
+  const Floats odd =
+      mul_add(r * z, polynomial(z, -0.166666552F, 0.00833218824F, -0.00019517995F), r);
   const Floats even = polynomial(z, 1.0F, -0.5F, 0.0416666456F, -0.00138873013F, 2.44306611e-05F);
   const Ints quarter = bits(rounded) + (Cosine ? 1 : 0);
   const Floats size = where((quarter << 31) >> 31, even, with_sign(odd, r));

@@ -106,11 +106,11 @@ struct Machine {
         case kEndOfCode: return;
         case opcode(Op::Load): fetch(held, open(code->first)); break;
         case opcode(Op::Store): put(held, open(code->first)); break;
-#define SLIPSTREAM_CASES(name, arity)                                    \
+#define SLIPSTREAM_CASES(name, arity)                                     \
   case opcode(Op::name, 0): step<Op::name, arity, 0>(held, *code); break; \
   case opcode(Op::name, 1): step<Op::name, arity, 1>(held, *code); break; \
   case opcode(Op::name, 2): step<Op::name, arity, 2>(held, *code); break;
-        SLIPSTREAM_BASIC_OPS(SLIPSTREAM_CASES)
+          SLIPSTREAM_BASIC_OPS(SLIPSTREAM_CASES)
 #undef SLIPSTREAM_CASES
         default: call(held, op_of(code->opcode));
       }
