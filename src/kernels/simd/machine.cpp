@@ -35,12 +35,13 @@ SLIPSTREAM_INLINE Vec compute(Vec a, [[maybe_unused]] Vec b, [[maybe_unused]] Ve
   if constexpr (Operation == MulAdd) return fma(a, b, c);
 }
 
-// Runs code on `Vectors` vectors at one position. A ragged machine has only `lanes` lanes left.
-template <int Vectors, bool Ragged = false>
-struct Machine {
+// The accumulator at one position. A ragged one has a single vector, with only `lanes` in use.
+template <int Vectors, bool Ragged>
+struct Accumulator {
   const Slot* slots;
   int position;
-  int lanes = kLanes;
+  int lanes;
+  Vec held[Vectors];
 
   struct Cursor {
     float* data;
@@ -61,35 +62,45 @@ struct Machine {
   }
 
   template <Op Operation, int Arity, int Position>
-  SLIPSTREAM_INLINE void step(Vec (&held)[Vectors], Instruction instruction) const {
-    if constexpr (Position >= Arity) {
-      __builtin_unreachable();
-    } else {
-      Cursor first = open(instruction.first);
-      Cursor second = open(instruction.second);
-      SLIPSTREAM_UNROLL
-      for (Vec& value : held) {
-        const Vec x = Arity > 1 ? next(first) : Vec{};
-        const Vec y = Arity > 2 ? next(second) : Vec{};
-        if constexpr (Position == 0) value = compute<Operation>(value, x, y);
-        if constexpr (Position == 1) value = compute<Operation>(x, value, y);
-        if constexpr (Position == 2) value = compute<Operation>(x, y, value);
-      }
+  SLIPSTREAM_INLINE void combine(Cursor first, Cursor second) {
+    SLIPSTREAM_UNROLL
+    for (Vec& value : held) {
+      const Vec x = Arity > 1 ? next(first) : Vec{};
+      const Vec y = Arity > 2 ? next(second) : Vec{};
+      if constexpr (Position == 0) value = compute<Operation>(value, x, y);
+      if constexpr (Position == 1) value = compute<Operation>(x, value, y);
+      if constexpr (Position == 2) value = compute<Operation>(x, y, value);
     }
   }
 
-  SLIPSTREAM_INLINE void fetch(Vec (&held)[Vectors], Cursor from) const {
+  template <Op Operation, int Arity, int Position>
+  SLIPSTREAM_INLINE void step(Instruction instruction) {
+    if constexpr (Position >= Arity) {
+      __builtin_unreachable();
+    } else if constexpr (Arity == 2 && Vectors == kAccumulatorVectors) {
+      // With the step known, a number is loaded once and an array needs no address arithmetic.
+      const Cursor other = open(instruction.first);
+      if (other.step == 0) return combine<Operation, Arity, Position>({other.data, 0, true}, {});
+      combine<Operation, Arity, Position>({other.data, kLanes, true}, {});
+    } else {
+      combine<Operation, Arity, Position>(open(instruction.first), open(instruction.second));
+    }
+  }
+
+  SLIPSTREAM_INLINE void fetch(int slot) {
+    Cursor from = open(slot);
     SLIPSTREAM_UNROLL
     for (Vec& value : held) value = next(from);
   }
 
-  SLIPSTREAM_INLINE void put(const Vec (&held)[Vectors], Cursor to) const {
+  SLIPSTREAM_INLINE void put(int slot) const {
+    const Cursor to = open(slot);
     if (!to.whole) return store_first(to.data, held[0], lanes);
     SLIPSTREAM_UNROLL
     for (std::ptrdiff_t v = 0; v < Vectors; ++v) store(to.data + v * kLanes, held[v]);
   }
 
-  SLIPSTREAM_INLINE static void call(Vec (&held)[Vectors], Op function) {
+  SLIPSTREAM_INLINE void call(Op function) {
     constexpr int kCount = max(Vectors, kSideBySide);
     Vec values[kCount];
     SLIPSTREAM_UNROLL
@@ -98,44 +109,57 @@ struct Machine {
     SLIPSTREAM_UNROLL
     for (int v = 0; v < Vectors; ++v) held[v] = values[v];
   }
-
-  SLIPSTREAM_INLINE void run(const Instruction* code) const {
-    Vec held[Vectors] = {};
-    for (;; ++code) {
-      switch (code->opcode) {
-        case kEndOfCode: return;
-        case opcode(Op::Load): fetch(held, open(code->first)); break;
-        case opcode(Op::Store): put(held, open(code->first)); break;
-#define SLIPSTREAM_CASES(name, arity)                                     \
-  case opcode(Op::name, 0): step<Op::name, arity, 0>(held, *code); break; \
-  case opcode(Op::name, 1): step<Op::name, arity, 1>(held, *code); break; \
-  case opcode(Op::name, 2): step<Op::name, arity, 2>(held, *code); break;
-          SLIPSTREAM_BASIC_OPS(SLIPSTREAM_CASES)
-#undef SLIPSTREAM_CASES
-        default: call(held, op_of(code->opcode));
-      }
-    }
-  }
 };
 
-// Takes as many whole steps as fit before `count`, and returns the position after them.
-template <int Vectors>
-SLIPSTREAM_INLINE int advance(const Instruction* code, const Slot* slots, int position, int count) {
-  for (; count - position >= Vectors * kLanes; position += Vectors * kLanes) {
-    Machine<Vectors>{slots, position}.run(code);
-  }
-  return position;
+// Takes as many steps as fit before `count`, and returns the position after them.
+//
+// Each handler ends in its own jump to the next. Processors predict those far better than the one
+// jump of a switch, which makes a chain of cheap operations twice as fast.
+template <int Vectors, bool Ragged = false>
+int advance(const Instruction* start, const Slot* slots, int position, int count) {
+#define SLIPSTREAM_LABELS(name, arity) &&name##0, &&name##1, &&name##2,
+#define SLIPSTREAM_SAME_LABEL(label) &&label, &&label, &&label,
+#define SLIPSTREAM_CALL_LABEL(name) SLIPSTREAM_SAME_LABEL(call)
+#define SLIPSTREAM_HANDLER(label, ...) \
+  label:                               \
+  __VA_ARGS__;                         \
+  goto* kHandlers[(++code)->opcode];
+#define SLIPSTREAM_HANDLERS(name, arity)                                            \
+  SLIPSTREAM_HANDLER(name##0, accumulator.template step<Op::name, arity, 0>(*code)) \
+  SLIPSTREAM_HANDLER(name##1, accumulator.template step<Op::name, arity, 1>(*code)) \
+  SLIPSTREAM_HANDLER(name##2, accumulator.template step<Op::name, arity, 2>(*code))
+
+  // clang-format off
+  static const void* const kHandlers[] = {
+      SLIPSTREAM_SAME_LABEL(fetch) SLIPSTREAM_SAME_LABEL(put) SLIPSTREAM_SAME_LABEL(end)
+      SLIPSTREAM_BASIC_OPS(SLIPSTREAM_LABELS) SLIPSTREAM_FUNCTIONS(SLIPSTREAM_CALL_LABEL)};
+  static_assert(opcode(Op::Load) == 0 && opcode(Op::Store) == 3 && kEndOfCode == 6);
+
+  Accumulator<Vectors, Ragged> accumulator{slots, position, min(kLanes, count - position), {}};
+  const Instruction* code = start;
+  goto* kHandlers[code->opcode];
+  SLIPSTREAM_HANDLER(fetch, accumulator.fetch(code->first))
+  SLIPSTREAM_HANDLER(put, accumulator.put(code->first))
+  SLIPSTREAM_HANDLER(call, accumulator.call(op_of(code->opcode)))
+  SLIPSTREAM_BASIC_OPS(SLIPSTREAM_HANDLERS)
+  // clang-format on
+end:
+  accumulator.position += Vectors * kLanes;
+  if (Ragged || count - accumulator.position < Vectors * kLanes) return accumulator.position;
+  code = start;
+  goto* kHandlers[code->opcode];
 }
 
 }  // namespace
 
 void interpret(const Instruction* code, const Slot* slots, int count) {
-  int position = advance<kAccumulatorVectors>(code, slots, 0, count);
-  position = advance<4>(code, slots, position, count);
-  position = advance<2>(code, slots, position, count);
-  for (; position < count; position += kLanes) {
-    Machine<1, true>{slots, position, min(kLanes, count - position)}.run(code);
+  int done = 0;
+  if (count >= kAccumulatorVectors * kLanes) {
+    done = advance<kAccumulatorVectors>(code, slots, done, count);
   }
+  if (count - done >= 4 * kLanes) done = advance<4>(code, slots, done, count);
+  if (count - done >= 2 * kLanes) done = advance<2>(code, slots, done, count);
+  while (done < count) done = advance<1, true>(code, slots, done, count);
 }
 
 }  // namespace slipstream::kernels::SLIPSTREAM_ISA
