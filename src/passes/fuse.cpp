@@ -12,13 +12,19 @@ bool Cuts::add(const Access& access) {
   std::int64_t count = 1;
   for (const Extent& extent : access.extents) {
     count *= extent.size;
-    auto* const above = std::ranges::lower_bound(counts_, count);
-    if (above != counts_.end() && *above == count) continue;
-    if (above != counts_.end() && *above % count != 0) return false;
-    if (above != counts_.begin() && count % *(above - 1) != 0) return false;
-    counts_.insert(above, count);
+    std::int64_t* const begin = counts_.data();
+    std::int64_t* const end = begin + size_;
+    std::int64_t* const above = std::lower_bound(begin, end, count);
+    if (above != end && *above == count) continue;
+    if (size_ == counts_.size() || (above != end && *above % count != 0) ||
+        (above != begin && count % *(above - 1) != 0)) {
+      return false;
+    }
+    std::copy_backward(above, end, end + 1);
+    *above = count;
+    ++size_;
   }
-  return counts_.size() <= kernels::kMaxRank;
+  return true;
 }
 
 namespace {
@@ -263,7 +269,7 @@ class Fuser {
     stage.loads = std::move(loads);
     stage.stores = stores;
     stage.terms = terms;
-    stage.cuts = std::move(cuts);
+    stage.cuts = cuts;
     return true;
   }
 

@@ -66,10 +66,11 @@ struct Access {
 class Cuts {
  public:
   bool add(const Access& access);  // false if there is no such nest
-  [[nodiscard]] std::span<const std::int64_t> counts() const { return counts_; }
+  [[nodiscard]] std::span<const std::int64_t> counts() const { return {counts_.data(), size_}; }
 
  private:
-  c10::SmallVector<std::int64_t, kernels::kMaxRank> counts_;
+  std::array<std::int64_t, kernels::kMaxRank> counts_ = {};
+  std::size_t size_ = 0;
 };
 
 // A call through the dispatcher. It has no operands: it works on the node's tensors.
