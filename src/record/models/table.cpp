@@ -106,8 +106,13 @@ bool load_models(const Wrappers& own) {
   math_module = PyImport_ImportModule("math");
   lru_cache_type = as<PyTypeObject>(resolve("functools:_lru_cache_wrapper"));
   const auto add = [](PyObject* callable, const Row& row) {
-    // A name that the program has already replaced must not be taken for the original.
-    if (callable != nullptr && Heap::is_static(callable)) rows.emplace(Py_NewRef(callable), row);
+    // A name may stand for Python code instead: a patch, or PyTorch's stub for a missing device.
+    if (callable == nullptr || !Heap::is_static(callable)) return;
+    if (PyType_Check(callable) &&
+        !PyType_HasFeature(as<PyTypeObject>(callable), Py_TPFLAGS_IMMUTABLETYPE)) {
+      return;
+    }
+    rows.emplace(Py_NewRef(callable), row);
   };
   for (const std::span<const Row> table : {builtin_rows(), object_rows(), iterator_rows(),
                                            sequence_rows(), dict_rows(), set_rows(), state_rows()}) {
