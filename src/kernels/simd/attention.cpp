@@ -4,6 +4,7 @@
 
 #include "kernels/scratch.h"
 #include "kernels/simd/dots.h"
+#include "kernels/simd/functions.h"
 #include "kernels/simd/tile.h"
 #include "kernels/simd/transpose.h"
 
@@ -14,7 +15,6 @@ namespace {
 using std::int64_t;
 
 constexpr int64_t kKeysPerBlock = 128;
-constexpr int kSideBySide = 4;
 constexpr int kMostQueries = 64;
 constexpr int kBandVectors = kMostQueries / kLanes;
 constexpr float kHidden = -__builtin_inff();
@@ -23,7 +23,7 @@ static_assert(kBandVectors % kSideBySide == 0 && kKeysPerBlock / kLanes % kSideB
 
 // Replaces `count` floats, aligned to a vector, with their exponentials.
 void exponentiate(float* values, int64_t count) {
-  for (int64_t i = 0; i < count; ++i) values[i] = __builtin_expf(values[i]);
+  apply_function(Op::Exp, reinterpret_cast<Vec*>(values), static_cast<int>(count / kLanes));
 }
 
 // The softmax so far, with one lane for each query. A weight is exp(score - shift).
@@ -47,7 +47,7 @@ struct Softmax {
 
   // After `raise_peak`: turns `decay` into the factor by which earlier weights have shrunk.
   void decay_totals() {
-    exponentiate(reinterpret_cast<float*>(decay), int64_t{vectors} * kLanes);
+    apply_function(Op::Exp, decay, static_cast<int>(round_up(vectors, kSideBySide)));
     for (int v = 0; v < vectors; ++v) total[v] *= decay[v];
   }
 
