@@ -1,0 +1,210 @@
+"""Each operator that has a kernel, against eager, and that the kernel is what ran."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from plans import boxed_calls
+from support import assert_replays_like_eager
+
+INF, NAN = float("inf"), float("nan")
+EDGES = torch.tensor([0.0, -0.0, 1.0, -1.0, 0.5, 2.5, 30.0, -30.0, INF, -INF, NAN])
+
+
+def with_edges(*shape):
+    x = 2 * torch.randn(shape)
+    return torch.where(torch.rand(shape) < 0.3, EDGES[torch.randint(len(EDGES), shape)], x)
+
+
+LAYOUTS = {
+    "dense": lambda: (with_edges(5, 37), with_edges(5, 37)),
+    "broadcast": lambda: (with_edges(4, 3, 70), with_edges(3, 1)),
+    "strided": lambda: (with_edges(9, 6).t(), with_edges(6, 20)[:, 1:19:2]),
+    "scalar": lambda: (with_edges(), with_edges()),
+}
+
+POINTWISE = {
+    "arithmetic": lambda x, y: (x + y, x - y, x * y, x / y, -x, x.abs(), x.square()),
+    "numbers": lambda x, y: (x + 1, 2 - x, x * 0.1, x / 3, 1 / x, x * 0, x + True),
+    "alpha": lambda x, y: (x.add(y, alpha=0.3), x.sub(y, alpha=2), torch.rsub(x, y, alpha=3)),
+    "ternary": lambda x, y: (x.addcmul(x, y, value=0.5), x.addcdiv(x, y, value=2)),
+    "lerp": lambda x, y: (x.lerp(y, 0.25), x.lerp(y, 0.75)),
+    "powers": lambda x, y: [x**p for p in (1, 2, 3, 0.5, -0.5, -1, -2)],
+    "roots": lambda x, y: (x.sqrt(), x.rsqrt(), x.reciprocal()),
+    "exponentials": lambda x, y: (x.exp(), x.expm1(), x.log(), x.log1p(), x.erf()),
+    "waves": lambda x, y: (x.sin(), x.cos(), (x * 1e7).sin(), (x * 1e30).cos()),
+    "rounding": lambda x, y: (x.floor(), x.ceil(), x.round(), x.trunc(), x.sign()),
+    "extremes": lambda x, y: (x.maximum(y), x.minimum(y), torch.max(x, y), torch.min(x, y)),
+    "clamps": lambda x, y: (x.clamp(-1, 1), x.clamp(max=0), x.clamp_min(y), x.clip(2, 1)),
+    "clamps_to_nan": lambda x, y: (x.clamp(NAN, 1), x.clamp(max=NAN), x.clamp(y, y + 1)),
+    "smooth": lambda x, y: (x.tanh(), x.sigmoid(), F.silu(x), F.mish(x), F.softplus(x, 2, 5)),
+    "gelu": lambda x, y: (F.gelu(x.clamp(-50, 50)), F.gelu(x, approximate="tanh")),
+    "rectifiers": lambda x, y: (x.relu(), F.relu6(x), F.leaky_relu(x, 0.2), F.elu(x, 1.5)),
+    "hard": lambda x, y: (F.hardtanh(x), F.hardsigmoid(x), F.hardswish(x), F.threshold(x, 1, 7)),
+    "comparisons": lambda x, y: (x < y, x <= y, x > y, x >= 1, x == y, x != 0.5),
+    "classes": lambda x, y: (x.isnan(), x.isinf(), x.isfinite()),
+    "logic": lambda x, y: ((x > 0) & (y > 0), (x > 0) | (y > 0), (x > 0) ^ (y > 0), ~(x > 0)),
+    "truthiness": lambda x, y: (x.logical_and(y), x.logical_xor(y), x.logical_not(), x.bool()),
+    "bool_arithmetic": lambda x, y: ((x > 0) + (y > 0), (x > 0) * y, (x > 0).float()),
+    "choices": lambda x, y: (x.where(y > 0, y), torch.where(x > 0, 1.0, -INF)),
+    "masks": lambda x, y: (x.masked_fill(y > 0, -INF), (x > 0).masked_fill(y > 0, True)),
+    "fills": lambda x, y: (torch.zeros_like(x), x.new_full((3,), 2.5), torch.ones(2) * x.sum()),
+    "in_place": lambda x, y: (x * 2).add_(y).relu_().clamp_(max=5).masked_fill_(y > 1, 3),
+}
+
+
+def check(fn, make_args, **tolerances):
+    assert boxed_calls(assert_replays_like_eager(fn, make_args, **tolerances)) == []
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("name", POINTWISE)
+def test_pointwise(name, layout):
+    check(POINTWISE[name], LAYOUTS[layout])
+
+
+ROWS = {
+    "sums": lambda x: (x.sum(), x.sum(-1), x.sum(0, keepdim=True), x.mean((1, 2)), x.mean()),
+    "extremes": lambda x: (x.amax(-1), x.amin((0, 2)), x.max(), x.min()),
+    "truths": lambda x: ((x > 3).any(-1), (x > -3).all(1), x.all(), (x > 0).amax(0)),
+    "softmax": lambda x: (x.softmax(-1), x.softmax(1), x.log_softmax(-1), x.logsumexp(-1)),
+    "layer_norm": lambda x: (
+        F.layer_norm(x, x.shape[1:]),
+        F.layer_norm(x, x.shape[2:], x[0, 0], x[1, 0]),
+        F.layer_norm(x, x.shape[2:], None, x[1, 1]),
+    ),
+    "rms_norm": lambda x: (F.rms_norm(x, x.shape[2:]), F.rms_norm(x, x.shape[2:], x[0, 0], 1e-3)),
+}
+
+
+def with_odd_rows():
+    x = torch.randn(3, 4, 21)
+    x[2, 0], x[2, 1, 3], x[2, 2, 20], x[2, 3, 5:] = -INF, INF, NAN, -INF
+    return (x,)
+
+
+@pytest.mark.parametrize(
+    "make_args",
+    [with_odd_rows, lambda: (torch.randn(5, 2, 3),), lambda: (torch.randn(9, 3, 4).mT[::2],)],
+    ids=["odd_rows", "short_rows", "strided"],
+)
+@pytest.mark.parametrize("name", ROWS)
+def test_rows(name, make_args):
+    check(ROWS[name], make_args)
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.int32, torch.bool])
+def test_integers_meet_floats_and_small_numbers(dtype):
+    def fn(n, x):
+        return n * x, n.float(), n / 2, n == 1, n > -3, n < 0.5, n.bool() & (x > 0), n.sin()
+
+    check(fn, lambda: (torch.randint(-4, 5, (3, 41)).to(dtype), torch.randn(41)))
+
+
+def test_integers_that_floats_cannot_tell_apart_are_left_to_aten():
+    def fn(a, b, byte):
+        return a == b, a == 2**24, a + 1, byte == -1, byte < 300
+
+    def make_args():
+        a = torch.tensor([2**24, 2**24 + 1, 2**62 + 1])
+        return a, a - 1, torch.tensor([255, 44, 43], dtype=torch.uint8)
+
+    assert len(boxed_calls(assert_replays_like_eager(fn, make_args))) == 5
+
+
+@pytest.mark.parametrize(
+    "dtype", [torch.float32, torch.bool, torch.int32, torch.int64, torch.float64, torch.complex128]
+)
+def test_copies(dtype):
+    def fn(x, nothing):
+        return (
+            x.clone(),
+            x.mT.contiguous(),
+            x.mT.reshape(-1, 3),
+            x.repeat(2, 1, 3, 1),
+            torch.cat([x, nothing, x[:, 1:]], 1),
+            torch.stack([x, x], -1),
+            F.pad(x, (1, 2, 0, 3)),
+        )
+
+    def make_args():
+        bits = torch.randint(-(2**62), 2**62, (2, 3, 35))
+        x = bits > 0 if dtype == torch.bool else bits.to(dtype)
+        return x, x.new_empty(0)
+
+    check(fn, make_args, rtol=0, atol=0)
+
+
+def test_casts_to_float():
+    def fn(x, wide):
+        return wide.float(), torch.cat([x, x > 0]), torch.empty_like(x).copy_(wide[0])
+
+    check(fn, lambda: (torch.randn(4, 9), torch.randn(2, 9, dtype=torch.float64)), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("affine", [True, False])
+def test_batch_norm_in_eval_mode(memory_format, affine):
+    norm = torch.nn.BatchNorm2d(5, affine=affine).eval().requires_grad_(False)
+    for tensor in (*norm.parameters(), norm.running_mean, norm.running_var):
+        tensor.uniform_(0.5, 2)
+    check(
+        lambda x: norm(x),
+        lambda: (torch.randn(2, 5, 7, 7).contiguous(memory_format=memory_format),),
+    )
+
+
+def test_lookups():
+    def fn(table, ids):
+        return F.embedding(ids, table) + 1, table.index_select(0, ids[:, 0])
+
+    check(fn, lambda: (torch.randn(20, 40)[:, 3:16], torch.randint(20, (2, 6))))
+
+
+@pytest.mark.parametrize(
+    ("left", "right"),
+    [
+        ((7,), (7,)),
+        ((7,), (7, 5)),
+        ((5, 7), (7,)),
+        ((5, 7), (7, 1)),
+        ((3, 1, 7), (7, 5)),
+        ((7,), (2, 7, 5)),
+        ((5, 7), (2, 3, 7, 4)),
+        ((2, 1, 5, 7), (3, 7, 4)),
+    ],
+)
+def test_matmul(left, right):
+    check(lambda a, b: (a @ b).tanh(), lambda: (torch.randn(left), torch.randn(right)))
+
+
+def test_products_with_addends_and_strides():
+    def fn(x, weight, bias):
+        return (
+            F.linear(x, weight, bias),
+            F.linear(x.transpose(0, 1), weight),
+            F.linear(x[0, 0], weight, bias[:1]),
+            torch.addmm(bias, x[0], weight.t()),
+            torch.addmm(x[0, :, :6], x[1], weight.t()),
+            torch.addmv(bias, weight, x[0, 0]),
+            torch.baddbmm(bias[:4], x, x.mT),
+        )
+
+    check(fn, lambda: (torch.randn(3, 4, 9), torch.randn(6, 9), torch.randn(6)))
+
+
+def test_attention():
+    def fn(q, k, v, mask):
+        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+        attend = F.scaled_dot_product_attention
+        return (
+            attend(q, k, v, is_causal=True, enable_gqa=True),
+            attend(q, k, v, mask > 0, enable_gqa=True),
+            attend(q[0, :2], k[0], v[0], mask[0], scale=0.3),
+        )
+
+    def make_args():
+        k, v = torch.randn(2, 2, 11, 2, 16)
+        return torch.randn(2, 11, 4, 16), k, v, torch.randn(2, 1, 11, 11)
+
+    check(fn, make_args)
