@@ -52,15 +52,23 @@ SLIPSTREAM_INLINE void add_dots(const float* left, int64_t left_row, const float
   }
 }
 
+// How many rows of `right` the prefetches run ahead, and how many there are. They stop at the end,
+// because prefetching an unmapped page costs a walk of the page tables every time.
+struct Lead {
+  int64_t rows;
+  int64_t limit;
+};
+
 // Four columns at a time. Where fewer are left, the last is computed again and dropped.
 template <int Rows>
-void multiply_band(const Dots& dots, int64_t row, int64_t column, int64_t end, int64_t ahead) {
+void multiply_band(const Dots& dots, int64_t row, int64_t column, int64_t end, Lead lead) {
   const float* left = dots.left + row * dots.left_row;
   for (; column < end; column += 4) {
     const int64_t count = min<int64_t>(end - column, 4);
     const float* right[4];
     SLIPSTREAM_UNROLL
     for (int c = 0; c < 4; ++c) right[c] = dots.right + min(column + c, end - 1) * dots.right_row;
+    const int64_t ahead = column + 4 + lead.rows <= lead.limit ? lead.rows * dots.right_row : 0;
     Quad totals[Rows] = {};
     for (int64_t at = 0; at < dots.depth; at += kSummedDepth) {
       add_dots(left, dots.left_row, right, at, min(at + kSummedDepth, dots.depth), ahead, totals);
@@ -83,9 +91,9 @@ void multiply_band(const Dots& dots, int64_t row, int64_t column, int64_t end, i
 
 template <int Rows = kTallest>
 void multiply_strip(const Dots& dots, int64_t row, int64_t rows, int64_t begin, int64_t end,
-                    int64_t ahead) {
-  for (; row + Rows <= rows; row += Rows) multiply_band<Rows>(dots, row, begin, end, ahead);
-  if constexpr (Rows > 1) multiply_strip<Rows - 1>(dots, row, rows, begin, end, ahead);
+                    Lead lead) {
+  for (; row + Rows <= rows; row += Rows) multiply_band<Rows>(dots, row, begin, end, lead);
+  if constexpr (Rows > 1) multiply_strip<Rows - 1>(dots, row, rows, begin, end, lead);
 }
 
 // The fewest rows of `right`, as a power of two from four up, that hold `floats` floats.
@@ -102,7 +110,7 @@ void multiply_dots(const Dots& dots, int64_t rows, int64_t columns) {
   const int64_t lead = rows_holding(one_band ? kPrefetchDistance : kStripFloats / 2, dots.depth);
   const int64_t strip = one_band ? columns : lead;
   for (int64_t column = 0; column < columns; column += strip) {
-    multiply_strip(dots, 0, rows, column, min(column + strip, columns), lead * dots.right_row);
+    multiply_strip(dots, 0, rows, column, min(column + strip, columns), {lead, columns});
   }
 }
 
