@@ -154,6 +154,19 @@ def test_batch_norm_in_eval_mode(memory_format, affine):
     )
 
 
+@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
+def test_pools(memory_format):
+    def fn(x):
+        return (
+            F.max_pool2d(x, 2),
+            F.max_pool2d(x.relu(), 3, 2, 1),
+            F.max_pool2d(x[0], (1, 3), (2, 1), (0, 1), 2),
+            F.dropout(F.adaptive_avg_pool2d(x, 1), training=False, inplace=True),
+        )
+
+    check(fn, lambda: (with_edges(2, 3, 9, 14).contiguous(memory_format=memory_format),))
+
+
 def test_lookups():
     def fn(table, ids):
         return F.embedding(ids, table) + 1, table.index_select(0, ids[:, 0])

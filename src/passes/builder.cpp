@@ -243,7 +243,7 @@ Array Builder::map(Op op, std::initializer_list<Array> arguments) {
   for (const Array& argument : arguments) {
     if (largest->sizes != sizes) largest = &argument;
   }
-  Array out = largest->sizes == sizes ? temporary(sizes, order_of(*largest)) : temporary(sizes);
+  Array out = largest->sizes == sizes ? temporary_like(*largest, sizes) : temporary(sizes);
   out.is_truth = gives_truth(op);
   add_pointwise({.op = op}, arguments, out);
   return out;
@@ -294,6 +294,19 @@ void Builder::copy(const Array& from, const Array& to, bool is_piece) {
   if (is_piece || !redirect_last_task(source, to)) {
     add_pointwise({.is_piece = is_piece}, {source}, to);
   }
+}
+
+void Builder::pad(const Array& from, Array to, c10::IntArrayRef widths, double value) {
+  for (std::int64_t pair = std::ssize(widths) / 2; pair-- > 0;) {
+    const std::int64_t dim = to.rank() - 1 - pair;
+    const std::int64_t before = widths[2 * pair];
+    const std::int64_t after = widths[2 * pair + 1];
+    const std::int64_t size = to.sizes[dim];
+    copy(value, to.narrow(dim, 0, before), true);
+    copy(value, to.narrow(dim, size - after, after), true);
+    to = to.narrow(dim, before, size - before - after);
+  }
+  copy(from, to, true);
 }
 
 // Loops cannot compute in other types, but can move them as so many floats.

@@ -74,10 +74,16 @@ class Builder {
   Array reduce(kernels::Reduction reduction, const Array& array, Dims dims);
   // Broadcasts and converts, as `copy_` does.
   void copy(const Array& from, const Array& to, bool is_piece = false);
+  // `widths` has the room before and after each dimension, starting with the last.
+  void pad(const Array& from, Array to, c10::IntArrayRef widths, double value);
   void finish(const Array& array) { copy(array, result_); }
 
   // A new row-major array of floats.
   Array temporary(c10::IntArrayRef sizes);
+  // One whose dimensions lie in the same order as those of `model`.
+  Array temporary_like(const Array& model, c10::IntArrayRef sizes) {
+    return temporary(sizes, order_of(model));
+  }
   // The last operand is the one that is written.
   void add(decltype(Task::work) work, std::int64_t elements, std::vector<Access> operands);
 

@@ -23,6 +23,11 @@ void fill(Builder& b) {
   b.finish(value);
 }
 
+// In eval mode, and in place: otherwise it draws, or returns its argument.
+void dropout(Builder& b) {
+  b.require(b.number("train", 1) == 0 && b.input(0).buffer == b.result().buffer);
+}
+
 void convert(Builder& b) { b.finish(b.input("self")); }
 void assign(Builder& b) { b.finish(b.input("src")); }
 
@@ -75,20 +80,9 @@ void join(Builder& b) {
 void pad(Builder& b) {
   const c10::DimVector widths = b.constant("pad").toDimVector();
   b.require(!b.has("mode") || b.constant("mode").toStringRef() == "constant");
-  if (!b.require(std::ranges::all_of(widths, [](std::int64_t width) { return width >= 0; })))
-    return;
-  const double value = b.number("value", 0);
-  Array inside = b.result();
-  for (std::int64_t pair = std::ssize(widths) / 2; pair-- > 0;) {
-    const std::int64_t dim = inside.rank() - 1 - pair;
-    const std::int64_t before = widths[2 * pair];
-    const std::int64_t after = widths[2 * pair + 1];
-    const std::int64_t size = inside.sizes[dim];
-    b.copy(value, inside.narrow(dim, 0, before), true);
-    b.copy(value, inside.narrow(dim, size - after, after), true);
-    inside = inside.narrow(dim, before, size - before - after);
+  if (b.require(std::ranges::all_of(widths, [](std::int64_t width) { return width >= 0; }))) {
+    b.pad(b.input("self"), b.result(), widths, b.number("value", 0));
   }
-  b.copy(b.input("self"), inside, true);
 }
 
 void look_up(Builder& b, const Array& table, const Array& indices) {
@@ -135,6 +129,7 @@ constexpr Rule kRules[] = {
     {"new_full", full},
     {"fill", fill},
 
+    {"dropout", dropout},
     {"clone", convert},
     {"contiguous", convert},
     {"to", convert},

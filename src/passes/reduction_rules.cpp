@@ -1,4 +1,4 @@
-// Reductions, and the normalisations that are made of them.
+// Reductions, and the normalisations and pools that are made of them.
 #include <cmath>
 #include <limits>
 
@@ -121,6 +121,48 @@ void normalise(Builder& b) {
   finish_normalised(b, Centred ? b.map(Op::Sub, {x, mean(b, x, dims)}) : x, dims);
 }
 
+void adaptive_average_pool(Builder& b) {
+  const Array x = b.input("self");
+  b.require(b.result().sizes[x.rank() - 1] == 1 && b.result().sizes[x.rank() - 2] == 1);
+  b.finish(mean(b, x, last_dims(x, 2)));
+}
+
+// Down the columns and then along the rows, each as a maximum of shifted views.
+void max_pool(Builder& b) {
+  constexpr std::int64_t kWidestWindow = 8;
+  // An argument has one number for both directions, or one for each.
+  const auto along = [&](std::string_view name, std::int64_t dim) {
+    const c10::DimVector values = b.constant(name).toDimVector();
+    return values.empty() ? 0 : dim == -2 ? values.front() : values.back();
+  };
+  Array x = b.input("self");
+  if (!b.require(x.dtype == at::kFloat && b.number("ceil_mode", 0) == 0)) return;
+  const std::int64_t above = along("padding", -2);
+  const std::int64_t beside = along("padding", -1);
+  if (above != 0 || beside != 0) {
+    c10::DimVector sizes = x.sizes;
+    sizes[x.wrap(-2)] += 2 * above;
+    sizes[x.wrap(-1)] += 2 * beside;
+    const Array padded = b.temporary_like(x, sizes);
+    b.pad(x, padded, {beside, beside, above, above}, -HUGE_VAL);
+    x = padded;
+  }
+  for (const std::int64_t dim : {-2, -1}) {
+    const std::int64_t window = along("kernel_size", dim);
+    const std::int64_t stride = along("stride", dim) == 0 ? window : along("stride", dim);
+    if (!b.require(window <= kWidestWindow)) return;
+    const auto shifted = [&](std::int64_t by) {
+      Array view = x.narrow(dim, by * along("dilation", dim), b.result().sizes[x.wrap(dim)]);
+      view.strides[x.wrap(dim)] *= stride;
+      return view;
+    };
+    Array peak = shifted(0);
+    for (std::int64_t by = 1; by < window; ++by) peak = b.map(Op::Max, {peak, shifted(by)});
+    x = peak;
+  }
+  b.finish(x);
+}
+
 constexpr Rule kRules[] = {
     {"sum", over_named_dims<sum>},
     {"mean", over_named_dims<mean>},
@@ -137,6 +179,8 @@ constexpr Rule kRules[] = {
     {"logsumexp", over_named_dims<logsumexp>},
     {"layer_norm", normalise<true>},
     {"rms_norm", normalise<false>},
+    {"adaptive_avg_pool2d", adaptive_average_pool},
+    {"max_pool2d", max_pool},
 };
 
 }  // namespace
