@@ -17,6 +17,7 @@ constexpr int kCompareToBool = kMinor >= 13 ? 16 : 0;
 constexpr int kLoopEndUnits = kMinor - 11;
 
 // How an opcode's argument is read.
+// clang-format off
 enum class Form : std::uint8_t {
   Plain, Quiet, Const, Name, Forward, Backward, Prefix,
   // Each of these has its own expansion.
@@ -24,6 +25,7 @@ enum class Form : std::uint8_t {
   AssertionError, KeepingJump, Loop, Send, EndSend, KeywordNames, KeywordCall, Function, Intrinsic,
   FormatValue, FormatPlain, FormatSpec,
 };
+// clang-format on
 
 struct Row {
   std::string_view name;
@@ -48,7 +50,7 @@ constexpr Row kRows[] = {
     {"CALL_INTRINSIC_1", Op::Unsupported, Form::Intrinsic},
     {"CALL_KW", Op::Call, Form::KeywordCall},
     {"CHECK_EXC_MATCH", Op::MatchException},
-    {"CLEANUP_THROW", Op::Unsupported, Form::Quiet},
+    {"CLEANUP_THROW", Op::Reraise, Form::Quiet},  // only GeneratorExit is ever thrown in
     {"COMPARE_OP", Op::Compare, Form::Compare},
     {"CONTAINS_OP", Op::Contains},
     {"CONVERT_VALUE", Op::Convert},

@@ -12,6 +12,7 @@
 
 namespace slipstream::cpython {
 
+// clang-format off
 enum class Op : std::uint8_t {
   Unsupported,  // `object` is the opcode's name
   Nop,
@@ -39,6 +40,7 @@ enum class Op : std::uint8_t {
   // Exceptions.
   Raise, Reraise, PushHandled, PopHandled, MatchException, ExitWith,
 };
+// clang-format on
 
 // One opcode becomes one or more of these.
 struct Instruction {
@@ -67,6 +69,10 @@ class Bytecode {
   [[nodiscard]] PyCodeObject* code() const { return as<PyCodeObject>(code_.get()); }
   const Instruction& operator[](int index) const { return instructions_[index]; }
   [[nodiscard]] std::optional<Handler> handler_at(int unit) const;
+  // Whether this unit begins an `except` or `finally` block, or the exit of a `with`.
+  [[nodiscard]] bool starts_handler(int unit) const {
+    return instructions_[index_of_unit_[unit]].op == Op::PushHandled;
+  }
   // Whether some interpreters report this unit although no instruction waits for that.
   [[nodiscard]] bool is_quiet(int unit) const { return !announced_[unit]; }
 

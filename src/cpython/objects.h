@@ -50,7 +50,7 @@ bool list_entries(PyObject* container, PyObject** out);
 struct LruCache {
   static constexpr Py_ssize_t kResultOffset = sizeof(PyObject) + (4 * sizeof(void*));
 
-  PyObject* entries = nullptr;  // a dict; null if the wrapper is not laid out as expected
+  PyObject* entries = nullptr;       // a dict; null if the wrapper is not laid out as expected
   PyObject* keyword_mark = nullptr;  // in a key, it stands before the keywords
   bool typed = false;
 

@@ -81,8 +81,8 @@ inline std::string text(PyObject* string) {
 }  // namespace slipstream::cpython
 
 // An interned str that lives as long as the process.
-#define SLIPSTREAM_NAME(literal)                                         \
-  ([] {                                                                  \
+#define SLIPSTREAM_NAME(literal)                                           \
+  ([] {                                                                    \
     static PyObject* const interned = PyUnicode_InternFromString(literal); \
-    return interned;                                                     \
+    return interned;                                                       \
   }())

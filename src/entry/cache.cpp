@@ -31,8 +31,14 @@ bool is_watched_locally(PyThreadState* thread, const exec::Trace& trace) {
                              [](PyCodeObject* code) { return cpython::tool_is_watching(code); });
 }
 
+bool is_error(const record::Refusal& refusal) {
+  const Permanence permanence = info(refusal.reason).permanence;
+  return permanence == Permanence::Lasting || permanence == Permanence::Unsure;
+}
+
 bool same_cause(const record::Refusal& a, const record::Refusal& b) {
-  return a.reason == b.reason && std::ranges::equal(a.place, b.place, [](const auto& x, const auto& y) {
+  return a.reason == b.reason &&
+         std::ranges::equal(a.place, b.place, [](const auto& x, const auto& y) {
            return x.first.get() == y.first.get() && x.second == y.second;
          });
 }
@@ -44,7 +50,8 @@ PyObject* Cache::call(const guards::Call& call) {
   if (cpython::inside_tool(thread)) return fall_back(call);
   if (process.yield_to_tracers && cpython::tool_is_watching(thread)) return yield_to_tool(call);
   if (resumes_ >= resumes_before_recording_) {
-    // Calls keep taking a branch that lies past a barrier, and only a whole recording can follow it.
+    // Calls keep taking a branch that lies past a barrier, and only a whole recording can follow
+    // it.
     resumes_ = 0;
     resumes_before_recording_ *= 2;
     return miss(call, 0);
@@ -121,7 +128,9 @@ PyObject* Cache::miss(const guards::Call& call, std::size_t exits) {
     return fall_back(call);
   }
   if (exits >= kMaxExitsPerCall) return fall_back(call);
-  if (pause_ == 0 || options_.fullgraph) return record(call);
+  // Under fullgraph, a call that may have to raise must be watched.
+  const bool owes_error = options_.fullgraph && last_refusal_ && is_error(*last_refusal_);
+  if (pause_ == 0 || owes_error) return record(call);
   --pause_;
   return fall_back(call);
 }
@@ -162,11 +171,7 @@ PyObject* Cache::failed(const guards::Call& call, record::Failure failure, PyObj
 }
 
 PyObject* Cache::complain(const record::Refusal& refusal, PyObject* result) const {
-  const Permanence permanence = info(refusal.reason).permanence;
-  if (!options_.fullgraph || result == nullptr || permanence == Permanence::Excused ||
-      permanence == Permanence::OneOff) {
-    return result;
-  }
+  if (!options_.fullgraph || result == nullptr || !is_error(refusal)) return result;
   Py_DECREF(result);
   const std::string message = "the call ran, but could not be captured whole: " + refusal.message();
   PyErr_SetString(process.not_captured, message.c_str());

@@ -80,10 +80,10 @@ class Cache {
   std::optional<record::Refusal> last_refusal_;
   bool refused_last_time_ = false;
   bool warned_of_limit_ = false;
-  int fruitless_ = 0;     // recordings in a row that added no entry
-  int pause_ = 0;         // misses to let pass before the next recording
+  int fruitless_ = 0;       // recordings in a row that added no entry
+  int pause_ = 0;           // misses to let pass before the next recording
   int never_replayed_ = 0;  // traces that were retired without one replay
-  int resumes_ = 0;       // in a row
+  int resumes_ = 0;         // in a row
   int resumes_before_recording_ = 2;
 };
 

@@ -15,8 +15,7 @@ using cpython::Ref;
 namespace {
 
 struct Wrapper {
-  PyObject_HEAD
-  vectorcallfunc vectorcall;
+  PyObject_HEAD vectorcallfunc vectorcall;
   PyObject* target;  // never changes, so a recording may read through it
   PyObject* dict;
   PyObject* weak_references;
@@ -125,7 +124,8 @@ void deallocate(PyObject* object) {
 }
 
 PyObject* bind(PyObject* self, PyObject* instance, PyObject* /*owner*/) {
-  return instance == nullptr || instance == Py_None ? Py_NewRef(self) : PyMethod_New(self, instance);
+  return instance == nullptr || instance == Py_None ? Py_NewRef(self)
+                                                    : PyMethod_New(self, instance);
 }
 
 PyObject* represent(PyObject* self) {
@@ -138,7 +138,8 @@ Ref global_name(PyObject* self) {
   const Ref module = Ref::steal(PyObject_GetAttrString(self, "__module__"));
   Ref name = Ref::steal(module ? PyObject_GetAttrString(self, "__qualname__") : nullptr);
   const Ref path = Ref::steal(name ? PyObject_CallMethod(name.get(), "split", "s", ".") : nullptr);
-  Ref found = Ref::steal(path && PyList_Check(path.get()) ? PyImport_GetModule(module.get()) : nullptr);
+  Ref found =
+      Ref::steal(path && PyList_Check(path.get()) ? PyImport_GetModule(module.get()) : nullptr);
   for (Py_ssize_t i = 0; found && i < PyList_GET_SIZE(path.get()); ++i) {
     found = Ref::steal(PyObject_GetAttr(found.get(), PyList_GET_ITEM(path.get(), i)));
   }

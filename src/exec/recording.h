@@ -57,7 +57,8 @@ struct Recording {
   // A list that owns each object that the rest borrows, so that the collector can see them all.
   cpython::Ref constants;
   guards::Program guards;
-  std::vector<guards::Slot> held;  // where each held object comes from; kNoSlot if a script keeps it
+  std::vector<guards::Slot>
+      held;  // where each held object comes from; kNoSlot if a script keeps it
   std::vector<Barrier> barriers;
   Expression result;  // also makes the last stores
   bool grad_enabled = false;

@@ -25,7 +25,10 @@ class Replay final : private Host {
   }
   Replay(const Replay&) = delete;
   Replay& operator=(const Replay&) = delete;
-  ~Replay() { drop_objects(); }
+  ~Replay() {
+    // At shutdown, a daemon thread that asks for the GIL is unwound without it.
+    if (released_ == nullptr) drop_objects();
+  }
 
   Outcome run() {
     for (const Stage& stage : trace_.stages_) {
@@ -69,7 +72,8 @@ class Replay final : private Host {
     } catch (const std::exception&) {
       thrown = std::current_exception();
     }
-    if (released_ != nullptr) PyEval_RestoreThread(std::exchange(released_, nullptr));
+    if (released_ != nullptr) PyEval_RestoreThread(released_);
+    released_ = nullptr;
     return as_recorded;
   }
 

@@ -166,8 +166,8 @@ class StageBuilder {
     TORCH_INTERNAL_ASSERT(!problem, problem.value_or(""));
     stage.barrier = range.barrier;
     const bool plan = planned_ && range.barrier == nullptr && !slicer.reshapes_in_place;
-    stage.program = plan ? make_plan(std::move(graph))
-                         : make_boxed(std::move(graph), range.barrier != nullptr);
+    stage.program =
+        plan ? make_plan(std::move(graph)) : make_boxed(std::move(graph), range.barrier != nullptr);
   }
 
   Trace& trace_;

@@ -39,6 +39,7 @@ std::string to_string(const Step& step) {
   const std::string count = std::to_string(step.count);
   switch (step.test) {
     case Test::Absent: return subject(step) + " is absent";
+    case Test::Inert: return subject(step) + " has no finaliser";
     case Test::HasType:
       return slot(step.into) + ": " + shown(step.expected) + " = " + subject(step);
     case Test::Is: return subject(step) + " is " + shown(step.expected);

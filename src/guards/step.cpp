@@ -89,8 +89,9 @@ bool distinct(const std::vector<Slot>& which, PyObject* const* slots) {
   if (step.test == Test::Signature) return signature(step, call, slots);
   if (step.test == Test::Distinct) return distinct(step.detail->slots, slots);
   PyObject* object = fetch_inline(step, slots);
-  if (object == nullptr) return step.test == Test::Absent;
+  if (object == nullptr) return step.test == Test::Absent || step.test == Test::Inert;
   switch (step.test) {
+    case Test::Inert: return Py_TYPE(object)->tp_finalize == nullptr;
     case Test::HasType:
       slots[step.into] = object;
       return cpython::as_object(Py_TYPE(object)) == step.expected;

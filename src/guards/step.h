@@ -48,23 +48,24 @@ enum class Source : std::uint8_t {
   ContextValue,   // the value of the ContextVar `from`; with `number`, its default counts too
 };
 
-// What must hold of it. Only Absent passes when there is no such object.
+// What must hold of it. Unless it says otherwise, there must be such an object.
 enum class Test : std::uint8_t {
   Absent,
-  HasType,     // its type is `expected`
-  Is,          // it is `expected`
-  Equals,      // it is the same literal as `expected`
-  SameAs,      // it is the object in slot `count`
-  NotSameAs,   // it is not
-  Tensor,      // it has the type in `detail`
-  Length,      // this list, tuple, dict or set has `count` items
-  Entries,     // the same, and the slots from `into` on take its keys and values
-  Contains,    // this set contains `key` if `count` is 1, and does not if it is 0
-  Returns,     // this C function, given the tuple `key`, returns the same literal as `expected`
+  Inert,      // it has no finaliser, or there is no such object
+  HasType,    // its type is `expected`
+  Is,         // it is `expected`
+  Equals,     // it is the same literal as `expected`
+  SameAs,     // it is the object in slot `count`
+  NotSameAs,  // it is not
+  Tensor,     // it has the type in `detail`
+  Length,     // this list, tuple, dict or set has `count` items
+  Entries,    // the same, and the slots from `into` on take its keys and values
+  Contains,   // this set contains `key` if `count` is 1, and does not if it is 0
+  Returns,    // this C function, given the tuple `key`, returns the same literal as `expected`
   // These two have no object.
-  Signature,   // `count` positional arguments, the keywords `key`, and the state in `detail`.
-               // Slot 0 takes the target, and the next ones the arguments
-  Distinct,    // no two of the slots in `detail` hold one object
+  Signature,  // `count` positional arguments, the keywords `key`, and the state in `detail`.
+              // Slot 0 takes the target, and the next ones the arguments
+  Distinct,   // no two of the slots in `detail` hold one object
 };
 
 struct Detail {

@@ -63,6 +63,7 @@ Task with_fallback(Recorder& r, Task first, Value* fallback, Value* object, PyOb
 }  // namespace
 
 Task builtin_get_attribute(Recorder& r, PyObject* slot, Value* object, PyObject* name) {
+  if (!PyType_IsSubtype(object->type, PyDescr_TYPE(slot))) return r.raise(PyExc_TypeError);
   if (wraps(slot, PyObject_GenericGetAttr)) return instance_attribute(r, object, name);
   if (wraps(slot, PyType_Type.tp_getattro)) return class_attribute(r, object, name);
   if (wraps(slot, PyModule_Type.tp_getattro)) return module_attribute(r, object, name);
@@ -85,7 +86,7 @@ Task get_attribute(Recorder& r, Value* object, PyObject* name) {
 
 Task find_attribute(Recorder& r, Value* object, PyObject* name) {
   Value* value = co_await attempt(get_attribute(r, object, name));
-  co_return value == nullptr && r.caught(PyExc_AttributeError) ? r.nothing() : value;
+  co_return value == nullptr&& r.caught(PyExc_AttributeError) ? r.nothing() : value;
 }
 
 Task builtin_set_attribute(Recorder& r, PyObject* slot, Value* object, PyObject* name,

@@ -104,6 +104,7 @@ void Heap::append(Value* list, Value* item) {
 void Heap::replace_items(Value* list, Values items) {
   size(list);
   if (list->is_shared()) {
+    for (Value* old : this->items(list)) check_droppable(old);
     list->written = true;
     Value* set_item = constant(method(&PyList_Type, SLIPSTREAM_NAME("__setitem__")));
     store({.operands = {set_item, list, make_slice({none()}), make_tuple(items)}});
@@ -202,6 +203,14 @@ void Heap::assign(Value* table, Value* key, Value* value) {
     }
   }
   if (!own.complete && !is_plain_key(*this, key)) complete(table);
+  if (table->is_shared()) {
+    const Ref name = stand_in(key);
+    if (const Table::Entry* known = entry(own, name.get())) {
+      check_droppable(known->value);
+    } else if (!own.complete && table->is_dict() && !refused()) {
+      check_droppable({.source = Source::DictItem, .from = table->slot, .key = name.get()});
+    }
+  }
   if (!own.complete) {
     if (own.writes.empty()) own.original = real_entries(table);
     own.writes.push_back({key, value});
@@ -219,7 +228,8 @@ void Heap::assign(Value* table, Value* key, Value* value) {
   } else if (base == &PyDict_Type) {
     store({.action = Action::SetItem, .operands = {table, key, value}});
   } else {
-    store({.operands = {constant(method(base, SLIPSTREAM_NAME("__setitem__"))), table, key, value}});
+    store(
+        {.operands = {constant(method(base, SLIPSTREAM_NAME("__setitem__"))), table, key, value}});
   }
 }
 

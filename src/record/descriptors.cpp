@@ -103,8 +103,8 @@ Value* read_member(Recorder& r, PyObject* descriptor, Value* object) {
     return unsupported_attribute(r, descriptor, object);
   }
   if (object->is_tuple()) {  // a struct sequence, such as the result of torch.max
-    const auto index = static_cast<Py_ssize_t>(
-        (member.offset - offsetof(PyTupleObject, ob_item)) / sizeof(PyObject*));
+    const auto index = static_cast<Py_ssize_t>((member.offset - offsetof(PyTupleObject, ob_item)) /
+                                               sizeof(PyObject*));
     return index < r.size(object) ? r.item(object, index)
                                   : unsupported_attribute(r, descriptor, object);
   }
@@ -121,14 +121,15 @@ Value* read_named_tuple_field(Recorder& r, PyObject* getter, Value* tuple) {
 
 Value* bind_c_method(Recorder& r, Value* descriptor, Value* receiver, PyTypeObject* type) {
   const bool is_class_method = descriptor->type == &PyClassMethodDescr_Type;
-  PyObject* maker = is_class_method ? nullptr
-                                    : r.lookup(descriptor->type, SLIPSTREAM_NAME("__get__"))->real;
+  PyObject* maker =
+      is_class_method ? nullptr : r.lookup(descriptor->type, SLIPSTREAM_NAME("__get__"))->real;
   return r.make(&PyCFunction_Type, Form::Bound, maker,
                 {descriptor, is_class_method ? r.constant(type) : receiver});
 }
 
 // `kind` is the built-in class whose `__get__` applies.
-Task builtin_bind(Recorder& r, PyTypeObject* kind, Value* found, Value* object, PyTypeObject* type) {
+Task builtin_bind(Recorder& r, PyTypeObject* kind, Value* found, Value* object,
+                  PyTypeObject* type) {
   static const Py_ssize_t static_function = member_offset(&PyStaticMethod_Type, "__func__");
   static const Py_ssize_t class_function = member_offset(&PyClassMethod_Type, "__func__");
   static const Py_ssize_t getter = member_offset(&PyProperty_Type, "fget");

@@ -21,8 +21,8 @@ struct Frame {
   State state = State::Suspended;
   Value* returned = nullptr;
 
-  Tail tail;  // how its result reaches the instruction that called it
-  bool top_is_comparable = false;  // the real stack's top should be the same object as ours
+  Tail tail;                               // how its result reaches the instruction that called it
+  bool top_is_comparable = false;          // the real stack's top should be the same object as ours
   PyObject* const* real_locals = nullptr;  // tells the real frame from others that run this code
 
   void push(Value* value) { stack.push_back(value); }

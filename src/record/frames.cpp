@@ -89,7 +89,11 @@ Task run_frame(Recorder& r, std::shared_ptr<Frame> shared) {
     frame.current = &instruction;
     for (bool arrived = !instruction.announced; !arrived && !r.refused();) {
       co_await r.next_event();
-      arrived = r.arrive(frame);
+      if (Value* generator = r.closing_generator()) {
+        co_await attempt(close_generator(r, generator));
+      } else {
+        arrived = r.arrive(frame);
+      }
     }
     if (r.refused()) break;
     frame.top_is_comparable = false;
@@ -139,8 +143,8 @@ Task call_function(Recorder& r, Value* function, Args arguments) {
 
 Value* make_function(Recorder& r, Value* code, Value* globals) {
   auto* real = cpython::as<PyCodeObject>(code->real);
-  PyObject* first = PyTuple_GET_SIZE(real->co_consts) > 0 ? PyTuple_GET_ITEM(real->co_consts, 0)
-                                                          : Py_None;
+  PyObject* first =
+      PyTuple_GET_SIZE(real->co_consts) > 0 ? PyTuple_GET_ITEM(real->co_consts, 0) : Py_None;
   Value* function = r.make(&PyFunction_Type, Form::Function);
   const auto builtins = static_cast<Py_ssize_t>(offsetof(PyFunctionObject, func_builtins));
   function->fields = {
@@ -161,12 +165,28 @@ Task resume_generator(Recorder& r, Value* generator, Value* sent) {
     frame.returned = r.none();
     co_return r.nothing();
   }
+  r.suspended.erase(frame.real_locals);
   frame.push(sent);
   Value* const handled = r.handled;
   Value* result = co_await attempt(run_frame(r, generator->frame));
   if (r.handled != handled) co_return r.unsupported("yielding inside a handler", generator);
-  if (result != nullptr) co_return frame.state == Frame::State::Finished ? r.nothing() : result;
-  co_return r.caught(PyExc_StopIteration) ? r.raise(PyExc_RuntimeError) : nullptr;
+  if (result == nullptr) {
+    co_return r.caught(PyExc_StopIteration) ? r.raise(PyExc_RuntimeError) : nullptr;
+  }
+  if (frame.state == Frame::State::Finished) co_return r.nothing();
+  r.suspended[frame.real_locals] = generator;
+  co_return result;
+}
+
+Task close_generator(Recorder& r, Value* generator) {
+  Frame& frame = *generator->frame;
+  r.suspended.erase(frame.real_locals);
+  r.raise(PyExc_GeneratorExit);
+  if (!unwind(r, frame)) co_return r.diverged();
+  Value* result = co_await attempt(run_frame(r, generator->frame));
+  const bool closed =
+      result != nullptr ? frame.state == Frame::State::Finished : r.caught(PyExc_GeneratorExit);
+  co_return closed ? r.none() : r.unsupported("refusing to close", generator);
 }
 
 }  // namespace slipstream::record

@@ -87,7 +87,8 @@ Value* Heap::make_slice(Values parts) {
   if (parts.size() == 1) parts.insert(parts.begin(), none());
   parts.resize(3, none());
   Value* slice = make(&PySlice_Type, Form::Fixed, as_object(&PySlice_Type), parts);
-  for (std::size_t i = 0; i < parts.size(); ++i) slice->fields.push_back({kSliceFields[i], parts[i]});
+  for (std::size_t i = 0; i < parts.size(); ++i)
+    slice->fields.push_back({kSliceFields[i], parts[i]});
   return slice;
 }
 
@@ -125,6 +126,11 @@ std::int32_t Heap::hold(Value* value) {
     recording_.held.push_back(value->slot);
   }
   return value->held;
+}
+
+void Heap::forget() {
+  values_.clear();
+  alive_.clear();
 }
 
 void Heap::store(Store store) {

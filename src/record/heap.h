@@ -30,7 +30,7 @@ struct Store {
 class Heap {
  public:
   // Instructions, loop rounds within builtins, and statements of scripts, together.
-  static constexpr std::int64_t kMaxSteps = 4'000'000;
+  static constexpr std::int64_t kMaxSteps = 2'000'000;
   static constexpr int kMaxNesting = 200;
 
   explicit Heap(bool intercepted);
@@ -69,7 +69,9 @@ class Heap {
   Value* none() { return constant(Py_None); }
   Value* boolean(bool value) { return constant(value ? Py_True : Py_False); }
   Value* not_implemented() { return constant(Py_NotImplemented); }
-  Value* integer(Py_ssize_t number) { return adopt(cpython::Ref::steal(PyLong_FromSsize_t(number))); }
+  Value* integer(Py_ssize_t number) {
+    return adopt(cpython::Ref::steal(PyLong_FromSsize_t(number)));
+  }
   // Stands for "no value", as when an iterator is exhausted.
   Value* nothing() { return &nothing_; }
 
@@ -151,6 +153,7 @@ class Heap {
   std::int32_t hold(Value* value);
   void store(Store store);
   std::vector<Store>& stores() { return stores_; }
+  [[nodiscard]] bool has_stored() const { return has_stored_; }
   Tape& tape() { return tape_; }
 
  protected:
@@ -162,12 +165,18 @@ class Heap {
   // Emits the guard that no store is visible under a name that the recording took for another's.
   void guard_aliases();
 
+  // Releases every Value, so that the rest of a refused call frees objects when eager would.
+  void forget();
+
   exec::Recording recording_;
   std::optional<Refusal> refusal_;
-  bool has_stored_ = false;
 
  private:
   Value* loaded(guards::Step step, PyObject* object);
+  // A store is about to drop this value, or whatever the step finds. A finaliser would run at the
+  // commit, too late for the reads that follow the store.
+  void check_droppable(Value* old);
+  void check_droppable(guards::Step step);
   Sequence& sequence(Value* value);
   Table& table(Value* value);
   void complete(Value* value);
@@ -194,6 +203,7 @@ class Heap {
   std::unordered_map<Value*, cpython::Ref> id_markers_;
   Values tensors_;
   std::vector<Store> stores_;
+  bool has_stored_ = false;
   Value* raised_ = nullptr;
   std::int64_t steps_ = 0;
   int nesting_ = 0;

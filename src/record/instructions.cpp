@@ -44,7 +44,8 @@ Task finish_call(Recorder& r, Frame& frame, Args arguments) {
   Value* upper = frame.pop();
   Value* lower = frame.pop();
   if (lower == nullptr) return call(r, upper, std::move(arguments));
-  return call(r, lower, upper != nullptr ? std::move(arguments).after(upper) : std::move(arguments));
+  return call(r, lower,
+              upper != nullptr ? std::move(arguments).after(upper) : std::move(arguments));
 }
 
 Task plain_call(Recorder& r, Frame& frame, int count) {
@@ -292,7 +293,8 @@ Task perform(Recorder& r, Frame& frame, const Instruction& instruction) {
     case Op::CopyFreeVars: copy_free_variables(r, frame, arg); break;
     case Op::LoadConst: return r.constant(instruction.object);
     case Op::LoadFast: return bound_or(r, frame.locals[arg], PyExc_UnboundLocalError);
-    case Op::LoadCell: return bound_or(r, r.field(frame.locals[arg], kCellContent), PyExc_NameError);
+    case Op::LoadCell:
+      return bound_or(r, r.field(frame.locals[arg], kCellContent), PyExc_NameError);
     case Op::LoadGlobal: return load_global(r, frame, instruction.object);
     case Op::LoadSuperAttr: return load_super_attribute(r, frame, instruction.object);
     case Op::BuildTuple: return r.make_tuple(frame.pop(arg));

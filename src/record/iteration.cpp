@@ -151,7 +151,7 @@ Task next_sliced(Recorder& r, Value* iterator) {
 
 Task next_by_method(Recorder& r, Value* iterator) {
   Value* item = co_await attempt(call_special(r, iterator, SLIPSTREAM_NAME("__next__"), args()));
-  co_return item == nullptr && r.caught(PyExc_StopIteration) ? r.nothing() : item;
+  co_return item == nullptr&& r.caught(PyExc_StopIteration) ? r.nothing() : item;
 }
 
 }  // namespace
@@ -162,7 +162,8 @@ Value* make_view(Recorder& r, Value* dict, Form form) {
     PyTypeObject* plain;
     PyTypeObject* ordered;
   };
-  const Kind kind = form == Form::Keys ? Kind{SLIPSTREAM_NAME("keys"), &PyDictKeys_Type, &PyODictKeys_Type}
+  const Kind kind = form == Form::Keys
+                        ? Kind{SLIPSTREAM_NAME("keys"), &PyDictKeys_Type, &PyODictKeys_Type}
                     : form == Form::Items
                         ? Kind{SLIPSTREAM_NAME("items"), &PyDictItems_Type, &PyODictItems_Type}
                         : Kind{SLIPSTREAM_NAME("values"), &PyDictValues_Type, &PyODictValues_Type};
@@ -192,7 +193,8 @@ Value* reverse_iterator(Recorder& r, Value* container) {
     }
     container = r.make_tuple(std::move(items));
   }
-  Value* iterator = r.make(&PyReversed_Type, Form::Backward, as_object(&PyReversed_Type), {container});
+  Value* iterator =
+      r.make(&PyReversed_Type, Form::Backward, as_object(&PyReversed_Type), {container});
   iterator->cursor = sequence_size(r, container) - 1;
   return iterator;
 }

@@ -56,7 +56,8 @@ bool Heap::is_static(PyObject* object) {
          type == &PyClassMethodDescr_Type || type == &PyGetSetDescr_Type ||
          type == &PyMemberDescr_Type || type == bridge::torch_types().generator ||
          type == &Py_GenericAliasType ||
-         is_named(type, {"types.UnionType", "collections._tuplegetter", "_collections._tuplegetter"});
+         is_named(type,
+                  {"types.UnionType", "collections._tuplegetter", "_collections._tuplegetter"});
 }
 
 bool Heap::is_literal(Value* value) {

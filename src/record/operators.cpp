@@ -29,8 +29,8 @@ const std::array<Methods, kBinaryOperators>& binary_methods() {
   static const auto table = [] {
     std::array<Methods, kBinaryOperators> methods{};
     std::size_t next = 0;
-    for (const char* stem : {"add", "and", "floordiv", "lshift", "matmul", "mul", "mod", "or", "pow",
-                             "rshift", "sub", "truediv", "xor"}) {
+    for (const char* stem : {"add", "and", "floordiv", "lshift", "matmul", "mul", "mod", "or",
+                             "pow", "rshift", "sub", "truediv", "xor"}) {
       methods[next++] = {dunder("", stem), dunder("r", stem), dunder("i", stem)};
     }
     return methods;
@@ -75,7 +75,9 @@ Task first_implemented(Recorder& r, Candidates candidates) {
   co_return r.not_implemented();
 }
 
-bool is_union(const Value* value) { return std::string_view(value->type->tp_name) == "types.UnionType"; }
+bool is_union(const Value* value) {
+  return std::string_view(value->type->tp_name) == "types.UnionType";
+}
 
 // `check` is `__instancecheck__` or `__subclasscheck__`.
 Task check_classes(Recorder& r, Value* subject, Value* classes, PyObject* check) {

@@ -55,6 +55,22 @@ Value* Heap::loaded(guards::Step step, PyObject* object) {
   return value;
 }
 
+void Heap::check_droppable(Value* old) {
+  if (old == nullptr || old->origin != Origin::Outside) return;
+  if (lookup(old->type, SLIPSTREAM_NAME("__del__")) != nullptr) {
+    unsupported("dropping an object that has __del__", old);
+  }
+}
+
+void Heap::check_droppable(guards::Step step) {
+  PyObject* old = guards::fetch(step, slots_.data());
+  if (old != nullptr && Py_TYPE(old)->tp_finalize != nullptr) {
+    return check_droppable(loaded(std::move(step), old));
+  }
+  step.test = Test::Inert;
+  emit(std::move(step));
+}
+
 Value* Heap::load_global(PyObject* object) {
   if (is_static(object) || is_literal_type(Py_TYPE(object))) return constant(object);
   const auto known = known_.find(object);
@@ -151,7 +167,15 @@ Value* Heap::field(Value* object, Py_ssize_t offset) {
 
 void Heap::set_field(Value* object, Py_ssize_t offset, Value* value) {
   if (object->origin == Origin::Constant) unsupported("storing an attribute", object);
-  std::erase_if(object->fields, [&](const Field& field) { return field.offset == offset; });
+  const auto known = std::ranges::find(object->fields, offset, &Field::offset);
+  if (known != object->fields.end()) {
+    if (object->is_shared()) check_droppable(known->value);
+    object->fields.erase(known);
+  } else if (object->origin == Origin::Outside) {
+    check_droppable({.source = Source::Field,
+                     .from = object->slot,
+                     .number = static_cast<std::int32_t>(offset)});
+  }
   object->fields.push_back({offset, value});
   if (!object->is_shared()) return;
   object->written = true;
@@ -189,9 +213,10 @@ TensorId Heap::tensor_id(Value* tensor) {
     unsupported("a layout that is not strided, or a forward-mode tangent", tensor);
     return id;
   }
-  emit({.test = Test::Tensor,
-        .from = tensor->slot,
-        .detail = std::make_shared<guards::Detail>(guards::Detail{.tensor = tape_.input_type(id)})});
+  emit(
+      {.test = Test::Tensor,
+       .from = tensor->slot,
+       .detail = std::make_shared<guards::Detail>(guards::Detail{.tensor = tape_.input_type(id)})});
   if (id >= std::ssize(tensors_)) tensors_.resize(id + 1);
   tensors_[id] = tensor;
   return tensor->tensor = id;
@@ -200,7 +225,8 @@ TensorId Heap::tensor_id(Value* tensor) {
 Value* Heap::tensor_value(TensorId id) {
   if (id >= std::ssize(tensors_)) tensors_.resize(id + 1);
   if (tensors_[id] == nullptr) {
-    if (!tape_.is_result(id)) return refuse(Reason::UnsupportedTensor, "a tensor of unknown origin");
+    if (!tape_.is_result(id))
+      return refuse(Reason::UnsupportedTensor, "a tensor of unknown origin");
     tensors_[id] = make(bridge::torch_types().tensor, Form::Tensor);
     tensors_[id]->tensor = id;
   }

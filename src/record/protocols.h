@@ -26,6 +26,8 @@ Task call_function(Recorder& r, Value* function, Args arguments);
 Value* make_function(Recorder& r, Value* code, Value* globals);
 // Gives what the generator yields next, or `nothing()` once it has returned.
 Task resume_generator(Recorder& r, Value* generator, Value* sent);
+// Runs the handlers of a generator that was dropped unfinished.
+Task close_generator(Recorder& r, Value* generator);
 
 // ---- instructions.cpp
 
@@ -48,7 +50,8 @@ Task find_attribute(Recorder& r, Value* object, PyObject* name);
 Task set_attribute(Recorder& r, Value* object, PyObject* name, Value* value);
 // What a built-in `__getattribute__` or `__setattr__` slot does. Refuses for an unknown slot.
 Task builtin_get_attribute(Recorder& r, PyObject* slot, Value* object, PyObject* name);
-Task builtin_set_attribute(Recorder& r, PyObject* slot, Value* object, PyObject* name, Value* value);
+Task builtin_set_attribute(Recorder& r, PyObject* slot, Value* object, PyObject* name,
+                           Value* value);
 Value* make_super(Recorder& r, Value* type, Value* object);
 
 // ---- descriptors.cpp

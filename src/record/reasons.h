@@ -62,7 +62,8 @@ inline constexpr std::array kReasons = std::to_array<ReasonInfo>({
     {Reason::Hooked, Permanence::Lasting,
      "a mode, transform, tracer or saved-tensor hook is active, and must see each operator",
      "Call the compiled function outside that context."},
-    {Reason::CannotRebuild, Permanence::Lasting, "an object that cannot be rebuilt outlives the trace",
+    {Reason::CannotRebuild, Permanence::Lasting,
+     "an object that cannot be rebuilt outlives the trace",
      "Return or store a list instead of a generator, an iterator or an exception."},
     {Reason::CannotResume, Permanence::Lasting,
      "it draws random numbers or writes to an older tensor where the call could not be resumed",
@@ -85,7 +86,9 @@ inline constexpr std::array kReasons = std::to_array<ReasonInfo>({
     {Reason::Interrupted, Permanence::OneOff, "the recording was interrupted", "Call it again."},
 });
 
-constexpr const ReasonInfo& info(Reason reason) { return kReasons[static_cast<std::size_t>(reason)]; }
+constexpr const ReasonInfo& info(Reason reason) {
+  return kReasons[static_cast<std::size_t>(reason)];
+}
 
 static_assert([] {
   for (std::size_t index = 0; index < kReasons.size(); ++index) {

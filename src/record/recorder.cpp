@@ -17,31 +17,7 @@ namespace {
 constexpr std::size_t kFramesShown = 8;
 constexpr Py_ssize_t kItemsCompared = 16;
 
-std::string source_line(PyCodeObject* code, int line) {
-  const Ref module = Ref::steal(PyImport_ImportModule("linecache"));
-  const Ref text = Ref::steal(
-      module ? PyObject_CallMethod(module.get(), "getline", "Oi", code->co_filename, line) : nullptr);
-  const Ref stripped = Ref::steal(text ? PyObject_CallMethod(text.get(), "strip", "") : nullptr);
-  PyErr_Clear();
-  return stripped ? cpython::text(stripped.get()) : "";
-}
-
 }  // namespace
-
-std::string Refusal::message() const {
-  std::string text(info(reason).what);
-  if (!culprit.empty()) text += " (" + culprit + ")";
-  text += ". " + std::string(info(reason).advice);
-  for (const auto& [object, line] : place) {
-    auto* code = cpython::as<PyCodeObject>(object.get());
-    text += "\n  " + cpython::text(code->co_filename) + ":" + std::to_string(line) + ", in " +
-            cpython::text(code->co_name);
-    if (const std::string source = source_line(code, line); !source.empty()) {
-      text += "\n    " + source;
-    }
-  }
-  return text;
-}
 
 Recorder::Recorder(const guards::Call& call)
     : Heap(call.state.autocast), grad_enabled(call.state.grad_enabled), call_(call) {}
@@ -56,7 +32,7 @@ Watched Recorder::watch(bool planned) {
     advance();
   }
   if (!refused() && !start()) refuse(Reason::Interrupted, "no sys.monitoring tool id is free");
-  if (refused()) tape().stop();
+  if (refused()) abandon();
   Watched watched{.result = call_.run()};
 
   const cpython::SavedError pending;
@@ -110,6 +86,10 @@ Task Recorder::run_call() {
   while (!refused()) {  // dropping the last frame may close a generator
     const cpython::Event* event = co_await next_event();
     if (event->code == nullptr) break;
+    if (Value* generator = closing_generator()) {
+      co_await close_generator(*this, generator);
+      continue;
+    }
     if (!decode(event->code).is_quiet(event->unit)) diverged();
     consume();
   }
@@ -130,9 +110,14 @@ Task Recorder::run_call() {
 void Recorder::on_instruction(const cpython::Event& event) {
   if (event.in_collector || tape().claim_python_code()) return;
   deliver(event);
-  if (!refused()) return;
+  if (refused()) abandon();
+}
+
+void Recorder::abandon() {
   stop();
   tape().stop();
+  root_.reset();
+  forget();
 }
 
 void Recorder::deliver(const cpython::Event& event) {
@@ -171,6 +156,17 @@ bool Recorder::arrive(Frame& frame) {
   frame.real_locals = event.locals;
   consume();
   return true;
+}
+
+Value* Recorder::closing_generator() {
+  if (suspended.empty() || event_->code == nullptr) return nullptr;
+  const auto found = suspended.find(event_->locals);
+  if (found == suspended.end()) return nullptr;
+  // A generator with no handler is closed unseen, and another frame may then take its address.
+  const Frame& frame = *found->second->frame;
+  const bool matches = frame.code->code() == event_->code && !frame.code->is_quiet(event_->unit) &&
+                       frame.code->starts_handler(event_->unit);
+  return matches ? found->second : nullptr;
 }
 
 PyObject* Recorder::real_result() {
@@ -259,7 +255,7 @@ void Recorder::absorb(const Work& work, const Tail& tail, Value* result) {
   }
   // The guards are checked again after an opaque operator, but they describe the state before the
   // call's own stores.
-  if (work.opaque && has_stored_) refuse(Reason::CustomOperator);
+  if (work.opaque && has_stored()) refuse(Reason::CustomOperator);
   if (work.first_irreversible && !refused()) add_barrier(work, tail, result);
 }
 

@@ -39,6 +39,8 @@ class Recorder final : public Heap, private cpython::Observer {
   // Consumes the pending event. True if it is that of the frame's current instruction. If not, it
   // was one to ignore, or the recording is now refused.
   bool arrive(Frame& frame);
+  // The unfinished generator that the interpreter is closing, if the pending event belongs to one.
+  Value* closing_generator();
   // The real result of the current instruction, which the pending event must follow. None for a
   // store. Null, with the recording refused, if the instruction did not end in the usual way.
   PyObject* real_result();
@@ -52,6 +54,8 @@ class Recorder final : public Heap, private cpython::Observer {
   void enter(Frame& frame);
   void leave() { frames_.pop_back(); }
 
+  // Unfinished generators, by the locals of their real frames.
+  std::unordered_map<PyObject* const*, Value*> suspended;
   Value* handled = nullptr;  // the exception whose handler is running
   bool grad_enabled;
   // For each ContextVar, the tokens that are not yet reset, oldest first.
@@ -68,6 +72,7 @@ class Recorder final : public Heap, private cpython::Observer {
   Place place() override;
   void deliver(const cpython::Event& event);
   void advance();
+  void abandon();
   Task run_call();
   Args load_arguments();
   bool agrees(Value* value, PyObject* real, bool look_inside);

@@ -153,7 +153,8 @@ struct Tape::State final : c10::WarningHandler {
     if (op.schema().name() == "aten::lift_fresh") {
       // The binding has filled this tensor from Python data, unseen. Each replay gets a fresh copy.
       running.op = c10::Dispatcher::singleton().findSchemaOrThrow("aten::clone", "");
-      running.inputs = {graph.add_constant(arguments[0].toTensor().clone()), graph.add_constant({})};
+      running.inputs = {graph.add_constant(arguments[0].toTensor().clone()),
+                        graph.add_constant({})};
       forget(arguments[0].toTensor());
       return;
     }
@@ -278,10 +279,11 @@ struct Tape::State final : c10::WarningHandler {
 
 Tape::Tape(bool intercepted) : state_(std::make_unique<State>()) {
   state_->graph.intercepted = intercepted;
-  state_->callback = at::addThreadLocalCallback(at::RecordFunctionCallback(State::on_start, State::on_end)
-                                                    .needsInputs(true)
-                                                    .needsOutputs(true)
-                                                    .scopes({at::RecordScope::FUNCTION}));
+  state_->callback =
+      at::addThreadLocalCallback(at::RecordFunctionCallback(State::on_start, State::on_end)
+                                     .needsInputs(true)
+                                     .needsOutputs(true)
+                                     .scopes({at::RecordScope::FUNCTION}));
   State::active = state_.get();
 }
 
@@ -327,7 +329,9 @@ TensorId Tape::find(PyObject* tensor) const {
   return value.type.matches(bridge::unwrap(tensor)) ? known->second : kNoTensor;
 }
 
-bool Tape::is_result(TensorId tensor) const { return state_->held_of_tensor[tensor] == kMadeInCall; }
+bool Tape::is_result(TensorId tensor) const {
+  return state_->held_of_tensor[tensor] == kMadeInCall;
+}
 
 Ref Tape::object(TensorId tensor) const {
   at::Tensor alive(state_->tensors[tensor].impl.lock());

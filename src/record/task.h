@@ -47,9 +47,7 @@ class [[nodiscard]] Task {
   // A model that had no need to wait. This lets a plain function return a Task.
   Task(Value* ready) : ready_(ready) {}  // NOLINT(google-explicit-constructor)
   Task(Task&& other) noexcept
-      : handle_(std::exchange(other.handle_, nullptr)),
-        ready_(other.ready_),
-        link_(other.link_) {}
+      : handle_(std::exchange(other.handle_, nullptr)), ready_(other.ready_), link_(other.link_) {}
   Task& operator=(Task&&) = delete;
   ~Task() {
     if (handle_) handle_.destroy();

@@ -26,23 +26,34 @@ enum class Origin : std::uint8_t {
 
 // What a Made value is, where its type does not say enough.
 enum class Form : std::uint8_t {
-  Plain,     // an instance, a container or a cell
-  Tensor,    // an operator's result
+  Plain,   // an instance, a container or a cell
+  Tensor,  // an operator's result
   Function,
   Fixed,     // wholly given by its parts, as a slice or a bound method is
   Bound,     // a C method: parts are the descriptor and the receiver
   Identity,  // id(parts[0])
-  Keys, Items, ValuesView,  // of the dict parts[0]
-  Token,     // from parts[0].set(...)
+  Keys,
+  Items,
+  ValuesView,  // of the dict parts[0]
+  Token,       // from parts[0].set(...)
   // Iterators, from here on.
-  Forward, Backward, Entries, Enumerate, Zip, Map, Filter, Chain, Slice, Generator,
+  Forward,
+  Backward,
+  Entries,
+  Enumerate,
+  Zip,
+  Map,
+  Filter,
+  Chain,
+  Slice,
+  Generator,
 };
 
 // The items of a list or a tuple. Those of an outside one are loaded one at a time.
 struct Sequence {
-  Values items;            // null where not yet loaded
+  Values items;             // null where not yet loaded
   Py_ssize_t original = 0;  // how many there were before the call
-  bool measured = true;    // whether that number is guarded
+  bool measured = true;     // whether that number is guarded
 };
 
 // The entries of a dict or a set. An outside one starts empty and incomplete.
@@ -62,8 +73,8 @@ struct Table {
   std::vector<cpython::Ref> original;
 };
 
-inline constexpr Py_ssize_t kSliceFields[] = {offsetof(PySliceObject, start), offsetof(PySliceObject, stop),
-                                       offsetof(PySliceObject, step)};
+inline constexpr Py_ssize_t kSliceFields[] = {
+    offsetof(PySliceObject, start), offsetof(PySliceObject, stop), offsetof(PySliceObject, step)};
 
 struct Field {
   Py_ssize_t offset;
@@ -74,9 +85,9 @@ struct Value {
   PyTypeObject* type = nullptr;
   Origin origin = Origin::Made;
   Form form = Form::Plain;
-  bool pinned = false;    // Outside: its value is guarded too
-  bool distinct = false;  // Outside: it must be none of the other objects that have this mark
-  bool written = false;   // Outside: the call stores into it
+  bool pinned = false;       // Outside: its value is guarded too
+  bool distinct = false;     // Outside: it must be none of the other objects that have this mark
+  bool written = false;      // Outside: the call stores into it
   PyObject* real = nullptr;  // Constant and Outside
   guards::Slot slot = guards::kNoSlot;
   std::int32_t held = -1;  // where a replay keeps it. A Made value that has this has escaped
@@ -92,8 +103,8 @@ struct Value {
   // and functions can be rebuilt.
   PyObject* maker = nullptr;
   Values parts;
-  Py_ssize_t position = 0;  // how many items an iterator has given
-  Py_ssize_t cursor = 0;    // Entries: the next entry to look at
+  Py_ssize_t position = 0;       // how many items an iterator has given
+  Py_ssize_t cursor = 0;         // Entries: the next entry to look at
   std::shared_ptr<Frame> frame;  // Generator
 
   [[nodiscard]] bool is(PyObject* constant) const { return real == constant; }

@@ -96,7 +96,9 @@ Task builtin_setattr(Recorder& r, Args a) {
   co_return r.none();
 }
 
-Task builtin_vars(Recorder& r, Args a) { return get_attribute(r, a[0], SLIPSTREAM_NAME("__dict__")); }
+Task builtin_vars(Recorder& r, Args a) {
+  return get_attribute(r, a[0], SLIPSTREAM_NAME("__dict__"));
+}
 
 // With no arguments, it reads the caller's first argument and its `__class__` cell.
 Task builtin_super(Recorder& r, Args a) {
@@ -107,7 +109,8 @@ Task builtin_super(Recorder& r, Args a) {
   const auto content = [&](Value* cell) { return r.field(cell, offsetof(PyCellObject, ob_ref)); };
   Value* self = frame->locals[0];
   if (self != nullptr && self->type == &PyCell_Type) self = content(self);
-  for (int index = code->co_nlocalsplus - code->co_nfreevars; index < code->co_nlocalsplus; ++index) {
+  for (int index = code->co_nlocalsplus - code->co_nfreevars; index < code->co_nlocalsplus;
+       ++index) {
     if (PyTuple_GET_ITEM(code->co_localsplusnames, index) != SLIPSTREAM_NAME("__class__")) continue;
     Value* type = content(frame->locals[index]);
     if (type != nullptr && self != nullptr) return make_super(r, type, self);
@@ -179,14 +182,15 @@ Task extreme(Recorder& r, Args a) {
 Value* in_order(Recorder& r, const Values& items, Value* keys, bool reverse) {
   const Ref real_keys = r.concrete(keys);
   if (!real_keys) return r.unsupported("sorting objects that are not literals", keys);
-  const Ref order = Ref::steal(PyObject_CallFunction(as_object(&PyRange_Type), "n", std::ssize(items)));
+  const Ref order =
+      Ref::steal(PyObject_CallFunction(as_object(&PyRange_Type), "n", std::ssize(items)));
   const Ref operands = Ref::steal(order ? PyTuple_Pack(1, order.get()) : nullptr);
-  const Ref options = Ref::steal(Py_BuildValue("{sNsO}", "key",
-                                               PyObject_GetAttrString(real_keys.get(), "__getitem__"),
-                                               "reverse", reverse ? Py_True : Py_False));
+  const Ref options = Ref::steal(
+      Py_BuildValue("{sNsO}", "key", PyObject_GetAttrString(real_keys.get(), "__getitem__"),
+                    "reverse", reverse ? Py_True : Py_False));
   static PyObject* const sorted = resolve("builtins:sorted");
-  Value* positions = r.adopt(
-      Ref::steal(operands && options ? PyObject_Call(sorted, operands.get(), options.get()) : nullptr));
+  Value* positions = r.adopt(Ref::steal(
+      operands && options ? PyObject_Call(sorted, operands.get(), options.get()) : nullptr));
   if (positions == nullptr) return nullptr;
   Values result;
   for (Value* position : r.items(positions)) result.push_back(items[r.index(position).value_or(0)]);

@@ -111,7 +111,8 @@ Value* remembered_verdict(Recorder& r, Value* abstract, PyTypeObject* type) {
       PySet_Contains(PyTuple_GET_ITEM(state.get(), 2), key.get()) == 1) {
     return r.boolean(false);
   }
-  return r.refuse(Reason::FirstUse, std::string("the subclasses of ") + abstract->as_class()->tp_name);
+  return r.refuse(Reason::FirstUse,
+                  std::string("the subclasses of ") + abstract->as_class()->tp_name);
 }
 
 Task abstract_instance_check(Recorder& r, Args a) {
@@ -134,9 +135,29 @@ Task namespace_init(Recorder& r, Args a) {
   return r.none();
 }
 
+// Its other parts are left out, so it cannot be rebuilt, and only its getter can be used.
+Task new_property(Recorder& r, Args a) {
+  Value* property = co_await new_instance(r, std::move(a));
+  property->maker = nullptr;
+  co_return property;
+}
+
+Task property_init(Recorder& r, Args a) {
+  r.set_field(a[0], member_offset(&PyProperty_Type, "fget"), a[1]);
+  return r.none();
+}
+
+Task referent(Recorder& r, Args a) {
+  if (r.has_stored())
+    return r.unsupported("following it after a store that may have cleared it", a[0]);
+  return r.field(a[0], offsetof(PyWeakReference, wr_object));
+}
+
 Task make_method(Recorder& r, Args a) { return r.make_method(a[0], a[1]); }
 
-Task function_get(Recorder& r, Args a) { return a[1]->is_none() ? a[0] : r.make_method(a[0], a[1]); }
+Task function_get(Recorder& r, Args a) {
+  return a[1]->is_none() ? a[0] : r.make_method(a[0], a[1]);
+}
 
 Task call_first(Recorder& r, Args a) {
   Value* callee = a[0];
@@ -165,6 +186,8 @@ constexpr Row kRows[] = {
     {"builtins:object.__new__", new_instance, 1, kAny, true},
     {"builtins:object.__reduce_ex__", object_reduce, 2},
     {"builtins:object.__str__", object_str},
+    {"builtins:property.__init__", property_init, 2},
+    {"builtins:property.__new__", new_property, 2},
     {"builtins:staticmethod.__call__", call_static_method, 1, kAny, true},
     {"builtins:tuple.__class_getitem__", combine_types, 2},
     {"builtins:type.__call__", type_call, 1, kAny, true},
@@ -181,6 +204,7 @@ constexpr Row kRows[] = {
     {"types:SimpleNamespace.__init__", namespace_init, 1, 1, true},
     {"types:SimpleNamespace.__new__", new_instance, 1, 1, true},
     {"types:UnionType.__or__", combine_types, 2},
+    {"weakref:ref.__call__", referent},
 };
 
 }  // namespace

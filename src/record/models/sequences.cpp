@@ -15,7 +15,9 @@ Value* like(Recorder& r, const Value* original, Values items) {
   return r.make_sequence(original->is_list() ? &PyList_Type : &PyTuple_Type, std::move(items));
 }
 
-bool same_kind(const Value* a, const Value* b) { return a->is_list() ? b->is_list() : b->is_tuple(); }
+bool same_kind(const Value* a, const Value* b) {
+  return a->is_list() ? b->is_list() : b->is_tuple();
+}
 
 struct Span {
   Py_ssize_t start = 0;
@@ -82,7 +84,8 @@ Task list_set(Recorder& r, Args a) {
   }
   Values items = r.items(list);
   if (r.refused()) co_return nullptr;
-  const auto place = items.erase(items.begin() + span.start, items.begin() + span.start + span.count);
+  const auto place =
+      items.erase(items.begin() + span.start, items.begin() + span.start + span.count);
   items.insert(place, inserted.begin(), inserted.end());
   r.replace_items(list, std::move(items));
   co_return r.none();

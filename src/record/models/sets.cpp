@@ -9,7 +9,8 @@ namespace {
 constexpr std::size_t kAny = Row::kAny;
 
 Value* empty_like(Recorder& r, const Value* set) {
-  return r.make_set(PyType_IsSubtype(set->type, &PyFrozenSet_Type) ? &PyFrozenSet_Type : &PySet_Type);
+  return r.make_set(PyType_IsSubtype(set->type, &PyFrozenSet_Type) ? &PyFrozenSet_Type
+                                                                   : &PySet_Type);
 }
 
 Task as_set(Recorder& r, Value* iterable) {
@@ -97,23 +98,24 @@ Task set_remove(Recorder& r, Args a) {
   co_return r.none();
 }
 
-#define SLIPSTREAM_SET_READERS(type)                                     \
-  {"builtins:" type ".__and__", as_operator<set_filter<true>>, 2},       \
-      {"builtins:" type ".__contains__", table_contains, 2},             \
-      {"builtins:" type ".__eq__", set_equals, 2},                       \
+#define SLIPSTREAM_SET_READERS(type)                                      \
+  {"builtins:" type ".__and__", as_operator<set_filter<true>>, 2},        \
+      {"builtins:" type ".__contains__", table_contains, 2},              \
+      {"builtins:" type ".__eq__", set_equals, 2},                        \
       {"builtins:" type ".__ge__", as_operator<set_inclusion<false>>, 2}, \
-      {"builtins:" type ".__iter__", container_iterator},                \
-      {"builtins:" type ".__le__", as_operator<set_inclusion<true>>, 2}, \
-      {"builtins:" type ".__len__", container_size},                     \
-      {"builtins:" type ".__ne__", differs<set_equals>, 2},              \
-      {"builtins:" type ".__or__", as_operator<set_union>, 2},           \
-      {"builtins:" type ".__sub__", as_operator<set_filter<false>>, 2},  \
-      {"builtins:" type ".difference", set_filter<false>, 2},            \
-      {"builtins:" type ".intersection", set_filter<true>, 2},           \
-      {"builtins:" type ".isdisjoint", set_disjoint, 2},                 \
-      {"builtins:" type ".issubset", set_inclusion<true>, 2},            \
-      {"builtins:" type ".issuperset", set_inclusion<false>, 2},         \
-      {"builtins:" type ".union", set_union, 1, kAny}
+      {"builtins:" type ".__iter__", container_iterator},                 \
+      {"builtins:" type ".__le__", as_operator<set_inclusion<true>>, 2},  \
+      {"builtins:" type ".__len__", container_size},                      \
+      {"builtins:" type ".__ne__", differs<set_equals>, 2},               \
+      {"builtins:" type ".__or__", as_operator<set_union>, 2},            \
+      {"builtins:" type ".__sub__", as_operator<set_filter<false>>, 2},   \
+      {"builtins:" type ".difference", set_filter<false>, 2},             \
+      {"builtins:" type ".intersection", set_filter<true>, 2},            \
+      {"builtins:" type ".isdisjoint", set_disjoint, 2},                  \
+      {"builtins:" type ".issubset", set_inclusion<true>, 2},             \
+      {"builtins:" type ".issuperset", set_inclusion<false>, 2}, {        \
+    "builtins:" type ".union", set_union, 1, kAny                         \
+  }
 
 constexpr Row kRows[] = {
     SLIPSTREAM_SET_READERS("set"),

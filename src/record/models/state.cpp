@@ -85,7 +85,8 @@ Task context_reset(Recorder& r, Args a) {
 
 bool hashes_by_identity(Recorder& r, Value* value) {
   PyObject* name = SLIPSTREAM_NAME("__hash__");
-  return value->real != nullptr && r.lookup(value->type, name) == r.lookup(&PyBaseObject_Type, name);
+  return value->real != nullptr &&
+         r.lookup(value->type, name) == r.lookup(&PyBaseObject_Type, name);
 }
 
 // A hit is a read of the cache's dict. A replay leaves the cache's counts and order as they were.

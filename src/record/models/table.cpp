@@ -93,7 +93,8 @@ PyObject* resolve(std::string_view path) {
   const std::size_t dot = path.find('.', colon);
   const Ref module = Ref::steal(PyImport_ImportModule(std::string(path.substr(0, colon)).c_str()));
   const std::string name(path.substr(colon + 1, dot - colon - 1));
-  const Ref object = Ref::steal(module ? PyObject_GetAttrString(module.get(), name.c_str()) : nullptr);
+  const Ref object =
+      Ref::steal(module ? PyObject_GetAttrString(module.get(), name.c_str()) : nullptr);
   PyErr_Clear();
   if (!object || dot == std::string_view::npos) return object.get();
   if (!PyType_Check(object.get())) return nullptr;
@@ -114,13 +115,16 @@ bool load_models(const Wrappers& own) {
     }
     rows.emplace(Py_NewRef(callable), row);
   };
-  for (const std::span<const Row> table : {builtin_rows(), object_rows(), iterator_rows(),
-                                           sequence_rows(), dict_rows(), set_rows(), state_rows()}) {
+  for (const std::span<const Row> table :
+       {builtin_rows(), object_rows(), iterator_rows(), sequence_rows(), dict_rows(), set_rows(),
+        state_rows()}) {
     for (const Row& row : table) add(resolve(row.path), row);
   }
   PyObject* call_name = SLIPSTREAM_NAME("__call__");
-  add(cpython::type_lookup(own.compiled, nullptr, call_name), {"", call_compiled, 1, Row::kAny, true});
-  add(cpython::type_lookup(own.disabled, nullptr, call_name), {"", call_disabled, 1, Row::kAny, true});
+  add(cpython::type_lookup(own.compiled, nullptr, call_name),
+      {"", call_compiled, 1, Row::kAny, true});
+  add(cpython::type_lookup(own.disabled, nullptr, call_name),
+      {"", call_disabled, 1, Row::kAny, true});
   return math_module != nullptr;
 }
 
@@ -134,7 +138,8 @@ bool binds_like_function(PyTypeObject* type) {
 Task call_model(Recorder& r, Value* callee, Args a) {
   if (callee->origin != Origin::Constant) return call_bound(r, callee, std::move(a));
   PyObject* callable = a.callee = callee->real;
-  const bool is_method = callee->type == &PyMethodDescr_Type || callee->type == &PyWrapperDescr_Type;
+  const bool is_method =
+      callee->type == &PyMethodDescr_Type || callee->type == &PyWrapperDescr_Type;
   if (is_method && (a.size() == 0 || !PyType_IsSubtype(a[0]->type, PyDescr_TYPE(callable)))) {
     return r.raise(PyExc_TypeError);
   }

@@ -15,6 +15,7 @@ namespace {
 
 using Names = std::span<const std::string_view>;
 
+// clang-format off
 // Their answers follow from the tensor's guarded type.
 constexpr std::string_view kMetadata[] = {
     "device", "dim", "dtype", "element_size", "get_device", "is_complex", "is_conj",
@@ -32,18 +33,22 @@ constexpr std::string_view kDispatching[] = {
     "__lt__", "__matmul__", "__mod__", "__mul__", "__ne__", "__neg__", "__or__", "__radd__",
     "__rand__", "__rmul__", "__ror__", "__rshift__", "__rxor__", "__setitem__", "__sub__",
     "__truediv__", "__xor__", "as_tensor", "bfloat16", "bool", "byte", "cdouble", "cfloat", "char",
-    "cpu", "cuda", "double", "float", "half", "int", "long", "new_tensor", "short", "tensor", "type"};
+    "cpu", "cuda", "double", "float", "half", "int", "long", "new_tensor", "short", "tensor",
+    "type"};
 
 // Named after operators, but they use state that a trace does not follow.
 constexpr std::string_view kStateful[] = {
-    "_version", "backward", "from_file", "is_leaf", "is_pinned", "is_set_to", "output_nr",
-    "record_stream", "requires_grad_", "resize_", "resize_as_", "retain_grad", "retains_grad",
-    "set_", "storage_offset"};
+    "_make_dual", "_unpack_dual", "_version", "backward", "from_file", "is_leaf", "is_pinned",
+    "is_set_to", "output_nr", "record_stream", "requires_grad_", "resize_", "resize_as_",
+    "retain_grad", "retains_grad", "set_", "storage_offset"};
+// clang-format on
 
 constexpr std::string_view kBindingOwners[] = {"torch._C._fft", "torch._C._linalg", "torch._C._nn",
                                                "torch._C._special"};
 
-bool listed(Names names, std::string_view name) { return std::ranges::find(names, name) != names.end(); }
+bool listed(Names names, std::string_view name) {
+  return std::ranges::find(names, name) != names.end();
+}
 
 std::string name_of(PyObject* callable) {
   if (PyCFunction_Check(callable)) return as<PyCFunctionObject>(callable)->m_ml->ml_name;
@@ -51,8 +56,8 @@ std::string name_of(PyObject* callable) {
 }
 
 bool is_number(const Value* value) {
-  return value->has_flag(Py_TPFLAGS_LONG_SUBCLASS) || PyType_IsSubtype(value->type, &PyFloat_Type) ||
-         value->type == &PyComplex_Type;
+  return value->has_flag(Py_TPFLAGS_LONG_SUBCLASS) ||
+         PyType_IsSubtype(value->type, &PyFloat_Type) || value->type == &PyComplex_Type;
 }
 
 // Guards all that a binding could read from an argument.
@@ -229,7 +234,8 @@ Model tensor_model(PyObject* callable) {
 
 Task tensor_attribute(Recorder& r, PyObject* descriptor, Value* tensor) {
   const Model model = tensor_model(descriptor);
-  if (model == nullptr) return r.unsupported(("the attribute " + name_of(descriptor)).c_str(), tensor);
+  if (model == nullptr)
+    return r.unsupported(("the attribute " + name_of(descriptor)).c_str(), tensor);
   return model(r, {.positional = {tensor}, .callee = descriptor});
 }
 
