@@ -7,9 +7,9 @@ import weakref
 
 import pytest
 import torch
-from support import replaying, warm
 
 import slipstream
+from support import replaying, warm
 
 
 class Box:
@@ -207,4 +207,5 @@ def test_a_weak_reference_is_dead_after_the_store_that_drops_its_object():
     f = slipstream.compile(drop)
     for _ in range(4):
         holder.content = Box()
-        assert f(weakref.ref(holder.content))
+        reference = weakref.ref(holder.content)
+        assert f(reference)

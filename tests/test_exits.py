@@ -7,9 +7,9 @@ import warnings
 
 import pytest
 import torch
-from support import assert_same, replaying, warm
 
 import slipstream
+from support import assert_same, replaying, warm
 
 DEPTH = contextvars.ContextVar("depth", default=0)
 

@@ -21,6 +21,7 @@ from collections.abc import Iterable, Mapping
 import pytest
 import torch
 import torch.nn.functional as F
+
 from support import assert_replays_like_eager
 
 PROGRAMS = []
@@ -404,8 +405,9 @@ def copies(x):
 
 @program
 def hidden_state(x):
-    import torch.nn.functional
     from os import path
+
+    import torch.nn.functional
 
     token = LEVEL.set(LEVEL.get() + 1)
     inside = LEVEL.get()

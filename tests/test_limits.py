@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from support import replaying, warm
 
 import slipstream
+from support import replaying, warm
 
 
 def test_a_trace_that_is_too_long():

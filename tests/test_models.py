@@ -5,10 +5,10 @@ import inspect
 import pytest
 import torch
 import transformers
-from support import assert_replays_like_eager, assert_same, replaying
 from torch import nn
 
 import slipstream
+from support import assert_replays_like_eager, assert_same, replaying
 
 TOLERANCES = {"rtol": 1e-4, "atol": 1e-5}
 SMALL = {"vocab_size": 64, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}

@@ -232,7 +232,8 @@ Place Recorder::place() {
   for (const Frame* frame : frames_) {
     PyCodeObject* code = frame->code->code();
     const int unit = frame->current != nullptr ? frame->current->unit : 0;
-    lines.emplace_back(Ref::borrow(as_object(code)), PyCode_Addr2Line(code, 2 * unit));
+    const int line = PyCode_Addr2Line(code, 2 * unit);  // negative for the compiler's own code
+    lines.emplace_back(Ref::borrow(as_object(code)), line > 0 ? line : code->co_firstlineno);
   }
   // The first frame is where the user's code starts; the last ones are where it went wrong.
   if (lines.size() > kFramesShown) lines.erase(lines.begin() + 1, lines.end() - kFramesShown + 1);

@@ -27,8 +27,7 @@ Task fold_with(Recorder& r, const Args& a, bool scalars) {
     if (object && PyDict_SetItem(keywords.get(), name, object.get()) < 0) return r.adopt({});
   }
   if (culprit != nullptr) {
-    const Ref name = Ref::steal(PyObject_GetAttrString(a.callee, "__qualname__"));
-    return r.unsupported(("calling " + cpython::text(name.get())).c_str(), culprit);
+    return r.unsupported(("calling " + qualified_name(a.callee)).c_str(), culprit);
   }
   return r.adopt(Ref::steal(PyObject_Call(a.callee, positional.get(), keywords.get())));
 }

@@ -33,6 +33,8 @@ bool has_model(PyObject* callable);
 Task call_model(Recorder& r, Value* callee, Args a);
 // Whether instances of the type become bound methods when they are read from a class.
 bool binds_like_function(PyTypeObject* type);
+// For messages. `callable` is a Python or C function.
+std::string qualified_name(PyObject* callable);
 // The object at a Row's path, which lives as long as its module. Null if there is none.
 PyObject* resolve(std::string_view path);
 

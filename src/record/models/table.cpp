@@ -22,11 +22,6 @@ Task call_compiled(Recorder& r, Args a) {
   return call(r, target, std::move(a).rest());
 }
 
-std::string qualified_name(PyObject* object) {
-  const Ref name = Ref::steal(PyObject_GetAttrString(object, "__qualname__"));
-  return name && PyUnicode_Check(name.get()) ? cpython::text(name.get()) : Py_TYPE(object)->tp_name;
-}
-
 Task call_disabled(Recorder& r, Args a) {
   PyObject* target = r.field(a[0], wrappers.target_offset)->real;
   return r.refuse(Reason::Disabled, PyFunction_Check(target) ? qualified_name(target) : "");
@@ -87,6 +82,12 @@ Task call_bound(Recorder& r, Value* callee, Args a) {
 }
 
 }  // namespace
+
+std::string qualified_name(PyObject* callable) {
+  const Ref name = Ref::steal(PyObject_GetAttrString(callable, "__qualname__"));
+  const std::string text = cpython::text(name.get());
+  return text.starts_with("pybind11_") ? text.substr(text.rfind('.') + 1) : text;
+}
 
 PyObject* resolve(std::string_view path) {
   const std::size_t colon = path.find(':');
