@@ -137,7 +137,7 @@ def test_copies(dtype):
 
 def test_casts_to_float():
     def fn(x, wide):
-        return wide.float(), torch.cat([x, x > 0]), torch.empty_like(x).copy_(wide[0])
+        return wide.float(), torch.cat([x, x > 0]), torch.ones_like(x).copy_(wide[0])
 
     check(fn, lambda: (torch.randn(4, 9), torch.randn(2, 9, dtype=torch.float64)), rtol=0, atol=0)
 

@@ -1,5 +1,6 @@
 """What plans fuse, fold and drop, and what they must leave as eager has it."""
 
+import re
 import threading
 
 import pytest
@@ -54,6 +55,18 @@ def test_a_large_product_has_an_epilogue():
 
     compiled = assert_replays_like_eager(fn, randn((2, 35, 8), (300, 8), (2, 35, 300)))
     assert steps(compiled, "matmul")[0].endswith("with epilogue")
+
+
+def test_a_running_total_does_not_keep_its_terms():
+    def fn(x, weights):
+        total = x
+        for weight in weights.unbind():
+            total = total + x @ weight
+        return total
+
+    compiled = assert_replays_like_eager(fn, randn((4096, 8), (12, 8, 8)), atol=1e-4, rtol=0)
+    arena = int(re.search(r"(\d+) bytes of arena", _core.describe(compiled))[1])
+    assert arena <= 3 * 4096 * 8 * 4
 
 
 def test_what_depends_on_no_input_is_folded():

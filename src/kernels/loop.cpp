@@ -15,12 +15,15 @@ constexpr std::int64_t kShortRow = 32;
 
 constexpr std::int64_t kFloat = sizeof(float);
 
+// The floats that each kind of slot takes. All keep the next slot aligned.
+constexpr std::int64_t kStageFloats = kStagedElements + kMaxLanes;
+constexpr std::int64_t kUniformFloats = 2 * kMaxLanes;
+constexpr std::int64_t kTemporaryFloats = kAccumulatorVectors * kMaxLanes;
+
 }  // namespace
 
 // Left uninitialised: a small loop uses very little of it.
 struct Loop::Workspace {
-  alignas(64) float stages[kMaxStreams][kStagedElements + kMaxLanes];
-  alignas(64) float temporaries[kMaxTerms][kAccumulatorVectors * kMaxLanes];
   Slot slots[2 * kMaxTerms];
   // What each stage holds, so that a broadcast stream is not gathered again for every block.
   const std::byte* staged_from[kMaxStreams];
@@ -29,6 +32,7 @@ struct Loop::Workspace {
 
 Loop::Loop(Isa isa, Code code, LoopNest nest)
     : isa_(isa), code_(std::move(code)), nest_(std::move(nest)), block_columns_(kDirectElements) {
+  scratch_floats_ = code_.temporaries * kTemporaryFloats;
   const std::int64_t width = nest_.sizes[0];
   if (nest_.sizes.size() > 1 && width < kShortRow) block_rows_ = kStagedElements / width;
   for (std::size_t i = 0; i < nest_.streams.size(); ++i) {
@@ -42,24 +46,28 @@ Loop::Loop(Isa isa, Code code, LoopNest nest)
       routes_[i] = Route::Direct;
     } else if (!stored && advances_by(0)) {
       routes_[i] = Route::Uniform;
+      scratch_floats_ += kUniformFloats;
     } else {
       routes_[i] = Route::Staged;
+      scratch_floats_ += kStageFloats;
       block_columns_ = kStagedElements;
       stages_stores_ |= stored;
     }
   }
 }
 
-inline void Loop::prepare(Workspace& workspace) const {
+inline void Loop::prepare(Workspace& workspace, float* scratch) const {
   Slot* slot = workspace.slots;
   for (std::size_t i = 0; i < nest_.streams.size(); ++i) {
     const std::int32_t mask = routes_[i] == Route::Uniform ? 0 : -1;
-    *slot++ = {workspace.stages[i], mask, mask};
+    *slot++ = {scratch, mask, mask};
+    if (routes_[i] == Route::Uniform) scratch += kUniformFloats;
+    if (routes_[i] == Route::Staged) scratch += kStageFloats;
   }
   for (std::size_t i = 0; i < code_.constants.size(); i += kMaxLanes) {
     *slot++ = {const_cast<float*>(&code_.constants[i]), 0, 0};
   }
-  for (int i = 0; i < code_.temporaries; ++i) *slot++ = {workspace.temporaries[i], 0, -1};
+  for (int i = 0; i < code_.temporaries; ++i) *slot++ = {scratch + i * kTemporaryFloats, 0, -1};
   workspace.staged_count = 0;
 }
 
@@ -82,7 +90,7 @@ inline void Loop::run_block(Workspace& workspace, std::byte* const* data, std::i
     const Patch from = routes_[i] == Route::Staged
                            ? patch(i)
                            : Patch{data[i], nest_.streams[i].format, 1, kMaxLanes, 0, 0};
-    SLIPSTREAM_FOR_ISA(isa_, gather)(from, workspace.stages[i]);
+    SLIPSTREAM_FOR_ISA(isa_, gather)(from, workspace.slots[i].data);
   }
   workspace.staged_count = count;
   const auto interpret = SLIPSTREAM_FOR_ISA(isa_, interpret);
@@ -90,14 +98,16 @@ inline void Loop::run_block(Workspace& workspace, std::byte* const* data, std::i
   if (!stages_stores_) return;
   for (std::size_t i = 0; i < streams; ++i) {
     if (routes_[i] == Route::Staged && (code_.stored >> i & 1) != 0) {
-      SLIPSTREAM_FOR_ISA(isa_, scatter)(workspace.stages[i], patch(i));
+      SLIPSTREAM_FOR_ISA(isa_, scatter)(workspace.slots[i].data, patch(i));
     }
   }
 }
 
 void Loop::operator()(std::byte* const* data, std::int64_t begin, std::int64_t end) const {
   Workspace workspace;
-  prepare(workspace);
+  constexpr int kCacheLineBits = 512;
+  void* scratch = __builtin_alloca_with_align(scratch_floats_ * kFloat, kCacheLineBits);
+  prepare(workspace, static_cast<float*>(scratch));
   const std::size_t rank = nest_.sizes.size();
   if (rank == 1 && begin == 0 && end <= block_columns_) return run_block(workspace, data, 1, end);
 

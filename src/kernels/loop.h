@@ -72,7 +72,7 @@ class Loop {
   };
   struct Workspace;
 
-  void prepare(Workspace& workspace) const;
+  void prepare(Workspace& workspace, float* scratch) const;
   void run_block(Workspace& workspace, std::byte* const* data, std::int64_t rows,
                  std::int64_t columns) const;
 
@@ -82,6 +82,7 @@ class Loop {
   std::array<Route, kMaxStreams> routes_ = {};
   std::int64_t block_rows_ = 1;
   std::int64_t block_columns_ = 0;
+  std::int64_t scratch_floats_ = 0;
   bool stages_stores_ = false;
 };
 

@@ -7,8 +7,6 @@
 namespace slipstream::passes {
 namespace {
 
-void leave_empty(Builder& /*b*/) {}
-
 template <int Value>
 void fill_with(Builder& b) {
   b.finish(static_cast<double>(Value));
@@ -114,9 +112,6 @@ void index_select(Builder& b) {
 }
 
 constexpr Rule kRules[] = {
-    {"empty", leave_empty},
-    {"empty_like", leave_empty},
-    {"new_empty", leave_empty},
     {"zero", fill_with<0>},
     {"zeros", fill_with<0>},
     {"zeros_like", fill_with<0>},

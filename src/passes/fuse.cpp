@@ -33,6 +33,8 @@ using kernels::Op;
 
 // Unrelated work this small shares a loop, to save the cost of starting one.
 constexpr std::int64_t kSmallLoop = 2048;
+// A buffer of this many bytes is worth freeing early.
+constexpr std::int64_t kLargeBuffer = std::int64_t{1} << 16;
 
 struct Member {
   const Task* task;
@@ -181,6 +183,7 @@ class Fuser {
       if (!needed) return;
     }
     stages_.push_back({.members = {{&task, true}}});
+    if (!work.is_view) next_producer_ = newest();
     node.for_each_read(graph_, [&](ir::ValueId id) {
       schedule_.needs_tensor[id] = true;
       if (!work.is_view && is_tensor(graph_[id])) note_read(graph_[id].storage, newest());
@@ -198,6 +201,7 @@ class Fuser {
         TORCH_INTERNAL_ASSERT(join(task, stage), "a task does not fit an empty loop");
       } else {
         stages_.back().members.push_back({&task, true});
+        next_producer_ = stage;
       }
     }
     for (const Access& read : task.reads()) {
@@ -214,9 +218,19 @@ class Fuser {
       if (read.buffer == kNone) continue;
       limit = std::max(limit, dependents_[schedule_.storage_of(read)].next_writer);
     }
-    if (limit != kNone && join(task, limit)) return limit;
+    if (limit != kNone && !would_hoard(task, limit) && join(task, limit)) return limit;
     if (limit < newest() && task.elements <= kSmallLoop && join(task, newest())) return newest();
     return kNone;
+  }
+
+  // Whether waiting for that stage would keep more alive than it saves. A running total of many
+  // products must not keep them all, to add them up in one loop at the end.
+  [[nodiscard]] bool would_hoard(const Task& task, int stage) const {
+    const auto lives_longer = [&](const Access& read) {
+      return read.buffer != kNone && schedule_.buffers[read.buffer].bytes >= kLargeBuffer &&
+             dependents_[schedule_.storage_of(read)].last_reader > stage;
+    };
+    return next_producer_ > stage && std::ranges::count_if(task.reads(), lives_longer) > 1;
   }
 
   // Whether the two may run element by element: they share written memory only in step.
@@ -277,6 +291,7 @@ class Fuser {
   const ir::Graph& graph_;
   std::vector<Dependents> dependents_;  // for each storage
   std::vector<Stage> stages_;
+  int next_producer_ = kNone;  // the next stage that is neither a loop nor a view
 };
 
 }  // namespace

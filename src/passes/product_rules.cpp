@@ -85,8 +85,9 @@ void finish_product(Builder& b, Array left, Array right, std::string_view addend
   if (left_is_vector) left = left.unsqueeze(0);
   if (right_is_vector) right = right.unsqueeze(-1);
   const Array bias = b.has(addend) ? b.input(addend) : Array();
-  const bool is_row = is_float_tensor(bias) && bias.rank() == 1 &&
-                      bias.sizes[0] == right.sizes.back() && bias.access().is_adjacent_floats();
+  const bool is_row = is_float_tensor(bias) && bias.buffer != b.result().buffer &&
+                      bias.rank() == 1 && bias.sizes[0] == right.sizes.back() &&
+                      bias.access().is_adjacent_floats();
   Array c = multiply_matrices(b, left, right, is_row ? bias : Array());
   if (left_is_vector) c = c.squeeze(-2);
   if (right_is_vector) c = c.squeeze(-1);
