@@ -62,9 +62,7 @@ struct Dependents {
 class LoopWriter {
  public:
   Task write(const Stage& stage) && {
-    for (auto member = stage.members.rbegin(); member != stage.members.rend(); ++member) {
-      add(*member);
-    }
+    for (std::size_t i = stage.members.size(); i-- > 0;) add(stage.members[i]);
     const std::size_t read_count = operands_.size();
     for (const Known& known : known_) {
       if (!known.stored) continue;
@@ -144,8 +142,9 @@ class Fuser {
     }
     std::vector<Task> fused;
     fused.reserve(stages_.size());
-    for (auto stage = stages_.rbegin(); stage != stages_.rend(); ++stage) {
-      fused.push_back(stage->is_loop ? LoopWriter().write(*stage) : *stage->members[0].task);
+    for (std::size_t index = stages_.size(); index-- > 0;) {
+      const Stage& stage = stages_[index];
+      fused.push_back(stage.is_loop ? LoopWriter().write(stage) : *stage.members[0].task);
     }
     schedule_.tasks = std::move(fused);
   }

@@ -23,6 +23,8 @@ using Ints = std::vector<std::int64_t>;
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 constexpr float kNan = std::numeric_limits<float>::quiet_NaN();
 
+std::mt19937 seeded(unsigned seed) { return std::mt19937(seed); }
+
 template <class Make>
 Tensor filled(const Ints& sizes, Make make) {
   Tensor tensor = eager("empty.memory_format", {sizes});
@@ -131,7 +133,7 @@ TEST_EACH_ISA(exact_functions_keep_every_bit) {
 }
 
 TEST_EACH_ISA(row_operators_are_accurate) {
-  std::mt19937 random(1);
+  std::mt19937 random = seeded(1);
   std::normal_distribution<float> normal(3, 2);
   for (const std::int64_t width : {1, 3, 8, 17, 100, 1027, 50'000}) {
     const Tensor x = filled({20, width}, [&] { return normal(random); });
@@ -146,7 +148,7 @@ TEST_EACH_ISA(row_operators_are_accurate) {
 }
 
 TEST_EACH_ISA(loops_handle_every_tail_stride_and_broadcast) {
-  std::mt19937 random(2);
+  std::mt19937 random = seeded(2);
   for (std::int64_t width = 1; width < 600; width += width < 140 ? 1 : 93) {
     const Note note("width ", width);
     Tracer trace;
@@ -167,7 +169,7 @@ TEST_EACH_ISA(loops_handle_every_tail_stride_and_broadcast) {
 }
 
 TEST_EACH_ISA(bands_and_epilogues_split_among_threads) {
-  std::mt19937 random(3);
+  std::mt19937 random = seeded(3);
   for (const int count : {1, 3}) {
     const Threads threads(count);
     Tracer trace;

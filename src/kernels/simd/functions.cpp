@@ -166,7 +166,7 @@ SLIPSTREAM_INLINE Floats log1p(const Floats& x) {
   const Floats sum = x + 1.0F;
   const Floats lost = (x - (sum - 1.0F)) / sum;
   // `lost` is NaN where the logarithm is infinite.
-  const Floats result = log(sum) + where(lost == lost, lost, 0.0F);
+  const Floats result = log(sum) + where(abs(lost) < kInfinity, lost, 0.0F);
   return where(sum == 1.0F, x, result);
 }
 

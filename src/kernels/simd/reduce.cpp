@@ -42,7 +42,8 @@ float extreme(const float* row, std::int64_t width) {
   const auto pick = [](auto best, auto x) { return Greatest ? max(x, best) : min(x, best); };
   if (width < kLanes) {
     float best = row[0];
-    for (std::int64_t i = 1; i < width; ++i) best = row[i] != row[i] ? row[i] : pick(best, row[i]);
+    for (std::int64_t i = 1; i < width; ++i)
+      best = __builtin_isnan(row[i]) ? row[i] : pick(best, row[i]);
     return best;
   }
   const Vec last = load(row + width - kLanes);
