@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import slipstream
-from support import assert_same, replaying, warm
+from support import assert_replays_like_eager, assert_same, replaying, warm
 
 DEPTH = contextvars.ContextVar("depth", default=0)
 
@@ -216,3 +216,17 @@ def test_a_custom_operators_error_keeps_its_type():
     warm(f, torch.ones(1))
     with pytest.raises(KeyError, match="negative"):
         f(-torch.ones(1))
+
+
+def test_a_custom_operator_with_lists_keywords_and_several_results():
+    @torch.library.custom_op("slipstream_tests::blend", mutates_args=("total",))
+    def blend(
+        parts: list[torch.Tensor], total: torch.Tensor, sizes: list[int], *, gain: float = 2.0
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        total.add_(1)
+        return sum(parts) * gain, total.new_ones(sizes)
+
+    def run(x, total):
+        return blend([x, x.sin()], total, [2, 1], gain=3.0), blend([x], total, x.shape), total * 2
+
+    assert_replays_like_eager(run, lambda: (torch.randn(3), torch.zeros(1)))

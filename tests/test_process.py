@@ -158,3 +158,27 @@ def test_reset_while_other_threads_run(in_threads, model):
 
     assert_same(in_threads(job), [[model(x)] * 100] * THREADS)
     assert_same(warm(compiled, x), model(x))
+
+
+def test_threads_start_and_stop_recording_under_an_audit_hook():
+    run_python("""
+        import sys, threading, time, torch, slipstream
+
+        def hook(event, args):
+            if event.startswith("sys."):
+                time.sleep(1e-4)
+
+        def job():
+            for _ in range(30):
+                slipstream.compile(lambda x: x + 1)(torch.ones(1))
+
+        sys.addaudithook(hook)
+        threads = [threading.Thread(target=job) for _ in range(4)]
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+        f = slipstream.compile(lambda x: x + 1)
+        f(torch.ones(1)), f(torch.ones(1))
+        assert slipstream.stats(f).replays == 1
+    """)

@@ -5,6 +5,11 @@
 #include "cpython/ref.h"
 #include "ir/graph.h"
 
+// Its header, jit/python/pybind_utils.h, would include most of TorchScript.
+namespace torch::jit {
+TORCH_PYTHON_API c10::IValue toIValue(py::handle, const c10::TypePtr&, std::optional<int32_t>);
+}
+
 namespace slipstream::bridge {
 namespace {
 
@@ -52,6 +57,10 @@ bool tensor_matches(PyObject* tensor, const ir::TensorType& type) {
 }
 
 bool same_type(const ir::TensorType& a, const ir::TensorType& b) { return a == b; }
+
+c10::IValue to_ivalue(PyObject* object, const c10::Argument& argument) {
+  return torch::jit::toIValue(object, argument.real_type(), argument.N());
+}
 
 void raise_in_python(const std::exception_ptr& error) {
   try {

@@ -10,6 +10,11 @@ namespace at {
 class Tensor;
 }
 
+namespace c10 {
+struct Argument;
+struct IValue;
+}  // namespace c10
+
 namespace slipstream::ir {
 struct TensorType;
 }
@@ -47,6 +52,9 @@ PyObject* wrap(at::Tensor tensor);
 // Whether the tensor has that type, and no forward-mode tangent.
 bool tensor_matches(PyObject* tensor, const ir::TensorType& type);
 bool same_type(const ir::TensorType& a, const ir::TensorType& b);
+
+// Converts an operator's argument or result as PyTorch would, and throws if it does not fit.
+c10::IValue to_ivalue(PyObject* object, const c10::Argument& argument);
 
 // Sets the Python error that PyTorch's own bindings would raise for a C++ exception.
 void raise_in_python(const std::exception_ptr& error);

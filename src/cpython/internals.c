@@ -4,6 +4,7 @@
 #include <internal/pycore_code.h>
 #include <internal/pycore_frame.h>
 #include <internal/pycore_interp.h>
+#include <internal/pycore_pystate.h>
 
 typedef struct _PyInterpreterFrame Frame;
 
@@ -79,6 +80,11 @@ unsigned slipstream_local_tools(PyCodeObject* code) {
 }
 
 #else
+
+void slipstream_set_trace(PyThreadState* thread, Py_tracefunc function) {
+  thread->c_tracefunc = function;
+  _PyThreadState_UpdateTracingState(thread);
+}
 
 unsigned slipstream_registered_tools(PyThreadState* Py_UNUSED(thread)) { return 0; }
 unsigned slipstream_global_tools(PyThreadState* Py_UNUSED(thread)) { return 0; }

@@ -24,7 +24,11 @@ void slipstream_frame_continue_at(struct _PyInterpreterFrame* frame, int unit);
 void slipstream_frame_link(PyThreadState* thread, struct _PyInterpreterFrame* frame);
 void slipstream_frame_unlink(PyThreadState* thread, struct _PyInterpreterFrame* frame);
 
-// Whether the cycle collector is running.
+// Sets the trace function and nothing else: sys.gettrace() is unchanged, and no audit hook runs.
+// Only before Python 3.12.
+void slipstream_set_trace(PyThreadState* thread, Py_tracefunc function);
+
+// Whether the cycle collector is running, on any thread.
 int slipstream_collecting(PyThreadState* thread);
 
 // Bit sets of `sys.monitoring` tools; empty before Python 3.12.

@@ -15,6 +15,12 @@ inline unsigned type_version(PyTypeObject* type) {
   return valid ? type->tp_version_tag : 0;
 }
 
+#if PY_VERSION_HEX >= 0x030C0000
+inline constexpr std::size_t kTypeParametersOffset = offsetof(PyFunctionObject, func_typeparams);
+#else
+inline constexpr std::size_t kTypeParametersOffset = 0;  // functions have no `__type_params__`
+#endif
+
 PyObject* type_dict(PyTypeObject* type);
 
 // Finds `name` along the MRO of `type`; if `after` is given, only past that class, as super does.

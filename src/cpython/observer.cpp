@@ -34,6 +34,8 @@ namespace {
 
 int observing_threads = 0;
 int tool_id = 0;
+// Registering a callback runs audit hooks, which are Python code and may let another thread in.
+bool changing_tool = false;
 
 PyObject* on_monitored_instruction(PyObject* /*self*/, PyObject* const* args, Py_ssize_t count) {
   // Global events also fire on threads that are not recording.
@@ -85,7 +87,13 @@ bool traced_by_another(PyThreadState* thread) { return thread->c_tracefunc != nu
 }  // namespace
 
 bool Observer::start() {
-  if (observing_threads == 0 && !claim_tool()) return false;
+  if (changing_tool) return false;
+  if (observing_threads == 0) {
+    changing_tool = true;
+    const bool claimed = claim_tool();
+    changing_tool = false;
+    if (!claimed) return false;
+  }
   ++observing_threads;
   active = this;
   return true;
@@ -95,7 +103,10 @@ void Observer::stop() {
   if (active != this) return;
   active = nullptr;
   const SavedError pending;
-  if (--observing_threads == 0) release_tool();
+  if (--observing_threads != 0) return;
+  changing_tool = true;
+  release_tool();
+  changing_tool = false;
 }
 
 #else
@@ -124,11 +135,6 @@ struct TraceFunction {
     const Py_tracefunc outer = active->outer_trace_;
     return outer != nullptr ? outer(tracer, frame, what, argument) : 0;
   }
-
-  static void install(Py_tracefunc function) {
-    const Ref tracer = Ref::borrow(PyThreadState_Get()->c_traceobj);  // sys.gettrace() is unchanged
-    PyEval_SetTrace(function, tracer.get());
-  }
 };
 
 namespace {
@@ -142,7 +148,7 @@ bool traced_by_another(PyThreadState* thread) {
 bool Observer::start() {
   outer_trace_ = PyThreadState_Get()->c_tracefunc;
   entry_frame_ = PyEval_GetFrame();
-  TraceFunction::install(TraceFunction::call);
+  slipstream_set_trace(PyThreadState_Get(), TraceFunction::call);
   active = this;
   return true;
 }
@@ -156,7 +162,8 @@ void Observer::stop() {
     trace_opcodes(as<PyFrameObject>(frame.get()), false);
     frame = Ref::steal(as_object(PyFrame_GetBack(as<PyFrameObject>(frame.get()))));
   }
-  if (PyThreadState_Get()->c_tracefunc == TraceFunction::call) TraceFunction::install(outer_trace_);
+  PyThreadState* thread = PyThreadState_Get();
+  if (thread->c_tracefunc == TraceFunction::call) slipstream_set_trace(thread, outer_trace_);
 }
 
 #endif

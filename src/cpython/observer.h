@@ -11,7 +11,7 @@ struct Event {
   int unit = 0;
   PyObject* const* locals = nullptr;
   PyObject* const* stack = nullptr;  // bottom first; the interpreter does not say how deep it is
-  bool in_collector = false;         // it belongs to a finaliser that the cycle collector runs
+  bool in_collector = false;         // it may belong to a finaliser that the cycle collector runs
 };
 
 class Observer {
@@ -29,7 +29,7 @@ class Observer {
   Observer() = default;
   ~Observer() = default;
 
-  // False if the interpreter has no room for another tool.
+  // False if the interpreter has no room for another tool just now.
   bool start();
   // May be called from on_instruction, and more than once.
   void stop();

@@ -25,6 +25,7 @@ constexpr FunctionField kFunctionFields[] = {
     {"__defaults__", offsetof(PyFunctionObject, func_defaults)},
     {"__kwdefaults__", offsetof(PyFunctionObject, func_kwdefaults)},
     {"__annotations__", kAnnotations},
+    {"__type_params__", cpython::kTypeParametersOffset},
 };
 
 std::string name_of(PyObject* descriptor) { return cpython::text(PyDescr_NAME(descriptor)); }
@@ -84,8 +85,8 @@ Task read_getset(Recorder& r, Value* descriptor, Value* object) {
   }
   if (const auto offset = owner == &PyFunction_Type ? function_field(real) : std::nullopt) {
     if (*offset == kAnnotations) return annotations(r, object);
-    Value* value = r.field(object, *offset);
-    return value != nullptr ? value : r.none();
+    if (Value* value = r.field(object, *offset)) return value;
+    return *offset == cpython::kTypeParametersOffset ? r.make_tuple({}) : r.none();
   }
   if (owner == &PyMethod_Type) {  // __doc__
     return get_attribute(r, r.field(object, offsetof(PyMethodObject, im_func)), PyDescr_NAME(real));

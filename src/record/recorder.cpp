@@ -108,7 +108,8 @@ Task Recorder::run_call() {
 }
 
 void Recorder::on_instruction(const cpython::Event& event) {
-  if (event.in_collector || tape().claim_python_code()) return;
+  const bool in_step = frame() != nullptr && frame()->code->code() == event.code;
+  if ((event.in_collector && !in_step) || tape().claim_python_code()) return;
   deliver(event);
   if (refused()) abandon();
 }

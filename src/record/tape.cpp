@@ -59,6 +59,7 @@ struct Tape::State final : c10::WarningHandler {
   ir::Node running;  // the outermost operator in progress
   int depth = 0;
   int exceptions_at_start = 0;
+  bool unseen = false;  // it is one that the recorder declared
   bool muted = false;
   Trouble trouble = Trouble::None;
   at::CallbackHandle callback = 0;
@@ -302,7 +303,7 @@ Tape::Trouble Tape::trouble() const { return state_->trouble; }
 bool Tape::warned() const { return state_->warned; }
 
 bool Tape::claim_python_code() {
-  if (state_->depth == 0) return false;
+  if (state_->depth == 0 || state_->unseen) return false;
   state_->running.effect = ir::Effect::Opaque;
   return true;
 }
@@ -344,6 +345,40 @@ void Tape::add_data_alias(TensorId input, PyObject* result) {
                      .grad_enabled = c10::GradMode::is_enabled()};
   state_->end({bridge::unwrap(result)});
 }
+
+void Tape::begin_unseen(const std::string& name, PyObject* positional, PyObject* keywords) {
+  const std::size_t dot = std::min(name.find('.'), name.size());
+  const c10::OperatorHandle op = c10::Dispatcher::singleton().findSchemaOrThrow(
+      name.substr(0, dot).c_str(), name.c_str() + std::min(dot + 1, name.size()));
+  std::vector<c10::IValue> arguments;
+  for (const c10::Argument& argument : op.schema().arguments()) {
+    PyObject* given = std::ssize(arguments) < PyTuple_GET_SIZE(positional)
+                          ? PyTuple_GET_ITEM(positional, arguments.size())
+                          : PyDict_GetItemString(keywords, argument.name().c_str());
+    arguments.push_back(given != nullptr ? bridge::to_ivalue(given, argument)
+                                         : argument.default_value().value_or(c10::IValue()));
+  }
+  state_->depth = 1;
+  state_->unseen = true;
+  state_->begin(op, Arguments(arguments.data(), arguments.size()));
+}
+
+void Tape::end_unseen(PyObject* result) {
+  const std::vector<c10::Argument>& returns = state_->running.op->schema().returns();
+  std::vector<c10::IValue> outputs;
+  for (const c10::Argument& returned : returns) {
+    const Ref output = returns.size() == 1
+                           ? Ref::borrow(result)
+                           : Ref::steal(PySequence_GetItem(result, std::ssize(outputs)));
+    TORCH_CHECK(output, "a custom operator gave too few results");
+    outputs.push_back(bridge::to_ivalue(output.get(), returned));
+  }
+  state_->depth = 0;
+  state_->unseen = false;
+  state_->end(outputs);
+}
+
+bool Tape::in_unseen() const { return state_->unseen; }
 
 bool Tape::has_untaken() const { return state_->taken < state_->ends.size(); }
 

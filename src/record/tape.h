@@ -8,6 +8,7 @@
 #include <memory>
 #include <optional>
 #include <span>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -61,6 +62,12 @@ class Tape {
 
   // Records `result = input.data`, which the dispatcher does not see.
   void add_data_alias(TensorId input, PyObject* result);
+
+  // Records a call of the custom operator with this qualified name, which bypasses the dispatcher.
+  // Operators that run in between are part of it.
+  void begin_unseen(const std::string& name, PyObject* positional, PyObject* keywords);
+  void end_unseen(PyObject* result);
+  [[nodiscard]] bool in_unseen() const;
 
   [[nodiscard]] bool has_untaken() const;
   // Accounts for every operator so far, or for the next one only.

@@ -141,6 +141,7 @@ constexpr Row kRows[] = {
     {"torch._C:_has_torch_function_variadic", any_overrides, 0, kAny},
     {"torch._C:_is_autocast_available", setting},
     {"torch._C:_log_api_usage_once", returns_none},
+    {"torch._C:_peek_should_skip_torch_function", setting, 0},
     {"torch._C:_set_grad_enabled", set_grad_enabled},
     {"torch._C:get_autocast_dtype", setting},
     {"torch._C:get_num_threads", setting, 0},

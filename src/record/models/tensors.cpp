@@ -84,32 +84,51 @@ void admit(Recorder& r, const Args& a) {
 }
 
 // For the recorder's own use. Null, with the recording refused, if there is none.
+Ref real_argument(Recorder& r, Value* value);
+
+Ref real_tuple(Recorder& r, const Values& items) {
+  Ref tuple = Ref::steal(PyTuple_New(std::ssize(items)));
+  for (std::size_t i = 0; tuple && i < items.size(); ++i) {
+    PyTuple_SET_ITEM(tuple.get(), i, real_argument(r, items[i]).release());
+  }
+  if (!tuple) r.refuse(Reason::Interrupted);
+  return r.refused() ? Ref() : tuple;
+}
+
 Ref real_argument(Recorder& r, Value* value) {
-  Ref real = value->form == Form::Tensor ? r.tape().object(value->tensor)
-             : value->is_tensor()        ? Ref::borrow(value->real)
-                                         : r.concrete(value);
-  if (!real) r.unsupported("asking about a tensor", value);
+  if (r.refused()) return {};
+  if (value->is_list() || value->is_tuple()) return real_tuple(r, r.items(value));
+  Ref real =
+      value->form == Form::Tensor ? r.tape().object(value->tensor) : Ref::borrow(value->real);
+  if (!real) r.unsupported("an operator's argument", value);
+  return real;
+}
+
+struct RealArgs {
+  Ref positional;
+  Ref keywords;
+};
+
+RealArgs real_arguments(Recorder& r, const Args& a) {
+  admit(r, a);
+  RealArgs real{real_tuple(r, a.positional), Ref::steal(PyDict_New())};
+  for (const auto& [name, value] : a.keywords) {
+    const Ref object = real_argument(r, value);
+    if (!object || !real.keywords || PyDict_SetItem(real.keywords.get(), name, object.get()) < 0) {
+      r.refuse(Reason::Interrupted);
+    }
+  }
   return real;
 }
 
 Task metadata(Recorder& r, Args a) {
-  admit(r, a);
-  std::vector<Ref> owned;
-  std::vector<PyObject*> operands;
-  const Ref names = Ref::steal(PyTuple_New(std::ssize(a.keywords)));
-  if (!names) return r.adopt(names);
-  for (Value* value : a.positional) owned.push_back(real_argument(r, value));
-  for (std::size_t i = 0; i < a.keywords.size(); ++i) {
-    owned.push_back(real_argument(r, a.keywords[i].value));
-    PyTuple_SET_ITEM(names.get(), i, Py_NewRef(a.keywords[i].name));
-  }
+  const RealArgs real = real_arguments(r, a);
   if (r.refused()) return nullptr;
-  std::ranges::transform(owned, std::back_inserter(operands), &Ref::get);
   if (Py_IS_TYPE(a.callee, &PyGetSetDescr_Type)) {
-    return r.adopt(Ref::steal(PyGetSetDescr_Type.tp_descr_get(a.callee, operands[0], nullptr)));
+    PyObject* tensor = PyTuple_GET_ITEM(real.positional.get(), 0);
+    return r.adopt(Ref::steal(PyGetSetDescr_Type.tp_descr_get(a.callee, tensor, nullptr)));
   }
-  return r.adopt(Ref::steal(PyObject_Vectorcall(a.callee, operands.data(), a.size(),
-                                                a.keywords.empty() ? nullptr : names.get())));
+  return r.adopt(Ref::steal(PyObject_Call(a.callee, real.positional.get(), real.keywords.get())));
 }
 
 // The Value for what a binding really returned.
@@ -157,8 +176,8 @@ Task run_binding(Recorder& r, Args a) {
   admit(r, a);
   if (r.refused()) co_return nullptr;
   const cpython::Event* event = co_await r.next_event();
-  // Showing an operator's warning runs Python code. A replay gives the warning again.
-  while (r.tape().warned() && event->code != nullptr &&
+  // Showing an operator's warning runs Python code, as a custom operator may. A replay repeats it.
+  while ((r.tape().warned() || r.tape().in_unseen()) && event->code != nullptr &&
          (r.frame() == nullptr || event->locals != r.frame()->real_locals)) {
     r.consume();
     event = co_await r.next_event();
@@ -169,6 +188,7 @@ Task run_binding(Recorder& r, Args a) {
   if (tail.direct) {
     PyObject* real = r.real_result();
     if (real == nullptr) co_return nullptr;
+    if (r.tape().in_unseen()) r.tape().end_unseen(real);
     if (name == "data") r.tape().add_data_alias(a[0]->tensor, real);
     work = r.tape().take_all(r.site());
     result = from_real(r, real, work);
@@ -199,6 +219,23 @@ Task binding(Recorder& r, Args a) {
   return run_binding(r, std::move(a));
 }
 
+// From PyTorch 2.14, `OpOverload.__call__` reaches a custom operator's Python kernel through an
+// object that skips the dispatcher, so the tape must be told of the call.
+Task call_around_dispatcher(Recorder& r, Args a) {
+  Value* overload =
+      r.frame() != nullptr && !r.frame()->locals.empty() ? r.frame()->locals[0] : nullptr;
+  const bool is_own =
+      overload != nullptr && r.own_attribute(overload, SLIPSTREAM_NAME("_op")) == a[0];
+  Value* name = is_own ? r.own_attribute(overload, SLIPSTREAM_NAME("_name")) : nullptr;
+  if (name == nullptr || r.name(name) == nullptr) return r.refuse(Reason::CustomOperator);
+  r.pin(a[0]);
+  a = std::move(a).rest();
+  const RealArgs real = real_arguments(r, a);
+  if (r.refused()) return nullptr;
+  r.tape().begin_unseen(cpython::text(name->real), real.positional.get(), real.keywords.get());
+  return run_binding(r, std::move(a));
+}
+
 Model model_named(const std::string& name) {
   if (listed(kMetadata, name)) return metadata;
   if (listed(kStateful, name)) return nullptr;
@@ -207,8 +244,10 @@ Model model_named(const std::string& name) {
 
 Model classify(PyObject* callable) {
   if (!PyCFunction_Check(callable)) {
-    const bool of_tensor = PyDescr_TYPE(callable) == bridge::torch_types().tensor_base;
-    return of_tensor ? model_named(name_of(callable)) : nullptr;
+    const PyTypeObject* owner = PyDescr_TYPE(callable);
+    if (owner == bridge::torch_types().tensor_base) return model_named(name_of(callable));
+    const bool skips = std::string_view(owner->tp_name) == "torch._C._PyObjectDispatchFunc";
+    return skips ? call_around_dispatcher : nullptr;
   }
   static PyObject* const functions = resolve("torch._C:_VariableFunctionsClass");
   const auto* function = as<PyCFunctionObject>(callable);
