@@ -268,6 +268,6 @@ def test_config_refuses_a_misspelt_setting():
 
 
 def test_config_refuses_a_wrong_type():
-    with pytest.raises(TypeError, match="must be a bool"):
+    with pytest.raises(TypeError, match="must be of type bool"):
         slipstream.config.yield_to_tracers = "no"
     assert slipstream.config.yield_to_tracers is True

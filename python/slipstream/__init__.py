@@ -4,11 +4,25 @@
 from slipstream import _torch_check  # noqa: F401
 
 # isort: split
+from slipstream import _log
 from slipstream._api import _rebuild as _rebuild
 from slipstream._api import compile, disable, reset
 from slipstream._config import config
 from slipstream._core import NotCaptured
+from slipstream._explain import Report, explain
 from slipstream._stats import Stats, stats
 
-__all__ = ["NotCaptured", "Stats", "compile", "config", "disable", "reset", "stats"]
+__all__ = [
+    "NotCaptured",
+    "Report",
+    "Stats",
+    "compile",
+    "config",
+    "disable",
+    "explain",
+    "reset",
+    "stats",
+]
 __version__ = "0.1.0"
+
+_log.start_from_environment()

@@ -1,11 +1,24 @@
 """The settings of the process."""
 
+import sys
 from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, final
 
 from slipstream import _core
 
-_APPLY = {"yield_to_tracers": _core.set_yield_to_tracers}
+
+def _set_max_tags(count: int) -> None:
+    if count < 1:
+        name = "max_saved_pointers_for_recursive_dict_tags_check"
+        raise ValueError(f"config.{name} must be at least 1, not {count}")
+    _core.set_max_tags(min(count, sys.maxsize))
+
+
+_APPLY = {
+    "max_saved_pointers_for_recursive_dict_tags_check": _set_max_tags,
+    "use_recursive_dict_tags_for_guards": _core.set_shortcut,
+    "yield_to_tracers": _core.set_yield_to_tracers,
+}
 
 
 @final
@@ -16,6 +29,12 @@ class Config:
     yield_to_tracers: bool = True
     """Run compiled code in CPython while a debugger, profiler or coverage tool watches."""
 
+    use_recursive_dict_tags_for_guards: bool = True
+    """Skip the guards of dicts and classes that watchers or version tags show to be unchanged."""
+
+    max_saved_pointers_for_recursive_dict_tags_check: int = 256
+    """The most dicts and classes in one such subtree. A larger tree is covered as several."""
+
     if not TYPE_CHECKING:  # a type checker that saw this would accept any attribute
 
         def __setattr__(self, name: str, value: object) -> None:
@@ -25,7 +44,9 @@ class Config:
                     f"slipstream.config has no setting {name!r}; it has: {', '.join(kinds)}"
                 )
             if type(value) is not kinds[name]:
-                raise TypeError(f"config.{name} must be a {kinds[name].__name__}, not {value!r}")
+                raise TypeError(
+                    f"config.{name} must be of type {kinds[name].__name__}, not {value!r}"
+                )
             _APPLY[name](value)
             super().__setattr__(name, value)
 

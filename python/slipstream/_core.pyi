@@ -1,5 +1,30 @@
 from collections.abc import Callable
-from typing import Any, Self, final
+from types import CodeType
+from typing import Any, Self, TypeAlias, TypedDict, final, type_check_only
+
+_Place: TypeAlias = list[tuple[CodeType, int]]
+"""Code objects and their line numbers, outermost first."""
+
+_Reason: TypeAlias = tuple[str, str, str, bool]
+"""A name, what it means, advice, and whether `fullgraph` raises for it."""
+
+@type_check_only
+class _TraceData(TypedDict):
+    cause: str
+    place: _Place
+    guards: list[str]
+    operators: list[tuple[str, _Place, bool]]  # the flag says that autograd must see it
+    kernels: list[str]
+    ir: str
+    replays: int
+    exits: int
+
+@type_check_only
+class _FallbackData(TypedDict):
+    reason: _Reason
+    culprit: str
+    place: _Place
+    calls: int
 
 class NotCaptured(RuntimeError): ...
 
@@ -27,8 +52,21 @@ def counts(compiled: Compiled | None, /) -> tuple[int, int, int]:
     """Replays, recordings and fallbacks, of one callable or of the process."""
 
 def describe(compiled: Compiled, /) -> str:
-    """The guards, programs and refusals that the callable holds, as text."""
+    """The programs of the callable's traces, as text."""
 
+def contents(compiled: Compiled, /) -> tuple[list[_TraceData], list[_FallbackData]]: ...
+def guard_coverage(compiled: Compiled, /) -> dict[str, int]:
+    """The `sections` of its guards, their `steps`, the `steps_left` to run, and `full_runs`."""
+
+def reasons() -> list[_Reason]: ...
+def watch_support() -> tuple[bool, bool]:
+    """Whether the self-test saw changes to dicts reported, and changes to attributes."""
+
+def set_listener(listener: Callable[[str, Any, Any], object] | None, /) -> None:
+    """It is given "trace" or "fallback", the target, and the data of each new one."""
+
+def set_max_tags(count: int, /) -> None: ...
+def set_shortcut(value: bool, /) -> None: ...
 def reset() -> None:
     """Drops every trace, and zeroes every count."""
 

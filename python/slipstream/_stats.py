@@ -25,7 +25,7 @@ class Stats:
 
 def stats(compiled: Callable[..., object] | None = None) -> Stats:
     """Counts the calls of one compiled function, method or module, or of the whole process."""
-    rows = [_core.counts(None)] if compiled is None else map(_core.counts, _entries(compiled))
+    rows = [_core.counts(None)] if compiled is None else map(_core.counts, entries_of(compiled))
     replays, recordings, fallbacks = map(sum, zip((0, 0, 0), *rows, strict=True))
     return Stats(
         calls=replays + recordings + fallbacks,
@@ -35,12 +35,12 @@ def stats(compiled: Callable[..., object] | None = None) -> Stats:
     )
 
 
-def _entries(compiled: object) -> list[_core.Compiled]:
+def entries_of(compiled: object) -> list[_core.Compiled]:
     """The native callables behind something that `compile` or `disable` returned."""
     if link := link_of(compiled):
         return [entry for entry in link.entries() if isinstance(entry, _core.Compiled)]
     if isinstance(compiled, MethodType):
-        return _entries(compiled.__func__)
+        return entries_of(compiled.__func__)
     if isinstance(compiled, _core.Compiled):
         return [compiled]
     if isinstance(compiled, _core.Disabled | Uncompiled):

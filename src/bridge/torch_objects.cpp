@@ -2,6 +2,8 @@
 
 #include <torch/csrc/autograd/python_variable.h>
 
+#include <algorithm>
+
 #include "cpython/ref.h"
 #include "ir/graph.h"
 
@@ -14,6 +16,10 @@ namespace slipstream::bridge {
 namespace {
 
 TorchTypes types;
+
+std::string tuple_text(c10::IntArrayRef numbers) {
+  return "(" + c10::Join(", ", numbers) + (numbers.size() == 1 ? ",)" : ")");
+}
 
 }  // namespace
 
@@ -57,6 +63,33 @@ bool tensor_matches(PyObject* tensor, const ir::TensorType& type) {
 }
 
 bool same_type(const ir::TensorType& a, const ir::TensorType& b) { return a == b; }
+
+bool tensors_match(std::span<const TensorCheck> checks) {
+  return std::ranges::all_of(
+      checks, [](const TensorCheck& check) { return tensor_matches(check.tensor, *check.type); });
+}
+
+std::string dtype_name(int dtype) {
+  return "torch." + std::string(c10::getDtypeNames(static_cast<c10::ScalarType>(dtype)).first);
+}
+
+std::vector<TensorFact> facts_of(const ir::TensorType& type) {
+  const auto truth = [](bool value) { return value ? "True" : "False"; };
+  return {{"dtype", dtype_name(static_cast<int>(type.dtype))},
+          {"shape", tuple_text(type.sizes)},
+          {"stride()", tuple_text(type.strides)},
+          {"device", type.device.str()},
+          {"requires_grad", truth(type.requires_grad)},
+          {"is_inference()", truth(!type.keys.has(c10::DispatchKey::ADInplaceOrView))},
+          {"is_conj()", truth(type.keys.has(c10::DispatchKey::Conjugate))},
+          {"is_neg()", truth(type.keys.has(c10::DispatchKey::Negative))}};
+}
+
+std::vector<TensorFact> facts_of(PyObject* tensor) {
+  const at::Tensor& unwrapped = unwrap(tensor);
+  if (unwrapped.layout() != c10::kStrided || unwrapped.is_nested()) return {};
+  return facts_of(ir::TensorType::of(unwrapped));
+}
 
 c10::IValue to_ivalue(PyObject* object, const c10::Argument& argument) {
   return torch::jit::toIValue(object, argument.real_type(), argument.N());

@@ -5,6 +5,9 @@
 #include <Python.h>
 
 #include <exception>
+#include <span>
+#include <string>
+#include <vector>
 
 namespace at {
 class Tensor;
@@ -52,6 +55,24 @@ PyObject* wrap(at::Tensor tensor);
 // Whether the tensor has that type, and no forward-mode tangent.
 bool tensor_matches(PyObject* tensor, const ir::TensorType& type);
 bool same_type(const ir::TensorType& a, const ir::TensorType& b);
+
+struct TensorCheck {
+  PyObject* tensor;
+  const ir::TensorType* type;
+};
+bool tensors_match(std::span<const TensorCheck> checks);
+
+// Such as "torch.float32", from the number of a c10::ScalarType.
+std::string dtype_name(int dtype);
+
+// One part of a tensor's type, as Python would show it. Any two lists have the same attributes.
+struct TensorFact {
+  const char* attribute;
+  std::string value;
+};
+std::vector<TensorFact> facts_of(const ir::TensorType& type);
+// Empty if its layout is not strided.
+std::vector<TensorFact> facts_of(PyObject* tensor);
 
 // Converts an operator's argument or result as PyTorch would, and throws if it does not fit.
 c10::IValue to_ivalue(PyObject* object, const c10::Argument& argument);

@@ -5,11 +5,14 @@
 #include <algorithm>
 
 #include "cpython/observer.h"
+#include "entry/report.h"
+#include "guards/wording.h"
 
 namespace slipstream::entry {
 
 using exec::Ending;
 using record::Permanence;
+using record::Reason;
 
 Process process;
 
@@ -31,23 +34,16 @@ bool is_watched_locally(PyThreadState* thread, const exec::Trace& trace) {
                              [](PyCodeObject* code) { return cpython::tool_is_watching(code); });
 }
 
-bool is_error(const record::Refusal& refusal) {
-  const Permanence permanence = info(refusal.reason).permanence;
-  return permanence == Permanence::Lasting || permanence == Permanence::Unsure;
-}
-
-bool same_cause(const record::Refusal& a, const record::Refusal& b) {
-  return a.reason == b.reason &&
-         std::ranges::equal(a.place, b.place, [](const auto& x, const auto& y) {
-           return x.first.get() == y.first.get() && x.second == y.second;
-         });
-}
-
 }  // namespace
+
+record::Place place_of(const exec::Site* site) {
+  if (site == nullptr || site->code == nullptr) return {};
+  return {{cpython::Ref::borrow(cpython::as_object(site->code)), site->line()}};
+}
 
 PyObject* Cache::call(const guards::Call& call) {
   PyThreadState* thread = PyThreadState_Get();
-  if (cpython::inside_tool(thread)) return fall_back(call);
+  if (cpython::inside_tool(thread)) return fall_back(call, Reason::InsideTool);
   if (process.yield_to_tracers && cpython::tool_is_watching(thread)) return yield_to_tool(call);
   if (resumes_ >= resumes_before_recording_) {
     // Calls keep taking a branch that lies past a barrier, and only a whole recording can follow
@@ -57,19 +53,16 @@ PyObject* Cache::call(const guards::Call& call) {
     return miss(call, 0);
   }
   c10::SmallVector<Leaf, kMaxExitsPerCall> left;
-  c10::SmallVector<PyObject*, 256> slots;
   while (left.size() < kMaxExitsPerCall) {
-    slots.resize_for_overwrite(tree_.slots());
-    const Leaf leaf = tree_.find(call, slots.data(), {left.data(), left.size()});
+    const Leaf leaf = tree_.find(call, {left.data(), left.size()});
     if (leaf == guards::Tree::kNoLeaf) break;
-    if (const std::optional<record::Failure>& failure = entries_[leaf].failure) {
-      if (!options_.fullgraph) return fall_back(call);
-      const record::Refusal refusal = failure->refusal;
-      return complain(refusal, fall_back(call));
+    if (entries_[leaf].failure) {
+      const std::size_t line = entries_[leaf].line;
+      return complain(line, fall_back(call, line));
     }
     const exec::Trace& trace = *entries_[leaf].trace;
     if (process.yield_to_tracers && is_watched_locally(thread, trace)) return yield_to_tool(call);
-    const exec::Outcome outcome = trace.replay(call, slots.data());
+    const exec::Outcome outcome = trace.replay(call, tree_.slots());
     if (outcome.ending == Ending::Returned) {
       count(&Counts::replays);
       ++entries_[leaf].replays;
@@ -77,27 +70,37 @@ PyObject* Cache::call(const guards::Call& call) {
       if (!left.empty()) tree_.prefer(leaf);
       return outcome.result;
     }
-    note_exit(leaf, outcome.ending);
+    note_exit(call, leaf, outcome);
     if (outcome.ending == Ending::Resumed) return outcome.result;
     left.push_back(leaf);
   }
   return miss(call, left.size());
 }
 
-void Cache::note_exit(Leaf leaf, Ending ending) {
-  if (ending == Ending::Resumed) {
-    count(&Counts::fallbacks);
-    ++resumes_;
-  }
+void Cache::note_exit(const guards::Call& call, Leaf leaf, const exec::Outcome& outcome) {
+  last_exit_ = outcome.site;
   Entry& entry = entries_[leaf];
-  if (++entry.exits <= kFreeExits + (kExitsPerReplay * entry.replays)) return;
-  tree_.remove(leaf);
-  if (entry.replays == 0) ++never_replayed_;
+  if (++entry.exits > kFreeExits + (kExitsPerReplay * entry.replays)) {
+    tree_.remove(leaf);
+    if (entry.replays == 0) ++never_replayed_;
+  }
+  if (outcome.ending != Ending::Resumed) return;
+  ++resumes_;
+  count_fallback(call, journal_.line_for({Reason::SideExit, "", place_of(outcome.site)}));
 }
 
-PyObject* Cache::fall_back(const guards::Call& call) {
+void Cache::count_fallback(const guards::Call& call, std::size_t line) {
   count(&Counts::fallbacks);
+  if (journal_.count(line)) announce_fallback(call.target, journal_.lines()[line]);
+}
+
+PyObject* Cache::fall_back(const guards::Call& call, std::size_t line) {
+  count_fallback(call, line);
   return call.run();
+}
+
+PyObject* Cache::fall_back(const guards::Call& call, Reason reason) {
+  return fall_back(call, journal_.line_for({reason}));
 }
 
 PyObject* Cache::yield_to_tool(const guards::Call& call) {
@@ -109,94 +112,97 @@ PyObject* Cache::yield_to_tool(const guards::Call& call) {
                    1) < 0) {
     return nullptr;
   }
-  return fall_back(call);
+  return fall_back(call, Reason::ToolActive);
 }
 
 PyObject* Cache::miss(const guards::Call& call, std::size_t exits) {
   const bool erratic = never_replayed_ >= kMaxNeverReplayed;
   if (entries_.size() >= kMaxEntries || erratic) {
-    const char* cause = erratic ? "it takes another value out of a tensor on nearly every call"
-                                : "it has reached the limit on recordings, as shapes or Python "
-                                  "values keep changing";
+    const Reason reason = erratic ? Reason::Erratic : Reason::TooManyRecordings;
     if (!std::exchange(warned_of_limit_, true) &&
         PyErr_WarnFormat(PyExc_UserWarning, 1,
                          "slipstream has stopped recording a callable after %zu recordings: %s. "
                          "Calls that match no recording run in CPython.",
-                         entries_.size(), cause) < 0) {
+                         entries_.size(), std::string(info(reason).what).c_str()) < 0) {
       return nullptr;
     }
-    return fall_back(call);
+    return fall_back(call, reason);
   }
-  if (exits >= kMaxExitsPerCall) return fall_back(call);
+  if (exits >= kMaxExitsPerCall) return fall_back(call, Reason::TooManyExits);
+  if (pause_ == 0 || !last_refusal_) return record(call);
   // Under fullgraph, a call that may have to raise must be watched.
-  const bool owes_error = options_.fullgraph && last_refusal_ && is_error(*last_refusal_);
-  if (pause_ == 0 || owes_error) return record(call);
+  if (options_.fullgraph && is_error(journal_.lines()[*last_refusal_].cause.reason)) {
+    return record(call);
+  }
   --pause_;
-  return fall_back(call);
+  return fall_back(call, *last_refusal_);
+}
+
+Cache::Entry Cache::explain_miss(const guards::Call& call) const {
+  std::vector<const guards::Program*> programs;
+  for (const Entry& entry : entries_) {
+    if (entry.trace) programs.push_back(&entry.trace->recording().guards);
+  }
+  if (programs.empty()) return {};
+  Entry entry{.cause = guards::describe_miss(programs, call)};
+  if (!entry.cause.empty()) return entry;
+  return {.cause = "a tensor's data led another way", .place = place_of(last_exit_)};
 }
 
 PyObject* Cache::record(const guards::Call& call) {
+  Entry entry = explain_miss(call);  // now, since the call may change what it has read
   record::Watched watched = record::watch(call, options_.planned);
   if (watched.failure) return failed(call, *std::move(watched.failure), watched.result);
   count(&Counts::recordings);
   refused_last_time_ = false;
-  const guards::Program& guards = watched.trace->recording().guards;
-  add({.trace = std::move(watched.trace)}, guards);
+  entry.trace = std::move(watched.trace);
+  add(std::move(entry));
+  announce_trace(call.target, entries_.back());
   return watched.result;
 }
 
 PyObject* Cache::failed(const guards::Call& call, record::Failure failure, PyObject* result) {
-  count(&Counts::fallbacks);
-  const record::Refusal refusal = failure.refusal;
-  const Permanence permanence = info(refusal.reason).permanence;
+  const std::size_t line = journal_.line_for(failure.refusal);
+  const Permanence permanence = info(failure.refusal.reason).permanence;
+  const bool repeats =
+      std::exchange(refused_last_time_, result != nullptr) && last_refusal_ == line;
+  last_refusal_ = line;
   bool lasts = false;
-  bool repeats = false;
   {
     const cpython::SavedError pending;
-    repeats = std::exchange(refused_last_time_, result != nullptr) && last_refusal_ &&
-              same_cause(*last_refusal_, refusal);
-    last_refusal_ = refusal;
     // If the call changed what it had read, as an import or a lazy initialiser does, the next one
     // may well take another path.
     lasts = (permanence == Permanence::Lasting || permanence == Permanence::Excused) &&
             failure.guards.passes(call);
     if (lasts && (!failure.read_data || fruitless_ >= kFreeFailures)) {
-      const guards::Program guards = std::move(failure.guards);
-      add({.failure = std::move(failure)}, guards);
+      add({.failure = std::move(failure), .line = line});
     } else if (++fruitless_ > kFreeFailures) {
       pause_ = 1 << std::min(fruitless_ - kFreeFailures, kMaxPauseShift);
     }
   }
-  return lasts || repeats ? complain(refusal, result) : result;
+  count_fallback(call, line);
+  return lasts || repeats ? complain(line, result) : result;
 }
 
-PyObject* Cache::complain(const record::Refusal& refusal, PyObject* result) const {
-  if (!options_.fullgraph || result == nullptr || !is_error(refusal)) return result;
+PyObject* Cache::complain(std::size_t line, PyObject* result) const {
+  if (!options_.fullgraph || result == nullptr) return result;
+  const record::Refusal refusal = journal_.lines()[line].cause;
+  if (!is_error(refusal.reason)) return result;
   Py_DECREF(result);
   const std::string message = "the call ran, but could not be captured whole: " + refusal.message();
   PyErr_SetString(process.not_captured, message.c_str());
   return nullptr;
 }
 
-void Cache::add(Entry entry, const guards::Program& guards) {
+void Cache::add(Entry entry) {
   fruitless_ = 0;
-  tree_.insert(guards, static_cast<Leaf>(entries_.size()), entry.trace != nullptr);
+  const auto leaf = static_cast<Leaf>(entries_.size());
+  if (entry.failure) {
+    tree_.insert(std::exchange(entry.failure->guards, {}), {}, leaf, false);
+  } else {
+    tree_.insert(entry.trace->recording().guards, entry.trace->recording().held, leaf, true);
+  }
   entries_.push_back(std::move(entry));
-}
-
-std::string Cache::describe() const {
-  std::string text;
-  for (std::size_t index = 0; index < entries_.size(); ++index) {
-    const Entry entry = entries_[index];
-    text += "entry " + std::to_string(index) + ": ";
-    text += entry.failure ? "refused: " + entry.failure->refusal.message() + "\n"
-                          : std::to_string(entry.replays) + " replays, " +
-                                std::to_string(entry.exits) + " exits\n" + entry.trace->describe();
-  }
-  if (const std::optional<record::Refusal> last = last_refusal_) {
-    text += "last refusal: " + last->message() + "\n";
-  }
-  return text;
 }
 
 int Cache::traverse(visitproc visit, void* arg) const {

@@ -6,9 +6,11 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
+#include "entry/journal.h"
 #include "guards/tree.h"
 #include "record/record.h"
 
@@ -31,8 +33,12 @@ struct Process {
   bool yield_to_tracers = true;
   bool warned_of_tracer = false;
   PyObject* not_captured = nullptr;  // the exception class
+  PyObject* listener = nullptr;      // is told of each new trace, and each new cause of a fallback
 };
 extern Process process;
+
+// Empty for a null site, or one that is not in Python code.
+record::Place place_of(const exec::Site* site);
 
 // A call may run any Python code, which may call it again or drop it. So callers share it, and
 // nothing here keeps a reference into it across such code.
@@ -41,43 +47,54 @@ class Cache {
   // Traces and lasting refusals, together.
   static constexpr std::size_t kMaxEntries = 64;
 
+  struct Entry {
+    std::shared_ptr<exec::Trace> trace;
+    std::string cause;    // why the older traces would not do
+    record::Place place;  // where the call left one of them, if that is why
+    std::uint64_t replays = 0;
+    std::uint64_t exits = 0;
+    // If there is no trace.
+    std::optional<record::Failure> failure;
+    std::size_t line = 0;  // in the journal
+  };
+
   explicit Cache(Options options) : options_(options) {}
 
   PyObject* call(const guards::Call& call);
 
   [[nodiscard]] const Counts& counts() const { return counts_; }
   [[nodiscard]] const Options& options() const { return options_; }
-  [[nodiscard]] std::string describe() const;
+  [[nodiscard]] std::span<const Entry> entries() const { return entries_; }
+  [[nodiscard]] const Journal& journal() const { return journal_; }
+  [[nodiscard]] guards::Coverage coverage() const { return tree_.coverage(); }
   int traverse(visitproc visit, void* arg) const;
 
  private:
   using Leaf = guards::Tree::Leaf;
 
-  struct Entry {
-    std::shared_ptr<exec::Trace> trace;
-    std::optional<record::Failure> failure;  // if there is no trace
-    std::uint64_t replays = 0;
-    std::uint64_t exits = 0;
-  };
-
   void count(std::uint64_t Counts::* which) {
     ++(counts_.*which);
     ++(process.counts.*which);
   }
-  PyObject* fall_back(const guards::Call& call);
+  void count_fallback(const guards::Call& call, std::size_t line);
+  PyObject* fall_back(const guards::Call& call, std::size_t line);
+  PyObject* fall_back(const guards::Call& call, record::Reason reason);
   PyObject* yield_to_tool(const guards::Call& call);
   PyObject* miss(const guards::Call& call, std::size_t exits);
   PyObject* record(const guards::Call& call);
+  [[nodiscard]] Entry explain_miss(const guards::Call& call) const;
   PyObject* failed(const guards::Call& call, record::Failure failure, PyObject* result);
-  PyObject* complain(const record::Refusal& refusal, PyObject* result) const;
-  void note_exit(Leaf leaf, exec::Ending ending);
-  void add(Entry entry, const guards::Program& guards);
+  PyObject* complain(std::size_t line, PyObject* result) const;
+  void note_exit(const guards::Call& call, Leaf leaf, const exec::Outcome& outcome);
+  void add(Entry entry);
 
   Options options_;
   Counts counts_;
-  guards::Tree tree_;
   std::vector<Entry> entries_;  // indexed by leaf; they own the constants that the tree borrows
-  std::optional<record::Refusal> last_refusal_;
+  guards::Tree tree_;
+  Journal journal_;
+  std::optional<std::size_t> last_refusal_;  // a line of the journal
+  const exec::Site* last_exit_ = nullptr;
   bool refused_last_time_ = false;
   bool warned_of_limit_ = false;
   int fruitless_ = 0;       // recordings in a row that added no entry

@@ -1,6 +1,8 @@
 // The extension module `slipstream._core`. python/slipstream/_core.pyi describes it.
 #include "bridge/torch_objects.h"
 #include "cpython/bytecode.h"
+#include "cpython/watchers.h"
+#include "entry/report.h"
 #include "entry/wrappers.h"
 
 namespace slipstream::entry {
@@ -18,9 +20,31 @@ PyObject* counts(PyObject* /*module*/, PyObject* compiled) {
   return Py_BuildValue("KKK", found.replays, found.recordings, found.fallbacks);
 }
 
+PyObject* contents(PyObject* /*module*/, PyObject* compiled) {
+  return expect_compiled(compiled) ? cache_data(*cache_of(compiled)).release() : nullptr;
+}
+
 PyObject* describe(PyObject* /*module*/, PyObject* compiled) {
   if (!expect_compiled(compiled)) return nullptr;
-  return PyUnicode_FromString(cache_of(compiled)->describe().c_str());
+  std::string text;
+  for (const Cache::Entry& entry : cache_of(compiled)->entries()) {
+    if (entry.trace) text += entry.trace->describe();
+  }
+  return PyUnicode_FromString(text.c_str());
+}
+
+PyObject* guard_coverage(PyObject* /*module*/, PyObject* compiled) {
+  if (!expect_compiled(compiled)) return nullptr;
+  const guards::Coverage found = cache_of(compiled)->coverage();
+  return Py_BuildValue("{sn sn sn sK}", "sections", found.sections, "steps", found.steps,
+                       "steps_left", found.steps_left, "full_runs", found.full_runs);
+}
+
+PyObject* reasons(PyObject* /*module*/, PyObject* /*unused*/) { return reasons_data().release(); }
+
+PyObject* watch_support(PyObject* /*module*/, PyObject* /*unused*/) {
+  const cpython::WatchSupport found = cpython::watch_support();
+  return PyTuple_Pack(2, found.items ? Py_True : Py_False, found.attributes ? Py_True : Py_False);
 }
 
 PyObject* reset(PyObject* /*module*/, PyObject* /*unused*/) {
@@ -30,16 +54,42 @@ PyObject* reset(PyObject* /*module*/, PyObject* /*unused*/) {
   Py_RETURN_NONE;
 }
 
+PyObject* set_listener(PyObject* /*module*/, PyObject* listener) {
+  Py_XSETREF(process.listener, listener != Py_None ? Py_NewRef(listener) : nullptr);
+  Py_RETURN_NONE;
+}
+
+PyObject* set_max_tags(PyObject* /*module*/, PyObject* value) {
+  const std::size_t count = PyLong_AsSize_t(value);
+  if (PyErr_Occurred() != nullptr) return nullptr;
+  guards::settings.max_tags = count;
+  Py_RETURN_NONE;
+}
+
+PyObject* set_shortcut(PyObject* /*module*/, PyObject* value) {
+  guards::settings.shortcut = value == Py_True;
+  Py_RETURN_NONE;
+}
+
 PyObject* set_yield_to_tracers(PyObject* /*module*/, PyObject* value) {
   process.yield_to_tracers = value == Py_True;
   Py_RETURN_NONE;
 }
 
-PyMethodDef functions[] = {{"counts", counts, METH_O, nullptr},
-                           {"describe", describe, METH_O, nullptr},
-                           {"reset", reset, METH_NOARGS, nullptr},
-                           {"set_yield_to_tracers", set_yield_to_tracers, METH_O, nullptr},
-                           {}};
+PyMethodDef functions[] = {
+    {"contents", contents, METH_O, nullptr},
+    {"counts", counts, METH_O, nullptr},
+    {"describe", describe, METH_O, nullptr},
+    {"guard_coverage", guard_coverage, METH_O, nullptr},
+    {"reasons", reasons, METH_NOARGS, nullptr},
+    {"reset", reset, METH_NOARGS, nullptr},
+    {"set_listener", set_listener, METH_O, nullptr},
+    {"set_max_tags", set_max_tags, METH_O, nullptr},
+    {"set_shortcut", set_shortcut, METH_O, nullptr},
+    {"set_yield_to_tracers", set_yield_to_tracers, METH_O, nullptr},
+    {"watch_support", watch_support, METH_NOARGS, nullptr},
+    {},
+};
 PyModuleDef definition = {PyModuleDef_HEAD_INIT, "slipstream._core", nullptr, -1, functions};
 
 PyObject* create_module() {
@@ -48,6 +98,7 @@ PyObject* create_module() {
       !record::load_models(wrappers)) {
     return nullptr;
   }
+  cpython::load_watchers();
   process.not_captured = PyErr_NewExceptionWithDoc(
       "slipstream.NotCaptured",
       "Raised under fullgraph=True, after a call that could not be captured as one trace.",

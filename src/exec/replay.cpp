@@ -115,9 +115,13 @@ class Replay final : private Host {
     return value;
   }
 
+  [[nodiscard]] const Site* last_site() const {
+    return recording_.sites.empty() ? nullptr : &recording_.sites[site];
+  }
+
   [[nodiscard]] Outcome restart() const {
     c10::GradMode::set_enabled(call_.state.grad_enabled);
-    return {Ending::Restart};
+    return {Ending::Restart, nullptr, last_site()};
   }
 
   // Only a lack of memory gets here.
@@ -157,10 +161,11 @@ class Replay final : private Host {
     if (!rebuild(frames)) return fail();
     c10::GradMode::set_enabled(passed_->grad_enabled);
     drop_objects();  // from here on, the frames decide how long each object lives
-    return {Ending::Resumed, cpython::resume(frames, [&] {
-              error.reset();
-              return result.release();
-            })};
+    const auto innermost = [&] {
+      error.reset();
+      return result.release();
+    };
+    return {Ending::Resumed, cpython::resume(frames, innermost), last_site()};
   }
 
   void drop_objects() {

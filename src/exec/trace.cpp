@@ -2,6 +2,7 @@
 #include "exec/trace.h"
 
 #include <algorithm>
+#include <iterator>
 #include <unordered_map>
 #include <utility>
 
@@ -27,7 +28,11 @@ void for_each_operand(Barrier& barrier, Visit& visit) {
   for_each_operand(barrier.commit, visit);
   for_each_operand(barrier.locals, visit);
   for_each_operand(barrier.result, visit);
-  for (FrameRecipe& frame : barrier.frames) std::ranges::for_each(frame.slots, std::ref(visit));
+  for (FrameRecipe& frame : barrier.frames) {
+    visit(frame.function);
+    visit(frame.substitute);
+    std::ranges::for_each(frame.slots, std::ref(visit));
+  }
 }
 
 // Copies a range of nodes into a graph of their own.
@@ -97,6 +102,7 @@ class StageBuilder {
     };
     for (Barrier& barrier : trace_.recording_.barriers) for_each_operand(barrier, to_register);
     for_each_operand(trace_.recording_.result, to_register);
+    drop_unused_held();
   }
 
  private:
@@ -170,6 +176,31 @@ class StageBuilder {
         plan ? make_plan(std::move(graph)) : make_boxed(std::move(graph), range.barrier != nullptr);
   }
 
+  // A tensor of which only the type was read is the guards' business alone.
+  void drop_unused_held() {
+    Recording& recording = trace_.recording_;
+    const std::vector<guards::Slot> before = std::exchange(recording.held, {});
+    std::vector<std::int32_t> renumbered(before.size(), kUnused);
+    const auto renumber = [&](std::int64_t index) {
+      if (renumbered[index] == kUnused) {
+        renumbered[index] = static_cast<std::int32_t>(recording.held.size());
+        recording.held.push_back(before[index]);
+      }
+      return renumbered[index];
+    };
+    auto visit = [&](Operand& operand) {
+      if (operand.kind == Operand::Kind::Held) operand.index = renumber(operand.index);
+    };
+    for (Stage& stage : trace_.stages_) std::ranges::for_each(stage.inputs, std::ref(visit));
+    for (Barrier& barrier : recording.barriers) {
+      for_each_operand(barrier, visit);
+      for (Statement& statement : barrier.commit) {
+        if (statement.action == Action::Keep) statement.number = renumber(statement.number);
+      }
+    }
+    for_each_operand(recording.result, visit);
+  }
+
   Trace& trace_;
   const TensorWork& work_;
   bool planned_;
@@ -181,13 +212,39 @@ class StageBuilder {
 Trace::Trace(Recording recording, const TensorWork& work, bool planned)
     : recording_(std::move(recording)) {
   StageBuilder(*this, work, planned).build();
+  for (const ir::Node& node : work.graph.nodes) {
+    if (!node.op) continue;
+    bool differentiated = false;
+    for (const ir::ValueId output : node.outputs) {
+      work.graph.for_each_leaf(
+          output, [&](ir::ValueId id) { differentiated |= work.graph[id].type.requires_grad; });
+    }
+    operators_.push_back(
+        {&node.op->operator_name(), node.site, differentiated && node.grad_enabled});
+  }
 }
 
 Trace::~Trace() = default;
 
+std::vector<Operator> Trace::operators() const {
+  std::vector<Operator> all;
+  all.reserve(operators_.size());
+  for (const auto& [name, site, differentiated] : operators_) {
+    all.push_back({c10::toString(*name), &recording_.sites[site], differentiated});
+  }
+  return all;
+}
+
+std::vector<std::string> Trace::kernels() const {
+  std::vector<std::string> all;
+  for (const Stage& stage : stages_) {
+    std::ranges::move(stage.program->kernels(), std::back_inserter(all));
+  }
+  return all;
+}
+
 std::string Trace::describe() const {
-  std::string text = "guards:\n";
-  for (const guards::Step& step : recording_.guards.steps) text += "  " + to_string(step) + "\n";
+  std::string text;
   for (const Stage& stage : stages_) {
     text += stage.barrier != nullptr ? "barrier:\n" : "stretch:\n";
     text += stage.program->describe();

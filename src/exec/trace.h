@@ -11,6 +11,10 @@
 #include "exec/recording.h"
 #include "ir/ids.h"
 
+namespace c10 {
+struct OperatorName;
+}
+
 namespace slipstream::ir {
 struct Graph;
 struct TensorType;
@@ -46,6 +50,14 @@ enum class Ending : std::uint8_t {
 struct Outcome {
   Ending ending = Ending::Restart;
   PyObject* result = nullptr;  // owned; null with an error set, or for Restart
+  const Site* site = nullptr;  // where it left, if any operator had run
+};
+
+// One that the recorded call ran.
+struct Operator {
+  std::string name;
+  const Site* site = nullptr;
+  bool differentiated = false;  // autograd must see it
 };
 
 class Trace {
@@ -60,15 +72,25 @@ class Trace {
   Outcome replay(const guards::Call& call, PyObject* const* slots) const;
 
   [[nodiscard]] const Recording& recording() const { return recording_; }
+  [[nodiscard]] std::vector<Operator> operators() const;
+  // One text for each kernel, which may stand for several operators.
+  [[nodiscard]] std::vector<std::string> kernels() const;
   [[nodiscard]] std::string describe() const;
 
  private:
   friend class Replay;
   friend class StageBuilder;
 
+  struct Recorded {
+    const c10::OperatorName* name;
+    ir::SiteId site;
+    bool differentiated;
+  };
+
   Recording recording_;  // its Tensor operands are registers, no longer TensorIds
   std::vector<Stage> stages_;
   std::int32_t registers_ = 0;
+  std::vector<Recorded> operators_;
 };
 
 }  // namespace slipstream::exec

@@ -33,12 +33,6 @@ PyObject* context_value(PyObject* variable, bool with_default) {
   return value == unset ? nullptr : value;
 }
 
-Py_ssize_t length(PyObject* container) {
-  if (PyDict_Check(container)) return PyDict_GET_SIZE(container);
-  if (PyTuple_Check(container) || PyList_Check(container)) return Py_SIZE(container);
-  return cpython::as<PySetObject>(container)->used;
-}
-
 bool returns(PyObject* function, const Step& step) {
   const cpython::PausedCollector no_finalisers;
   const Ref result = Ref::steal(PyObject_Call(function, step.key, nullptr));
@@ -129,6 +123,12 @@ bool Step::operator==(const Step& other) const {
          after == other.after && same_literal(key, other.key) &&
          same_literal(expected, other.expected) && same_detail(detail.get(), other.detail.get()) &&
          (!by_identity || (key == other.key && expected == other.expected));
+}
+
+Py_ssize_t length(PyObject* container) {
+  if (PyDict_Check(container)) return PyDict_GET_SIZE(container);
+  if (PyTuple_Check(container) || PyList_Check(container)) return Py_SIZE(container);
+  return cpython::as<PySetObject>(container)->used;
 }
 
 PyObject* fetch(const Step& step, PyObject* const* slots) { return fetch_inline(step, slots); }

@@ -94,9 +94,18 @@ struct Step {
   bool operator==(const Step& other) const;
 };
 
+template <class Visit>
+void for_each_read(const Step& step, Visit visit) {
+  if (step.from != kNoSlot) visit(step.from);
+  if (step.test == Test::SameAs || step.test == Test::NotSameAs) visit(step.count);
+  if (step.test != Test::Distinct) return;
+  for (const Slot slot : step.detail->slots) visit(slot);
+}
+
 struct Program {
   std::vector<Step> steps;
   Slot slots = 0;
+  std::vector<std::string> names;  // of the target and the arguments; empty where unknown
 
   [[nodiscard]] bool passes(const Call& call) const;
 };
@@ -104,8 +113,9 @@ struct Program {
 // The object that a step looks at, or null.
 PyObject* fetch(const Step& step, PyObject* const* slots);
 
-bool run(std::span<const Step> steps, const Call& call, PyObject** slots);
+// Of a list, a tuple, a dict or a set.
+Py_ssize_t length(PyObject* container);
 
-std::string to_string(const Step& step);
+bool run(std::span<const Step> steps, const Call& call, PyObject** slots);
 
 }  // namespace slipstream::guards

@@ -6,8 +6,13 @@
 
 namespace slipstream::guards {
 
-void Tree::insert(const Program& program, Leaf leaf, bool preferred) {
-  slots_ = std::max(slots_, program.slots);
+Settings settings;
+
+void Tree::insert(const Program& program, std::span<const Slot> wanted, Leaf leaf, bool preferred) {
+  // Sections point into the steps and the slots, which are about to move.
+  arranged_for_.shortcut = false;
+  arrange(root_);
+  slots_.resize(std::max<std::size_t>(slots_.size(), program.slots));
   Node* parent = &root_;
   std::span<const Step> rest = program.steps;
   while (!rest.empty()) {
@@ -20,13 +25,16 @@ void Tree::insert(const Program& program, Leaf leaf, bool preferred) {
     if (split != child->steps.end() || child->leaf != kNoLeaf) {
       Node tail{{split, child->steps.end()},
                 std::exchange(child->children, {}),
-                std::exchange(child->leaf, kNoLeaf)};
+                std::exchange(child->leaf, kNoLeaf),
+                std::exchange(child->wanted, {})};
       child->steps.erase(split, child->steps.end());
       child->children.push_back(std::move(tail));
     }
     parent = &*child;
   }
-  parent->children.push_back({.steps = {rest.begin(), rest.end()}, .leaf = leaf});
+  parent->children.push_back({.steps = {rest.begin(), rest.end()},
+                              .leaf = leaf,
+                              .wanted = {wanted.begin(), wanted.end()}});
   if (preferred) prefer(leaf);
 }
 
@@ -34,19 +42,70 @@ void Tree::prefer(Leaf leaf) { prefer_below(root_, leaf); }
 
 void Tree::remove(Leaf leaf) { remove_below(root_, leaf); }
 
-Tree::Leaf Tree::find(const Call& call, PyObject** slots, std::span<const Leaf> skipped) const {
-  return find_below(root_, call, slots, skipped);
+Tree::Leaf Tree::find(const Call& call, std::span<const Leaf> skipped) {
+  const Settings present{settings.shortcut && cpython::watchers_are_alive(), settings.max_tags};
+  if (present != arranged_for_) [[unlikely]] {
+    arranged_for_ = present;
+    arrange(root_);
+  }
+  return find_below(root_, call, skipped);
 }
 
-Tree::Leaf Tree::find_below(const Node& parent, const Call& call, PyObject** slots,
-                            std::span<const Leaf> skipped) {
-  for (const Node& child : parent.children) {
-    if (std::ranges::find(skipped, child.leaf) != skipped.end()) continue;
-    if (!run(child.steps, call, slots)) continue;
-    const Leaf leaf = child.leaf != kNoLeaf ? child.leaf : find_below(child, call, slots, skipped);
+Tree::Leaf Tree::find_below(Node& parent, const Call& call, std::span<const Leaf> skipped) {
+  const auto passes = [&](Section& section) { return section.passes(call, slots_.data()); };
+  for (Node& child : parent.children) {
+    if (!skipped.empty() && std::ranges::find(skipped, child.leaf) != skipped.end()) continue;
+    if (child.sections.empty() ? !run(child.steps, call, slots_.data())
+                               : !std::ranges::all_of(child.sections, passes)) {
+      continue;
+    }
+    const Leaf leaf = child.leaf != kNoLeaf ? child.leaf : find_below(child, call, skipped);
     if (leaf != kNoLeaf) return leaf;
   }
   return kNoLeaf;
+}
+
+std::vector<bool> Tree::arrange(Node& node) {
+  std::vector<bool> read(arranged_for_.shortcut ? slots_.size() : 0);
+  for (Node& child : node.children) {
+    const std::vector<bool> below = arrange(child);
+    for (std::size_t slot = 0; slot < below.size(); ++slot) read[slot] = read[slot] || below[slot];
+  }
+  node.sections.clear();
+  if (!arranged_for_.shortcut) return read;
+  for (const Slot slot : node.wanted) {
+    if (slot != kNoSlot) read[slot] = true;
+  }
+  std::vector<std::span<const Step>> cuts;
+  for (std::span<const Step> rest = node.steps; !rest.empty();) {
+    cuts.push_back(rest.first(Section::measure(rest, arranged_for_.max_tags)));
+    rest = rest.subspan(cuts.back().size());
+  }
+  for (; !cuts.empty(); cuts.pop_back()) {
+    std::vector<Slot> wanted;
+    for (const Step& step : cuts.back()) {
+      // A set has one slot for each entry, not two. Wanting the slots after those does no harm.
+      const Slot count = step.test == Test::Entries ? 2 * step.count : step.into != kNoSlot ? 1 : 0;
+      for (Slot slot = step.into; slot < step.into + count; ++slot) {
+        if (std::cmp_less(slot, read.size()) && read[slot]) wanted.push_back(slot);
+      }
+    }
+    for (const Step& step : cuts.back()) for_each_read(step, [&](Slot slot) { read[slot] = true; });
+    node.sections.emplace_back(cuts.back(), std::move(wanted));
+  }
+  std::ranges::reverse(node.sections);
+  return read;
+}
+
+Coverage Tree::coverage() const {
+  Coverage coverage;
+  add_coverage(root_, coverage);
+  return coverage;
+}
+
+void Tree::add_coverage(const Node& node, Coverage& coverage) {
+  for (const Section& section : node.sections) section.add_to(coverage);
+  for (const Node& child : node.children) add_coverage(child, coverage);
 }
 
 bool Tree::prefer_below(Node& parent, Leaf leaf) {

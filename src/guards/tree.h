@@ -2,43 +2,62 @@
 // of what it has read so far, so two programs agree up to the first read that differed.
 #pragma once
 
+#include <cstddef>
 #include <span>
 #include <vector>
 
+#include "guards/section.h"
 #include "guards/step.h"
 
 namespace slipstream::guards {
+
+// For the whole process. The GIL guards it.
+struct Settings {
+  bool shortcut = true;
+  std::size_t max_tags = 256;  // in one section
+
+  bool operator==(const Settings&) const = default;
+};
+extern Settings settings;
 
 class Tree {
  public:
   using Leaf = int;
   static constexpr Leaf kNoLeaf = -1;
 
-  // The program's constants must outlive the tree. A preferred leaf is tried before the others.
-  void insert(const Program& program, Leaf leaf, bool preferred);
+  // The program's constants must outlive the tree. `wanted` are the slots that the caller reads
+  // after a match. A preferred leaf is tried before the others.
+  void insert(const Program& program, std::span<const Slot> wanted, Leaf leaf, bool preferred);
   void prefer(Leaf leaf);
   void remove(Leaf leaf);
 
-  // The first leaf, apart from those in `skipped`, whose guards pass. Fills `slots`.
-  Leaf find(const Call& call, PyObject** slots, std::span<const Leaf> skipped) const;
+  // The first leaf, apart from those in `skipped`, whose guards pass.
+  Leaf find(const Call& call, std::span<const Leaf> skipped);
 
-  // How many slots `find` needs.
-  [[nodiscard]] Slot slots() const { return slots_; }
+  // The objects that the last match found. They are valid until any Python code runs.
+  [[nodiscard]] PyObject* const* slots() const { return slots_.data(); }
+
+  [[nodiscard]] Coverage coverage() const;
 
  private:
   struct Node {
     std::vector<Step> steps;
     std::vector<Node> children;
     Leaf leaf = kNoLeaf;  // a leaf has no children
+    std::vector<Slot> wanted;
+    std::vector<Section> sections;  // of `steps`; none without the shortcut
   };
 
-  static Leaf find_below(const Node& parent, const Call& call, PyObject** slots,
-                         std::span<const Leaf> skipped);
+  Leaf find_below(Node& parent, const Call& call, std::span<const Leaf> skipped);
+  // Cuts each node into sections, and gives the slots that it and those below it read.
+  std::vector<bool> arrange(Node& node);
   static bool prefer_below(Node& parent, Leaf leaf);
   static void remove_below(Node& parent, Leaf leaf);
+  static void add_coverage(const Node& node, Coverage& coverage);
 
   Node root_;
-  Slot slots_ = 0;
+  std::vector<PyObject*> slots_;
+  Settings arranged_for_{.shortcut = false};
 };
 
 }  // namespace slipstream::guards

@@ -30,6 +30,13 @@ enum class Reason : std::uint8_t {
   Import,
   FirstUse,
   Interrupted,
+  // The cache's own.
+  SideExit,
+  TooManyExits,
+  TooManyRecordings,
+  Erratic,
+  ToolActive,
+  InsideTool,
 };
 
 enum class Permanence : std::uint8_t {
@@ -41,53 +48,82 @@ enum class Permanence : std::uint8_t {
 
 struct ReasonInfo {
   Reason reason;
+  std::string_view name;  // users see it in reports, so it never changes
   Permanence permanence;
   std::string_view what;
   std::string_view advice;
 };
 
 inline constexpr std::array kReasons = std::to_array<ReasonInfo>({
-    {Reason::OpaqueCall, Permanence::Lasting, "it calls a C function whose effects are unknown",
+    {Reason::OpaqueCall, "opaque-call", Permanence::Lasting,
+     "it calls a C function whose effects are unknown",
      "Move the call out of the compiled function."},
-    {Reason::Disabled, Permanence::Lasting, "it calls a function under slipstream.disable",
+    {Reason::Disabled, "disabled", Permanence::Lasting,
+     "it calls a function under slipstream.disable",
      "Compile the code before and after that call separately."},
-    {Reason::UnsupportedInstruction, Permanence::Lasting, "it uses syntax that is not recorded",
-     "Move the statement out of the compiled function."},
-    {Reason::UnsupportedObject, Permanence::Lasting,
+    {Reason::UnsupportedInstruction, "unsupported-instruction", Permanence::Lasting,
+     "it uses syntax that is not recorded", "Move the statement out of the compiled function."},
+    {Reason::UnsupportedObject, "unsupported-object", Permanence::Lasting,
      "it uses an object in a way that is not recorded",
      "Do that outside the compiled function, and pass in tensors, numbers or containers of them."},
-    {Reason::UnsupportedTensor, Permanence::Lasting,
+    {Reason::UnsupportedTensor, "unsupported-tensor", Permanence::Lasting,
      "it uses a tensor in a way that is not recorded",
      "Use plain strided tensors, and operators that go through PyTorch's dispatcher."},
-    {Reason::Hooked, Permanence::Lasting,
+    {Reason::Hooked, "hooked", Permanence::Lasting,
      "a mode, transform, tracer or saved-tensor hook is active, and must see each operator",
      "Call the compiled function outside that context."},
-    {Reason::CannotRebuild, Permanence::Lasting,
+    {Reason::CannotRebuild, "cannot-rebuild", Permanence::Lasting,
      "an object that cannot be rebuilt outlives the trace",
      "Return or store a list instead of a generator, an iterator or an exception."},
-    {Reason::CannotResume, Permanence::Lasting,
+    {Reason::CannotResume, "cannot-resume", Permanence::Lasting,
      "it draws random numbers or writes to an older tensor where the call could not be resumed",
      "Move that operator out of the generator, handler or callback."},
-    {Reason::OperatorRaised, Permanence::Unsure, "an operator raised an exception",
-     "Test the condition instead of catching the error."},
-    {Reason::TooLong, Permanence::Lasting, "the trace is too long",
+    {Reason::OperatorRaised, "operator-raised", Permanence::Unsure,
+     "an operator raised an exception", "Test the condition instead of catching the error."},
+    {Reason::TooLong, "too-long", Permanence::Lasting, "the trace is too long",
      "Compile the body of the loop instead of the loop."},
-    {Reason::TooDeep, Permanence::Lasting, "calls or objects are nested too deeply",
+    {Reason::TooDeep, "too-deep", Permanence::Lasting, "calls or objects are nested too deeply",
      "Compile a part of the recursion."},
-    {Reason::Diverged, Permanence::Unsure, "the interpreter did not do what the recorder expected",
+    {Reason::Diverged, "diverged", Permanence::Unsure,
+     "the interpreter did not do what the recorder expected",
      "If no finaliser or signal handler ran there, please report this."},
-    {Reason::CustomOperator, Permanence::Excused,
+    {Reason::CustomOperator, "custom-operator", Permanence::Excused,
      "a custom operator runs after a store to Python state, or where the call could not be resumed",
      "Make the store after the operator, and call it outside generators and handlers."},
-    {Reason::Raised, Permanence::Excused, "it raised an exception", "None needed."},
-    {Reason::Import, Permanence::Lasting, "it imports a module that is not loaded",
+    {Reason::Raised, "raised", Permanence::Excused, "it raised an exception", "None needed."},
+    {Reason::Import, "import", Permanence::Lasting, "it imports a module that is not loaded",
      "If the import always fails, try it once outside the compiled function."},
-    {Reason::FirstUse, Permanence::OneOff, "it fills a cache", "Call it again."},
-    {Reason::Interrupted, Permanence::OneOff, "the recording was interrupted", "Call it again."},
+    {Reason::FirstUse, "first-use", Permanence::OneOff, "it fills a cache", "Call it again."},
+    {Reason::Interrupted, "interrupted", Permanence::OneOff, "the recording was interrupted",
+     "Call it again."},
+    {Reason::SideExit, "side-exit", Permanence::Excused,
+     "it left its trace after a step that cannot be undone, and CPython finished the call",
+     "None needed if it is rare. A branch that keeps being taken gets a trace of its own."},
+    {Reason::TooManyExits, "too-many-exits", Permanence::Excused,
+     "its tensors' data led it out of each of the traces that one call may try",
+     "Choose with torch.where instead of branching on a tensor."},
+    {Reason::TooManyRecordings, "too-many-recordings", Permanence::Excused,
+     "it has reached the limit on recordings, as shapes or Python values keep changing",
+     "See what each recording was for. Pad the shapes, or pass the numbers as tensors."},
+    {Reason::Erratic, "erratic", Permanence::Excused,
+     "it takes another value out of a tensor on nearly every call",
+     "Keep the value in a tensor, or call item() outside the compiled function."},
+    {Reason::ToolActive, "tool-active", Permanence::Excused,
+     "a debugger, tracer, profiler or coverage tool is watching",
+     "Set slipstream.config.yield_to_tracers = False to replay beside the tool."},
+    {Reason::InsideTool, "inside-tool", Permanence::Excused,
+     "it was called from a callback of sys.monitoring, sys.settrace or sys.setprofile",
+     "None needed. The same callable is compiled when it is called normally."},
 });
 
 constexpr const ReasonInfo& info(Reason reason) {
   return kReasons[static_cast<std::size_t>(reason)];
+}
+
+// Whether `fullgraph` raises for it.
+constexpr bool is_error(Reason reason) {
+  const Permanence permanence = info(reason).permanence;
+  return permanence == Permanence::Lasting || permanence == Permanence::Unsure;
 }
 
 static_assert([] {

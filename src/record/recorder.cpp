@@ -63,6 +63,13 @@ Args Recorder::load_arguments() {
         .detail = std::make_shared<guards::Detail>(guards::Detail{.state = call_.state})});
   new_slot(call_.target);
   for (Py_ssize_t i = 0; i < call_.size(); ++i) new_slot(call_.args[i]);
+  std::vector<std::string>& names = recording_.guards.names;
+  names.resize(call_.size() + 1);
+  PyObject* function =
+      PyMethod_Check(call_.target) ? PyMethod_GET_FUNCTION(call_.target) : call_.target;
+  names[0] = PyFunction_Check(function)
+                 ? cpython::text(cpython::as<PyFunctionObject>(function)->func_name)
+                 : "self";
   if (call_.state.hooked) refuse(Reason::Hooked);
   for (guards::Slot slot = 0; slot <= call_.size(); ++slot) {
     Value* value = load({.from = slot});
@@ -73,6 +80,7 @@ Args Recorder::load_arguments() {
     Value* keyword = constant(PyTuple_GET_ITEM(call_.keyword_names, slot - call_.positional - 1));
     if (name(keyword) == nullptr) unsupported("naming an argument", keyword);
     all.keywords.push_back({name(keyword), value});
+    names[slot] = cpython::text(keyword->real);
   }
   return all;
 }
@@ -223,8 +231,20 @@ void Recorder::enter(Frame& frame) {
     refuse(Reason::TooDeep, "over " + std::to_string(kMaxFrames) + " frames");
   }
   PyCodeObject* code = frame.code->code();
-  if (entered_.insert(code).second) {
-    recording_.codes.push_back(cpython::as<PyCodeObject>(keep(as_object(code))));
+  if (!entered_.insert(code).second) return;
+  recording_.codes.push_back(cpython::as<PyCodeObject>(keep(as_object(code))));
+  name_arguments(frame);
+}
+
+// An argument is known by the first parameter that takes it, which for a module is `forward`'s.
+void Recorder::name_arguments(const Frame& frame) {
+  const PyCodeObject* code = frame.code->code();
+  std::vector<std::string>& names = recording_.guards.names;
+  for (int parameter = 0; parameter < code->co_argcount; ++parameter) {
+    const Value* value = frame.locals[parameter];
+    if (value == nullptr || value->slot <= 0 || value->slot >= std::ssize(names)) continue;
+    if (!names[value->slot].empty()) continue;
+    names[value->slot] = cpython::text(PyTuple_GET_ITEM(code->co_localsplusnames, parameter));
   }
 }
 

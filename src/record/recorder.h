@@ -75,6 +75,7 @@ class Recorder final : public Heap, private cpython::Observer {
   void abandon();
   Task run_call();
   Args load_arguments();
+  void name_arguments(const Frame& frame);
   bool agrees(Value* value, PyObject* real, bool look_inside);
   void add_barrier(const Work& work, const Tail& tail, Value* result);
 

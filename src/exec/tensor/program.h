@@ -5,6 +5,7 @@
 
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "ir/graph.h"
 
@@ -34,6 +35,8 @@ class Program {
   virtual bool run(const at::Tensor* const* inputs, at::Tensor* outputs, Host& host) const = 0;
 
   [[nodiscard]] virtual std::string describe() const = 0;
+  // One text for each of our own kernels in it.
+  [[nodiscard]] virtual std::vector<std::string> kernels() const { return {}; }
 };
 
 // The general tier: one boxed dispatcher call per node, right for any graph. If the graph has an

@@ -1,0 +1,189 @@
+"""`explain`, and the parts of its report."""
+
+import inspect
+import linecache
+import textwrap
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from types import CodeType
+from typing import TYPE_CHECKING
+
+from torch import nn
+
+from slipstream import _core
+from slipstream._stats import Stats, entries_of, stats
+
+if TYPE_CHECKING:
+    from slipstream._core import _FallbackData, _Place, _TraceData
+
+_LINES_SHOWN = 24
+
+
+@dataclass(frozen=True, kw_only=True)
+class Location:
+    """A line of a function. The file is empty, and the line 0, if there is no Python source."""
+
+    name: str
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        if not self.file:
+            return f"in {self.name}"
+        source = linecache.getline(self.file, self.line).strip()
+        return f"{self.file}:{self.line}, in {self.name}" + (f"\n  {source}" if source else "")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trace:
+    """One recording."""
+
+    cause: str
+    """Why the older traces would not do, such as the guard that failed. Empty for the first."""
+    guards: tuple[str, ...] = field(repr=False)
+    """What must hold for it to replay."""
+    operators: tuple[str, ...] = field(repr=False)
+    """What the recorded call ran, in order."""
+    kernels: tuple[str, ...] = field(repr=False)
+    """The fused kernels that run in place of operators."""
+    ir: str = field(repr=False)
+    """All that a replay runs, as text whose form may change."""
+    advice: tuple[str, ...]
+    replays: int
+    exits: int
+    """Calls that left it midway."""
+
+    def __str__(self) -> str:
+        operators = [f"{count} x {name}" for name, count in Counter(self.operators).most_common()]
+        parts = [
+            f"{self.replays} replays, {self.exits} exits",
+            *([f"Recorded because {self.cause}"] if self.cause else []),
+            _listed(f"{len(self.guards)} guards", self.guards),
+            _listed(f"{len(self.operators)} operators", operators),
+            _listed(f"{len(self.kernels)} fused kernels", self.kernels),
+            *(f"Advice: {advice}" for advice in self.advice),
+        ]
+        return "\n".join(parts)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fallback(Location):
+    """One cause of calls that ran in CPython, at the innermost line that had a part in it."""
+
+    reason: str
+    """A name from docs/reasons.md."""
+    message: str
+    advice: str
+    calls: int
+    stack: tuple[Location, ...] = field(repr=False)
+    """Outermost first. A deep one has only its first frame and its last few."""
+
+    def __str__(self) -> str:
+        lines = [f"{self.reason}: {self.message}", *map(str, self.stack), f"Advice: {self.advice}"]
+        return "\n".join(lines)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    """What a compiled callable has done so far. `print` it, or read its fields."""
+
+    name: str
+    stats: Stats
+    traces: tuple[Trace, ...]
+    fallbacks: tuple[Fallback, ...]
+
+    def __str__(self) -> str:
+        counts = self.stats
+        parts = [
+            f"{self.name}: {counts.calls} calls, {counts.replays} replays, "
+            f"{counts.recordings} recordings, {counts.fallbacks} fallbacks"
+        ]
+        parts += [f"Trace {n}:\n{indented(trace)}" for n, trace in enumerate(self.traces)]
+        parts += [f"Fallback, {each.calls} calls:\n{indented(each)}" for each in self.fallbacks]
+        return "\n\n".join(parts)
+
+
+def explain(compiled: Callable[..., object]) -> Report:
+    """Reports the traces of a compiled function, method or module, and why any call did not replay.
+
+    Raises:
+        TypeError: `compiled` is not something that `slipstream.compile` returned.
+    """
+    traces: list[Trace] = []
+    fallbacks: list[Fallback] = []
+    for entry in entries_of(compiled):
+        own_traces, own_fallbacks = _core.contents(entry)
+        traces += map(read_trace, own_traces)
+        fallbacks += (read_fallback(data, compiled) for data in own_fallbacks)
+    return Report(
+        name=name_of(compiled),
+        stats=stats(compiled),
+        traces=tuple(traces),
+        fallbacks=tuple(fallbacks),
+    )
+
+
+def read_trace(data: "_TraceData") -> Trace:
+    cause = data["cause"] + "".join(f", at {at.file}:{at.line}" for at in _read(data["place"]))
+    advice = []
+    if differentiated := sum(flag for _, _, flag in data["operators"]):
+        advice.append(
+            f"Gradients keep {differentiated} of the {len(data['operators'])} operators off the "
+            "fast tier. If you do not need them, call under torch.no_grad()."
+        )
+    return Trace(
+        cause=cause,
+        guards=tuple(data["guards"]),
+        operators=tuple(name for name, _, _ in data["operators"]),
+        kernels=tuple(data["kernels"]),
+        ir=data["ir"],
+        advice=tuple(advice),
+        replays=data["replays"],
+        exits=data["exits"],
+    )
+
+
+def read_fallback(data: "_FallbackData", target: object) -> Fallback:
+    reason, what, advice, _ = data["reason"]
+    stack = _read(data["place"]) or (_start_of(target),)
+    return Fallback(
+        name=stack[-1].name,
+        file=stack[-1].file,
+        line=stack[-1].line,
+        reason=reason,
+        message=f"{what} ({data['culprit']})" if data["culprit"] else what,
+        advice=advice,
+        calls=data["calls"],
+        stack=stack,
+    )
+
+
+def name_of(target: object) -> str:
+    name = None if isinstance(target, nn.Module) else getattr(target, "__qualname__", None)
+    return name if isinstance(name, str) else type(target).__qualname__
+
+
+def indented(part: object) -> str:
+    return textwrap.indent(str(part), "  ")
+
+
+def _read(place: "_Place") -> tuple[Location, ...]:
+    return tuple(
+        Location(name=code.co_qualname, file=code.co_filename, line=line) for code, line in place
+    )
+
+
+def _start_of(target: object) -> Location:
+    function = target.forward if isinstance(target, nn.Module) else target
+    code = getattr(inspect.unwrap(function), "__code__", None) if callable(function) else None
+    if isinstance(code, CodeType):
+        return _read([(code, code.co_firstlineno)])[0]
+    return Location(name=name_of(target), file="", line=0)
+
+
+def _listed(title: str, lines: Sequence[str]) -> str:
+    shown = list(lines[:_LINES_SHOWN])
+    if len(lines) > _LINES_SHOWN:
+        shown.append(f"... and {len(lines) - _LINES_SHOWN} more")
+    return "\n".join([title, *map(indented, shown)])

@@ -1,0 +1,96 @@
+#include "entry/report.h"
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "guards/wording.h"
+
+namespace slipstream::entry {
+
+using cpython::Ref;
+
+namespace {
+
+// A new reference, for the "N" of Py_BuildValue.
+PyObject* str(std::string_view text) {
+  return PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "replace");
+}
+
+template <class Range, class Convert>
+PyObject* list(const Range& range, Convert convert) {
+  Ref items = Ref::steal(PyList_New(0));
+  for (const auto& each : range) {
+    const Ref item = Ref::steal(items ? convert(each) : nullptr);
+    if (!item || PyList_Append(items.get(), item.get()) < 0) return nullptr;
+  }
+  return items.release();
+}
+
+PyObject* place_data(const record::Place& place) {
+  return list(place,
+              [](const auto& line) { return Py_BuildValue("Oi", line.first.get(), line.second); });
+}
+
+PyObject* operator_data(const exec::Operator& op) {
+  return Py_BuildValue("NNN", str(op.name), place_data(place_of(op.site)),
+                       PyBool_FromLong(op.differentiated ? 1 : 0));
+}
+
+PyObject* reason_data(const record::ReasonInfo& row) {
+  return Py_BuildValue("NNNN", str(row.name), str(row.what), str(row.advice),
+                       PyBool_FromLong(record::is_error(row.reason) ? 1 : 0));
+}
+
+template <class Data>
+void announce(const char* kind, PyObject* target, Data data) {
+  if (process.listener == nullptr) return;
+  const cpython::SavedError pending;
+  const Ref listener = Ref::borrow(process.listener);
+  if (!Ref::steal(PyObject_CallFunction(listener.get(), "sON", kind, target, data().release()))) {
+    PyErr_WriteUnraisable(listener.get());
+  }
+}
+
+}  // namespace
+
+Ref trace_data(const Cache::Entry& entry) {
+  const cpython::PausedCollector no_finalisers;  // one could call the callable, and move the entry
+  const exec::Trace& trace = *entry.trace;
+  return Ref::steal(Py_BuildValue(
+      "{sN sN sN sN sN sN sK sK}", "cause", str(entry.cause), "place", place_data(entry.place),
+      "guards", list(guards::describe(trace.recording().guards), str), "operators",
+      list(trace.operators(), operator_data), "kernels", list(trace.kernels(), str), "ir",
+      str(trace.describe()), "replays", entry.replays, "exits", entry.exits));
+}
+
+Ref fallback_data(const Journal::Line& line) {
+  const cpython::PausedCollector no_finalisers;
+  return Ref::steal(Py_BuildValue("{sN sN sN sK}", "reason", reason_data(info(line.cause.reason)),
+                                  "culprit", str(line.cause.culprit), "place",
+                                  place_data(line.cause.place), "calls", line.calls));
+}
+
+Ref cache_data(const Cache& cache) {
+  const cpython::PausedCollector no_finalisers;
+  std::vector<const Cache::Entry*> traces;
+  for (const Cache::Entry& entry : cache.entries()) {
+    if (entry.trace) traces.push_back(&entry);
+  }
+  return Ref::steal(Py_BuildValue(
+      "NN", list(traces, [](const Cache::Entry* entry) { return trace_data(*entry).release(); }),
+      list(cache.journal().lines(),
+           [](const Journal::Line& line) { return fallback_data(line).release(); })));
+}
+
+Ref reasons_data() { return Ref::steal(list(record::kReasons, reason_data)); }
+
+void announce_trace(PyObject* target, const Cache::Entry& entry) {
+  announce("trace", target, [&] { return trace_data(entry); });
+}
+
+void announce_fallback(PyObject* target, const Journal::Line& line) {
+  announce("fallback", target, [&] { return fallback_data(line); });
+}
+
+}  // namespace slipstream::entry

@@ -1,0 +1,19 @@
+// Guards in the user's terms. Nothing here runs Python code.
+#pragma once
+
+#include <span>
+#include <string>
+#include <vector>
+
+#include "guards/step.h"
+
+namespace slipstream::guards {
+
+// One line for each step, such as `self.layers[3].active is False`.
+std::vector<std::string> describe(const Program& program);
+
+// What keeps the call from the program that it gets furthest in, the last of several such. For
+// example `self.layers[3].active: False -> True`. Empty if one of them passes, or there are none.
+std::string describe_miss(std::span<const Program* const> programs, const Call& call);
+
+}  // namespace slipstream::guards
