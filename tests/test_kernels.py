@@ -63,9 +63,19 @@ def test_pointwise(name, layout):
     check(POINTWISE[name], LAYOUTS[layout])
 
 
+@pytest.mark.parametrize("name", [name for name in POINTWISE if name != "choices"])
+def test_pointwise_in_float64(name):
+    def make_args():
+        return with_edges(7, 9).double().t() / 3, with_edges(9, 1).double()
+
+    check(POINTWISE[name], make_args, rtol=1e-13, atol=1e-15)
+
+
 ROWS = {
     "sums": lambda x: (x.sum(), x.sum(-1), x.sum(0, keepdim=True), x.mean((1, 2)), x.mean()),
     "extremes": lambda x: (x.amax(-1), x.amin((0, 2)), x.max(), x.min()),
+    "places": lambda x: (x.argmax(), x.argmin(1), x.max(-1), x.min(0, True), x.round().argmax(-1)),
+    "running_sums": lambda x: (x.cumsum(-1), x.cumsum(0), (x > 0).cumsum(1)),
     "truths": lambda x: ((x > 3).any(-1), (x > -3).all(1), x.all(), (x > 0).amax(0)),
     "softmax": lambda x: (x.softmax(-1), x.softmax(1), x.log_softmax(-1), x.logsumexp(-1)),
     "layer_norm": lambda x: (
@@ -85,12 +95,48 @@ def with_odd_rows():
 
 @pytest.mark.parametrize(
     "make_args",
-    [with_odd_rows, lambda: (torch.randn(5, 2, 3),), lambda: (torch.randn(9, 3, 4).mT[::2],)],
-    ids=["odd_rows", "short_rows", "strided"],
+    [
+        with_odd_rows,
+        lambda: (torch.randn(5, 2, 3),),
+        lambda: (torch.randn(9, 3, 4).mT[::2],),
+        lambda: (torch.randn(4, 5, 3).double().permute(2, 0, 1),),
+    ],
+    ids=["odd_rows", "short_rows", "strided", "float64"],
 )
 @pytest.mark.parametrize("name", ROWS)
 def test_rows(name, make_args):
     check(ROWS[name], make_args)
+
+
+def test_large_reductions_across_memory():
+    def fn(x):
+        return x.sum(0), x.mean((0, 2)), x.amax(1), x.mT.amin((0, 1)), x.softmax(1)
+
+    check(
+        fn, lambda: (with_edges(37, 11, 1).where(torch.rand(531) < 1e-3, torch.rand(37, 11, 531)),)
+    )
+
+
+def test_integer_arithmetic():
+    def fn(a, b, x):
+        return (
+            (a + 2 * b - 1).abs().clamp(-3, 2**40) ** 2,
+            torch.where(a > b, -a, b.maximum(a[0])).masked_fill(x > 1, -100),
+            (a.sum(), a.amax(0), a.max(1), a.cumsum(-1), (x > 0).sum(1), a.sign()),
+            ((10 * x).long(), (x > 0).long() + a, a.double() / 3, torch.full_like(a, 7)),
+        )
+
+    def make_args():
+        return *torch.randint(-(2**58), 2**58, (2, 5, 9)), torch.randn(5, 9)
+
+    check(fn, make_args, rtol=0, atol=0)
+
+
+def test_integer_operators_without_a_kernel():
+    def fn(a, x):
+        return a & a[0], ~a, a.int() + 1, a.clone().lt_(x), a.masked_fill(x > 0, 2.5)
+
+    assert_replays_like_eager(fn, lambda: (torch.randint(-9, 9, (3, 4)), torch.randn(3, 4)))
 
 
 @pytest.mark.parametrize("dtype", [torch.int64, torch.int32, torch.bool])
@@ -101,15 +147,15 @@ def test_integers_meet_floats_and_small_numbers(dtype):
     check(fn, lambda: (torch.randint(-4, 5, (3, 41)).to(dtype), torch.randn(41)))
 
 
-def test_integers_that_floats_cannot_tell_apart_are_left_to_aten():
+def test_integers_that_floats_cannot_tell_apart():
     def fn(a, b, byte):
-        return a == b, a == 2**24, a + 1, byte == -1, byte < 300
+        return a == b, a == 2**24, a + 1, a * a, a == 2.0**24, byte == -1, byte < 300
 
     def make_args():
         a = torch.tensor([2**24, 2**24 + 1, 2**62 + 1])
         return a, a - 1, torch.tensor([255, 44, 43], dtype=torch.uint8)
 
-    assert len(boxed_calls(assert_replays_like_eager(fn, make_args))) == 5
+    assert boxed_calls(assert_replays_like_eager(fn, make_args)) == ["eq", "eq", "lt"]
 
 
 @pytest.mark.parametrize(
@@ -161,6 +207,13 @@ def test_pools(memory_format):
             F.max_pool2d(x, 2),
             F.max_pool2d(x.relu(), 3, 2, 1),
             F.max_pool2d(x[0], (1, 3), (2, 1), (0, 1), 2),
+            F.max_pool2d(x, 3, 2, ceil_mode=True),
+            F.avg_pool2d(x, 3, 2, 1, ceil_mode=True, count_include_pad=False),
+            F.avg_pool2d(x, 2, divisor_override=3),
+            F.adaptive_avg_pool2d(x, (3, 7)),
+            F.adaptive_avg_pool1d(x[0], 1),
+            F.adaptive_max_pool2d(x, (None, 1)),
+            F.adaptive_max_pool2d(x, (4, 2)),
             F.dropout(F.adaptive_avg_pool2d(x, 1), training=False, inplace=True),
         )
 
@@ -172,6 +225,62 @@ def test_lookups():
         return F.embedding(ids, table) + 1, table.index_select(0, ids[:, 0])
 
     check(fn, lambda: (torch.randn(20, 40)[:, 3:16], torch.randint(20, (2, 6))))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64, torch.bool])
+def test_indexing(dtype):
+    def fn(x, i, j):
+        return (
+            x[i],
+            x[:, -1 - j],
+            x[i[:, :1], j],
+            x[j, :, j],
+            x.mT[i, j, j],
+            x.index_select(-1, j),
+            x.gather(1, i.expand(3, 2, 4)),
+        )
+
+    def make_args():
+        x = torch.randn(4, 5, 6).mul(9).to(dtype)
+        return x, torch.randint(4, (2, 4)), torch.randint(4, (4,))
+
+    check(fn, make_args)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_small_linear_algebra(dtype):
+    def fn(a, b):
+        solve = torch.linalg.solve
+        return (
+            (solve(a[0], b[0]), solve(a, b), solve(a, b[..., 0]), solve(a[0], b[0, :, 0])),
+            (solve(a[0], b), solve(a, b.mT, left=False), torch.linalg.inv(a), a[0].inverse()),
+            (a @ b, F.linear(b.mT, a[0], a[1, 0])),
+        )
+
+    def make_args():
+        a = torch.randn(2, 5, 5, dtype=dtype) + 9 * torch.eye(5)[torch.randperm(5)]
+        return a, torch.randn(2, 5, 3, dtype=dtype)
+
+    check(fn, make_args)
+
+
+@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
+def test_convolutions(memory_format):
+    def fn(x, weight, bias):
+        return (
+            F.conv2d(x, weight, bias, padding="same", dilation=(1, 2)),
+            F.conv2d(x[0], weight[:4, :1], None, 2, 1, groups=4),
+            F.conv2d(x.mean((2, 3), keepdim=True), weight[:, :, :1, :1], bias),
+            F.conv1d(x[:, :, 0], weight[:, :, 0], bias, padding="valid"),
+            F.conv3d(x[None].transpose(1, 2), weight[:, :, None], bias, (1, 2, 1), 1),
+            F.conv_transpose2d(x, weight.transpose(0, 1), bias, 2, 1, 1),
+        )
+
+    def make_args():
+        x = torch.randn(2, 4, 9, 11).contiguous(memory_format=memory_format)
+        return x, torch.randn(6, 4, 3, 3) / 6, torch.randn(6)
+
+    check(fn, make_args)
 
 
 @pytest.mark.parametrize(

@@ -57,6 +57,49 @@ def test_a_large_product_has_an_epilogue():
     assert steps(compiled, "matmul")[0].endswith("with epilogue")
 
 
+def test_a_convolution_absorbs_its_padding_norm_residual_and_activation():
+    def fn(x, weight, mean, var):
+        y = F.batch_norm(F.conv2d(F.pad(x, (2, 0, 1, 1)), weight), mean, var.abs())
+        y += F.conv2d(x, weight[:, :, :1, :1].contiguous())
+        return F.relu6(y, inplace=True)
+
+    compiled = assert_replays_like_eager(
+        fn, randn((2, 3, 9, 9), (5, 3, 3, 3), 5, 5), atol=1e-4, rtol=0
+    )
+    assert steps(compiled, "convolution")[-1].endswith("scaled, with residual, bounded")
+    assert len(steps(compiled, "loop")) == 2  # the norm's factors, and the sliced weight
+
+
+def test_a_convolution_sees_writes_around_it():
+    def fn(x, weight):
+        y = x * 2
+        padded = F.pad(y, (1, 1))
+        y += 1
+        first = F.conv1d(padded, weight)
+        padded[..., 0] = 3
+        second = F.conv1d(padded, weight)
+        padded.neg_()
+        third = F.conv1d(y, weight, padding=1)
+        y += third
+        return first.relu(), second.relu() + second, y, third.add_(third)
+
+    assert_replays_like_eager(fn, randn((2, 3, 20), (3, 3, 3)))
+
+
+def test_routines_leave_errors_to_aten():
+    def fn(a, index):
+        return torch.linalg.solve(a, a[index].T)
+
+    compiled = slipstream.compile(fn, fullgraph=True)
+    warm(compiled, torch.eye(2), torch.tensor([-2]))
+    assert boxed_calls(compiled) == []
+    for index in (2, -3):
+        with pytest.raises(IndexError):
+            compiled(torch.eye(2), torch.tensor([index]))
+    with pytest.raises(torch.linalg.LinAlgError, match="singular"):
+        compiled(torch.tensor([[1.0, 2], [2, 4]]), torch.tensor([0]))
+
+
 def test_a_running_total_does_not_keep_its_terms():
     def fn(x, weights):
         total = x
@@ -82,10 +125,10 @@ def test_what_depends_on_no_input_is_folded():
 
 def test_repeated_work_is_done_once_but_outputs_stay_apart():
     def fn(x):
-        return x.cumsum(0) * x.cumsum(0), x.exp(), x.exp()
+        return x.cumprod(0) * x.cumprod(0), x.exp(), x.exp()
 
     compiled = assert_replays_like_eager(fn, randn((5,)))
-    assert boxed_calls(compiled) == ["cumsum"]
+    assert boxed_calls(compiled) == ["cumprod"]
     _, first, second = warm(compiled, torch.randn(5))
     assert first.data_ptr() != second.data_ptr()
 
@@ -120,11 +163,11 @@ def test_unused_work_is_dropped_unless_it_can_raise():
 
 def test_kernels_and_boxed_calls_write_to_the_same_memory():
     def fn(x, weight):
-        y = F.conv1d(x, weight).relu_()
+        y = F.conv1d(x, weight).atan().relu_()
         row = y[0]
         old = row * 2
         y[:, :, 1:] = x[:, :2, :4]
-        row.cumsum_(-1)
+        row.cumprod_(-1)
         y[1].mul_(row)
         return y, row, old
 

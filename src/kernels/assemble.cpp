@@ -61,13 +61,15 @@ class Assembler {
     }
   }
 
-  int constant_slot(float value) {
-    const int known = static_cast<int>(code_.constants.size()) / kMaxLanes;
+  int constant_slot(double value) {
+    const int known = static_cast<int>(code_.numbers.size());
     for (int i = 0; i < known; ++i) {
-      const float other = code_.constants[static_cast<std::size_t>(i) * kMaxLanes];
-      if (std::bit_cast<int>(other) == std::bit_cast<int>(value)) return next_slot_ - known + i;
+      if (std::bit_cast<std::int64_t>(code_.numbers[i]) == std::bit_cast<std::int64_t>(value)) {
+        return next_slot_ - known + i;
+      }
     }
-    code_.constants.insert(code_.constants.end(), kMaxLanes, value);
+    code_.numbers.push_back(value);
+    code_.constants.insert(code_.constants.end(), kMaxLanes, static_cast<float>(value));
     return next_slot_++;
   }
 
@@ -133,6 +135,10 @@ class Assembler {
 
 }  // namespace
 
-Code assemble(std::span<const Term> terms, int streams) { return Assembler(terms, streams).run(); }
+Code assemble(std::span<const Term> terms, int streams, Format domain) {
+  Code code = Assembler(terms, streams).run();
+  code.domain = domain;
+  return code;
+}
 
 }  // namespace slipstream::kernels

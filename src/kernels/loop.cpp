@@ -4,6 +4,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "kernels/wide_loop.h"
+
 namespace slipstream::kernels {
 namespace {
 
@@ -104,6 +106,7 @@ inline void Loop::run_block(Workspace& workspace, std::byte* const* data, std::i
 }
 
 void Loop::operator()(std::byte* const* data, std::int64_t begin, std::int64_t end) const {
+  if (code_.domain != Format::Float) return run_wide_loop(code_, nest_, data, begin, end);
   Workspace workspace;
   constexpr int kCacheLineBits = 512;
   void* scratch = __builtin_alloca_with_align(scratch_floats_ * kFloat, kCacheLineBits);

@@ -21,8 +21,8 @@ inline constexpr int kMaxTerms = 96;
 struct Term {
   Op op = Op::Constant;
   std::array<int, 3> arguments = {};
-  int stream = 0;      // Load, Store
-  float constant = 0;  // Constant
+  int stream = 0;       // Load, Store
+  double constant = 0;  // Constant
   // Load: a Store writes the same elements. The load sees what was there before.
   bool overwritten = false;
 };
@@ -42,14 +42,16 @@ struct LoopNest {
 // A formula as code for the machine. Its slots are the streams, the constants, then temporaries.
 struct Code {
   std::vector<Instruction> instructions;
-  std::vector<float> constants;  // each one kMaxLanes times
+  Format domain = Format::Float;  // what it computes in: Float, Double or Int64
+  std::vector<double> numbers;
+  std::vector<float> constants;  // the same, each one kMaxLanes times
   int temporaries = 0;
   std::uint32_t stored = 0;  // a bit for each stream that is written
   int cost = 0;              // for one element, in the units of OpInfo::cost
 };
 
 // Terms that no Store needs are dropped.
-Code assemble(std::span<const Term> terms, int streams);
+Code assemble(std::span<const Term> terms, int streams, Format domain);
 
 class Loop {
  public:

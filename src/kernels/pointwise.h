@@ -1,4 +1,4 @@
-// The operations that fused loops are made of. All work on floats; a truth value is 0 or 1.
+// The operations that fused loops are made of. A truth value is 0 or 1.
 #pragma once
 
 #include <cstdint>
@@ -74,8 +74,8 @@ inline constexpr OpInfo kOps[] = {
 
 constexpr const OpInfo& info(Op op) { return kOps[static_cast<int>(op)]; }
 
-// How elements lie in memory. Loading rounds to float. Only Float and Bool can be stored, and
-// loading and storing a Float keeps its bits.
+// How elements lie in memory. Loading converts to the loop's domain, and only that and Bool can
+// be stored. Loading and storing a Float keeps its bits.
 enum class Format : std::uint8_t { Float, Bool, UInt8, Int32, Int64, Double };
 
 }  // namespace slipstream::kernels

@@ -1,4 +1,4 @@
-// Reductions of rows of adjacent floats.
+// Reductions of rows of adjacent floats, along them or across them.
 #pragma once
 
 #include <cstdint>
@@ -19,6 +19,11 @@ struct Rows {
 
 // Writes one float for each row, on this thread.
 SLIPSTREAM_DECLARE_PER_ISA(void reduce_rows(Reduction reduction, const Rows& rows, float* out));
+
+inline constexpr std::int64_t kWidestColumns = 512;
+
+// Writes one float for each of at most kWidestColumns columns, on this thread.
+SLIPSTREAM_DECLARE_PER_ISA(void reduce_columns(Reduction reduction, const Rows& rows, float* out));
 
 inline void reduce(Isa isa, Reduction reduction, const Rows& rows, float* out) {
   SLIPSTREAM_FOR_ISA(isa, reduce_rows)(reduction, rows, out);

@@ -1,9 +1,10 @@
 #include "passes/builder.h"
 
-#include <c10/util/accumulate.h>
-
 #include <algorithm>
+#include <cmath>
 #include <utility>
+
+#include "kernels/wide_loop.h"
 
 namespace slipstream::passes {
 namespace {
@@ -13,25 +14,24 @@ using kernels::Op;
 
 constexpr std::int64_t kFloat = sizeof(float);
 
-// ATen does better on a large reduction that is not along memory, and spreads a very long row over
-// its threads.
-constexpr std::int64_t kLargestRearranged = std::int64_t{1} << 13;
-constexpr std::int64_t kLongestRow = std::int64_t{1} << 18;
-
-std::optional<Format> format_of(c10::ScalarType dtype) {
-  switch (dtype) {
-    case at::kFloat: return Format::Float;
-    case at::kBool: return Format::Bool;
-    case at::kByte: return Format::UInt8;
-    case at::kInt: return Format::Int32;
-    case at::kLong: return Format::Int64;
-    case at::kDouble: return Format::Double;
-    default: return std::nullopt;
-  }
-}
+// Loops in float64 and int64 use no wide vectors, so beyond these sizes ATen is faster.
+constexpr std::int64_t kLargestWideLoop = 2048;
+constexpr std::int64_t kLargestWideFunction = 128;
+// How many tasks may lie between a padding and a convolution that looks through it.
+constexpr std::size_t kFarthestPadding = 64;
 
 bool gives_truth(Op op) { return op >= Op::Less && op <= Op::Or; }
 static_assert(static_cast<int>(Op::Or) - static_cast<int>(Op::Less) == 5);
+
+Order row_major_order(std::int64_t rank) {
+  Order order;
+  while (rank-- > 0) order.push_back(rank);
+  return order;
+}
+
+bool is_whole_number(double number) {
+  return std::abs(number) < 0x1p53 && number == std::trunc(number);
+}
 
 Array array_at(Place place, const ir::TensorType& type) {
   Array array;
@@ -48,61 +48,28 @@ Array array_at(Place place, const ir::TensorType& type) {
 
 }  // namespace
 
-std::int64_t Array::elements() const { return c10::multiply_integers(sizes); }
-
-Array Array::narrow(std::int64_t dim, std::int64_t start, std::int64_t length) const {
-  Array view = *this;
-  view.offset += start * strides[wrap(dim)];
-  view.sizes[wrap(dim)] = length;
-  return view;
-}
-
-Array Array::unsqueeze(std::int64_t dim) const {
-  Array view = *this;
-  const std::int64_t position = dim < 0 ? dim + rank() + 1 : dim;
-  view.sizes.insert(view.sizes.begin() + position, 1);
-  view.strides.insert(view.strides.begin() + position, 0);
-  return view;
-}
-
-Array Array::squeeze(std::int64_t dim) const {
-  Array view = *this;
-  view.sizes.erase(view.sizes.begin() + wrap(dim));
-  view.strides.erase(view.strides.begin() + wrap(dim));
-  return view;
-}
-
-Array Array::transposed() const {
-  Array view = *this;
-  std::swap(view.sizes[rank() - 1], view.sizes[rank() - 2]);
-  std::swap(view.strides[rank() - 1], view.strides[rank() - 2]);
-  return view;
-}
-
-Array Array::expand(c10::IntArrayRef to) const {
-  Array view = *this;
-  view.sizes.assign(to.begin(), to.end());
-  view.strides.assign(to.size(), 0);
-  for (std::int64_t back = 1; back <= std::min(rank(), view.rank()); ++back) {
-    if (sizes[rank() - back] != 1) view.strides[view.rank() - back] = strides[rank() - back];
-  }
-  return view;
-}
-
-Access Array::access() const {
-  Access access{buffer, format_of(dtype).value_or(Format::UInt8), offset};
-  for (std::int64_t dim = rank(); dim-- > 0;) access.add_outer({sizes[dim], strides[dim]});
-  return access;
-}
-
-Builder::Builder(Schedule& schedule, const std::vector<Place>& places, const ir::Node& node,
-                 const c10::FunctionSchema& schema, Place result)
+Builder::Builder(Schedule& schedule, Lowered& lowered, const ir::Node& node,
+                 const c10::FunctionSchema& schema)
     : schedule_(schedule),
-      places_(places),
+      lowered_(lowered),
       node_(node),
       schema_(schema),
-      first_task_(schedule.tasks.size()),
-      result_(array_at(result, schedule.graph[node.outputs[0]].type)) {}
+      first_task_(schedule.tasks.size()) {
+  for (const ir::ValueId id : node.outputs) {
+    results_.push_back(array_at(lowered.places[id], schedule.graph[id].type));
+  }
+  if (result().dtype == at::kDouble || result().dtype == at::kLong) domain_ = result().dtype;
+  if (result().dtype != at::kBool) return;
+  bool any_numbers = false;
+  bool all_double = true;
+  node.for_each_read(schedule.graph, [&](ir::ValueId id) {
+    const ir::Value& value = schedule.graph[id];
+    if (!is_tensor(value) || value.type.dtype == at::kBool) return;
+    any_numbers = true;
+    all_double &= value.type.dtype == at::kDouble;
+  });
+  if (any_numbers && all_double) domain_ = at::kDouble;
+}
 
 std::optional<ir::ValueId> Builder::find(std::string_view name) const {
   for (std::size_t i = 0; i < node_.inputs.size(); ++i) {
@@ -152,11 +119,40 @@ std::vector<Array> Builder::inputs(std::string_view name) {
   return arrays;
 }
 
+std::vector<Array> Builder::optional_inputs(std::string_view name) {
+  std::vector<Array> arrays;
+  const std::optional<ir::ValueId> id = find(name);
+  if (!id || !require(schedule_.graph[*id].kind == ir::ValueKind::List)) return arrays;
+  for (const ir::ValueId item : schedule_.graph[*id].items) {
+    const ir::Value& value = schedule_.graph[item];
+    const bool is_given =
+        is_tensor(value) || (value.constant.isTensor() && value.constant.toTensor().defined());
+    require(is_given == is_tensor(value));
+    arrays.push_back(is_given ? array_of(item) : Array());
+  }
+  return arrays;
+}
+
+const Padding* Builder::zero_padding_of(std::string_view name) const {
+  const std::optional<ir::ValueId> id = find(name);
+  const auto found = lowered_.paddings.find(id.value_or(kNone));
+  if (found == lowered_.paddings.end()) return nullptr;
+  const Padding& padding = found->second;
+  bool intact = first_task_ - padding.next_task <= kFarthestPadding;
+  for (std::size_t task = padding.next_task; intact && task < first_task_; ++task) {
+    schedule_.for_each_storage(schedule_.tasks[task], [&](std::int32_t storage, bool written) {
+      intact &= !written || (storage != schedule_.graph[*id].storage &&
+                             storage != schedule_.buffers[padding.source.buffer].storage);
+    });
+  }
+  return intact ? &padding : nullptr;
+}
+
 Array Builder::array_of(ir::ValueId id) {
   const ir::Value& value = schedule_.graph[id];
   if (is_tensor(value)) {
     require(value.type.numel() != 0);
-    return array_at(places_[id], value.type);
+    return array_at(lowered_.places[id], value.type);
   }
   const c10::IValue& constant = value.constant;
   const bool wrapped = constant.isTensor() && constant.toTensor().defined();
@@ -165,32 +161,18 @@ Array Builder::array_of(ir::ValueId id) {
   if (!require(!scalar.isComplex())) return {};
   // A larger integer would be rounded twice on its way to a float.
   require(scalar.isFloatingPoint() || std::abs(scalar.toDouble()) < 0x1p53);
-  return scalar.toDouble();
+  Array number = scalar.toDouble();
+  number.is_integer = !scalar.isFloatingPoint();
+  return number;
 }
 
-Builder::Order Builder::order_of(const Array& array) {
-  Order order;
-  for (std::int64_t dim = array.rank(); dim-- > 0;) {
-    const auto is_outer = [&](std::int64_t other) {
-      return array.strides[other] > array.strides[dim];
-    };
-    order.insert(std::ranges::find_if(order, is_outer), dim);
-  }
-  return order;
-}
-
-Access Builder::access_in(const Order& order, const Array& array) {
-  Access access{array.buffer, format_of(array.dtype).value_or(Format::UInt8), array.offset};
-  for (const std::int64_t dim : order) access.add_outer({array.sizes[dim], array.strides[dim]});
-  return access;
-}
-
-Array Builder::temporary(c10::IntArrayRef sizes, const Order& order) {
+Array Builder::temporary(c10::IntArrayRef sizes, const Order& order, c10::ScalarType dtype) {
   Array array;
+  array.dtype = dtype;
   array.buffer = static_cast<BufferId>(schedule_.buffers.size());
   array.sizes.assign(sizes.begin(), sizes.end());
   array.strides.resize(sizes.size());
-  std::int64_t bytes = kFloat;
+  std::int64_t bytes = array.item_size();
   for (const std::int64_t dim : order) {
     array.strides[dim] = std::exchange(bytes, bytes * sizes[dim]);
   }
@@ -200,9 +182,19 @@ Array Builder::temporary(c10::IntArrayRef sizes, const Order& order) {
 }
 
 Array Builder::temporary(c10::IntArrayRef sizes) {
-  Order order;
-  for (std::int64_t dim = std::ssize(sizes); dim-- > 0;) order.push_back(dim);
-  return temporary(sizes, order);
+  return temporary(sizes, row_major_order(std::ssize(sizes)), domain_);
+}
+
+Array Builder::arranged(const Array& array, const Order& order, c10::ScalarType dtype) {
+  if (!require(!array.is_number())) return temporary(array.sizes, order, dtype);
+  if (array.dtype == dtype && array.access(order).is_adjacent(array.item_size())) return array;
+  const Array copied = temporary(array.sizes, order, dtype);
+  copy(array, copied);
+  return copied;
+}
+
+Array Builder::row_major(const Array& array) {
+  return arranged(array, row_major_order(array.rank()), array.dtype);
 }
 
 void Builder::add(decltype(Task::work) work, std::int64_t elements, std::vector<Access> operands) {
@@ -213,24 +205,38 @@ void Builder::add(decltype(Task::work) work, std::int64_t elements, std::vector<
 // A task goes through its elements in the order in which its result lies in memory.
 void Builder::add_pointwise(PointwiseWork work, std::initializer_list<Array> arguments,
                             const Array& to) {
-  const Order order = order_of(to);
+  const bool is_function = work.op > Op::Sqrt;
+  require(work.domain == Format::Float ||
+          to.elements() <= (is_function ? kLargestWideFunction : kLargestWideLoop));
+  const Order order = to.order();
+  require(std::ranges::count_if(to.sizes, [](std::int64_t size) { return size > 1; }) <=
+          kernels::kMaxRank);
   std::vector<Access> operands;
   operands.reserve(arguments.size() + 1);
   for (const Array& argument : arguments) {
     require(format_of(argument.dtype).has_value());
-    work.constants[operands.size()] = static_cast<float>(argument.number);
-    operands.push_back(argument.is_number() ? Access()
-                                            : access_in(order, argument.expand(to.sizes)));
+    require(work.domain != Format::Int64 || is_whole_number(argument.number));
+    work.constants[operands.size()] = argument.number;
+    operands.push_back(argument.is_number() ? Access() : argument.expand(to.sizes).access(order));
   }
-  operands.push_back(access_in(order, to));
+  operands.push_back(to.access(order));
   add(work, to.elements(), std::move(operands));
+}
+
+// Whether eager would convert it to the domain, and not compute in a wider type.
+bool Builder::fits_domain(const Array& array) const {
+  if (array.is_number() || domain_ == at::kDouble) return true;
+  // A tensor with no dimensions counts as a number beside one that has some.
+  if (array.rank() == 0 && result().rank() > 0 && result().dtype == at::kFloat) return true;
+  return array.dtype != at::kDouble && (domain_ == at::kFloat || array.dtype != at::kFloat);
 }
 
 Array Builder::map(Op op, std::initializer_list<Array> arguments) {
   c10::DimVector sizes;
-  const Array* largest = &result_;
+  const Array* largest = &result();
+  require(domain_ != at::kLong || kernels::suits_integers(op));
   for (const Array& argument : arguments) {
-    require(argument.dtype != at::kDouble);  // eager would compute in double
+    require(fits_domain(argument));
     if (argument.rank() > std::ssize(sizes)) {
       sizes.insert(sizes.begin(), argument.sizes.size() - sizes.size(), 1);
     }
@@ -245,7 +251,7 @@ Array Builder::map(Op op, std::initializer_list<Array> arguments) {
   }
   Array out = largest->sizes == sizes ? temporary_like(*largest, sizes) : temporary(sizes);
   out.is_truth = gives_truth(op);
-  add_pointwise({.op = op}, arguments, out);
+  add_pointwise({.op = op, .domain = *format_of(domain_)}, arguments, out);
   return out;
 }
 
@@ -254,49 +260,21 @@ Array Builder::truth(const Array& array) {
   return array.is_truth ? array : map(Op::NotEqual, {array, 0.0});
 }
 
-Array Builder::reduce(kernels::Reduction reduction, const Array& array, Dims dims) {
-  if (!require(!array.is_number() && array.dtype != at::kDouble)) return array;
-  Order order;
-  Order kept;
-  c10::DimVector sizes = array.sizes;
-  std::int64_t width = 1;
-  for (const std::int64_t dim : order_of(array)) {
-    (dims[dim] ? order : kept).push_back(dim);
-    if (dims[dim]) width *= std::exchange(sizes[dim], 1);
-  }
-  const Access row = access_in(order, array);
-  const Access rows = access_in(kept, array);
-  order.append(kept);
-  require(width <= kLongestRow);
-
-  Array source = array;
-  std::int64_t stride = rows.extents.empty() ? width : rows.extents[0].stride / kFloat;
-  if (!row.is_adjacent_floats() || rows.extents.size() > 1) {
-    const bool along_memory = !row.extents.empty() &&
-                              std::cmp_equal(row.extents[0].stride, c10::elementSize(array.dtype));
-    require(along_memory || array.elements() <= kLargestRearranged);
-    source = temporary(array.sizes, order);
-    add_pointwise({}, {array}, source);
-    stride = width;
-  }
-  Array out = temporary(sizes, order);
-  out.is_truth = array.is_truth && reduction >= kernels::Reduction::Max;
-  const kernels::Rows shape{.count = out.elements(), .width = width, .stride = stride};
-  add(ReduceWork{reduction, shape}, array.elements(),
-      {access_in(order, source), access_in(order, out)});
-  return out;
-}
-
 void Builder::copy(const Array& from, const Array& to, bool is_piece) {
   if (!accepted_ || to.elements() == 0) return;
-  if (to.dtype != at::kFloat && to.dtype != at::kBool) return copy_bits(from, to, is_piece);
+  const bool is_wide =
+      (to.dtype == at::kDouble || to.dtype == at::kLong) && to.elements() <= kLargestWideLoop;
   const Array source = to.dtype == at::kBool ? truth(from) : from;
-  if (is_piece || !redirect_last_task(source, to)) {
-    add_pointwise({.is_piece = is_piece}, {source}, to);
+  if (!is_piece && redirect_last_task(source, to)) return;
+  if (to.dtype != at::kFloat && to.dtype != at::kBool && !is_wide) {
+    return copy_bits(from, to, is_piece);
   }
+  const Format domain = *format_of(to.dtype == at::kBool ? domain_ : to.dtype);
+  add_pointwise({.domain = domain, .is_piece = is_piece}, {source}, to);
 }
 
-void Builder::pad(const Array& from, Array to, c10::IntArrayRef widths, double value) {
+void Builder::finish_padded(const Array& from, c10::IntArrayRef widths, double value) {
+  Array to = result();
   for (std::int64_t pair = std::ssize(widths) / 2; pair-- > 0;) {
     const std::int64_t dim = to.rank() - 1 - pair;
     const std::int64_t before = widths[2 * pair];
@@ -307,11 +285,14 @@ void Builder::pad(const Array& from, Array to, c10::IntArrayRef widths, double v
     to = to.narrow(dim, before, size - before - after);
   }
   copy(from, to, true);
+  if (accepted_ && value == 0) {
+    lowered_.paddings[node_.outputs[0]] = {from, c10::DimVector(widths), schedule_.tasks.size()};
+  }
 }
 
-// Loops cannot compute in other types, but can move them as so many floats.
+// Loops can move any type as so many floats.
 void Builder::copy_bits(Array from, Array to, bool is_piece) {
-  const auto item = static_cast<std::int64_t>(c10::elementSize(to.dtype));
+  const std::int64_t item = to.item_size();
   const bool is_zero = from.is_number() && from.number == 0 && !std::signbit(from.number);
   if (!require(item % kFloat == 0 && (is_zero || (!from.is_number() && from.dtype == to.dtype)))) {
     return;
@@ -328,13 +309,19 @@ void Builder::copy_bits(Array from, Array to, bool is_piece) {
 bool Builder::redirect_last_task(const Array& from, const Array& to) {
   if (schedule_.tasks.size() == first_task_ || from.is_number()) return false;
   if (schedule_.buffers[from.buffer].value != kNone) return false;
+  // A rule may go on reading `from` after it has copied it to another temporary.
+  if (schedule_.buffers[to.buffer].value == kNone) return false;
   Task& last = schedule_.tasks.back();
-  const Order order = order_of(to);
-  if (last.operands.back() != access_in(order, from.expand(to.sizes))) return false;
-  Access target = access_in(order, to);
-  if (!std::holds_alternative<PointwiseWork>(last.work) && !target.is_adjacent_floats()) {
-    return false;
-  }
+  const Order order = to.order();
+  if (last.operands.back() != from.expand(to.sizes).access(order)) return false;
+  Access target = to.access(order);
+  const auto* pointwise = std::get_if<PointwiseWork>(&last.work);
+  const bool fits = pointwise != nullptr
+                        ? !pointwise->is_piece &&
+                              (from.dtype == to.dtype || to.dtype == at::kBool) &&
+                              pointwise->domain == format_of(from.dtype)
+                        : from.dtype == to.dtype && target.is_adjacent(to.item_size());
+  if (!fits) return false;
   last.operands.back() = std::move(target);
   return true;
 }

@@ -5,41 +5,14 @@
 #include <initializer_list>
 #include <optional>
 #include <string_view>
+#include <unordered_map>
 
+#include "passes/array.h"
 #include "passes/tasks.h"
 
 namespace slipstream::passes {
 
 using Dims = std::bitset<kernels::kMaxRank>;
-
-// A strided array in a buffer, or a number.
-struct Array {
-  BufferId buffer = kNone;
-  std::int64_t offset = 0;  // in bytes
-  c10::ScalarType dtype = at::kFloat;
-  c10::DimVector sizes;
-  c10::DimVector strides;  // in bytes
-  double number = 0;
-  bool is_truth = false;  // known to be 0 or 1
-
-  Array() = default;
-  Array(double value) : number(value) {}  // NOLINT(google-explicit-constructor)
-
-  [[nodiscard]] bool is_number() const { return buffer == kNone; }
-  [[nodiscard]] std::int64_t rank() const { return std::ssize(sizes); }
-  [[nodiscard]] std::int64_t elements() const;
-  [[nodiscard]] std::int64_t wrap(std::int64_t dim) const { return dim < 0 ? dim + rank() : dim; }
-
-  // Views. A negative `dim` counts from the end.
-  [[nodiscard]] Array narrow(std::int64_t dim, std::int64_t start, std::int64_t length) const;
-  [[nodiscard]] Array unsqueeze(std::int64_t dim) const;
-  [[nodiscard]] Array squeeze(std::int64_t dim) const;
-  [[nodiscard]] Array transposed() const;  // in its last two dimensions
-  [[nodiscard]] Array expand(c10::IntArrayRef to) const;
-
-  // Goes through the elements in row-major order.
-  [[nodiscard]] Access access() const;
-};
 
 // Where a tensor lies. Its sizes and strides are in its type.
 struct Place {
@@ -47,12 +20,25 @@ struct Place {
   std::int64_t offset = 0;  // in bytes
 };
 
+// How a tensor came from another, by a border of zeros.
+struct Padding {
+  Array source;
+  c10::DimVector widths;  // before and after each dimension, starting with the last
+  std::size_t next_task = 0;
+};
+
+// What is known of the values that have been lowered so far.
+struct Lowered {
+  std::vector<Place> places;
+  std::unordered_map<ir::ValueId, Padding> paddings;
+};
+
 // A rule may refuse at any point, and the node then stays a boxed call. It may also carry on after
 // a refusal: every method stays safe to call, and what it adds is thrown away.
 class Builder {
  public:
-  Builder(Schedule& schedule, const std::vector<Place>& places, const ir::Node& node,
-          const c10::FunctionSchema& schema, Place result);
+  Builder(Schedule& schedule, Lowered& lowered, const ir::Node& node,
+          const c10::FunctionSchema& schema);
 
   // Returns whether the rule still stands.
   bool require(bool condition) { return accepted_ = accepted_ && condition; }
@@ -64,51 +50,66 @@ class Builder {
   double number(std::string_view name, double otherwise);
   Array input(std::string_view name);  // a tensor or a number
   Array input(std::size_t position);
-  std::vector<Array> inputs(std::string_view name);  // without the tensors that are empty
-  [[nodiscard]] const Array& result() const { return result_; }
+  std::vector<Array> inputs(std::string_view name);           // without the tensors that are empty
+  std::vector<Array> optional_inputs(std::string_view name);  // with a number for each None
+  // Null unless the argument still is such a tensor, and its source is unchanged.
+  [[nodiscard]] const Padding* zero_padding_of(std::string_view name) const;
 
-  // Arguments broadcast, and are rounded to float first.
+  // A rule need not write the later results. It stands if nothing uses those that it leaves.
+  [[nodiscard]] const Array& result(std::size_t index = 0) const { return results_[index]; }
+  [[nodiscard]] std::size_t result_count() const { return results_.size(); }
+
+  // The type that `map` and `reduce` compute in: float32, float64 or int64. It starts as that of
+  // the result, or for a truth value as float32 unless all operands are float64.
+  [[nodiscard]] c10::ScalarType domain() const { return domain_; }
+  void compute_in(c10::ScalarType domain) { domain_ = domain; }
+
+  // Arguments broadcast, and are converted to the domain first.
   Array map(kernels::Op op, std::initializer_list<Array> arguments);
   Array truth(const Array& array);
   // Keeps the reduced dimensions, with size 1.
   Array reduce(kernels::Reduction reduction, const Array& array, Dims dims);
-  // Broadcasts and converts, as `copy_` does.
+  // Broadcasts and converts, as `copy_` does. After a copy to a result, `from` may be gone.
   void copy(const Array& from, const Array& to, bool is_piece = false);
-  // `widths` has the room before and after each dimension, starting with the last.
-  void pad(const Array& from, Array to, c10::IntArrayRef widths, double value);
-  void finish(const Array& array) { copy(array, result_); }
+  void finish(const Array& array) { copy(array, result()); }
+  void finish_padded(const Array& from, c10::IntArrayRef widths, double value);
 
-  // A new row-major array of floats.
+  // A new array in the domain: row-major, or with its dimensions in the same order as `model`.
   Array temporary(c10::IntArrayRef sizes);
-  // One whose dimensions lie in the same order as those of `model`.
   Array temporary_like(const Array& model, c10::IntArrayRef sizes) {
-    return temporary(sizes, order_of(model));
+    return temporary(sizes, model.order(), domain_);
   }
+  Array temporary(c10::IntArrayRef sizes, const Order& order, c10::ScalarType dtype);
+  // The array itself if it is dense in that order and of that type, and otherwise such a copy.
+  Array arranged(const Array& array, const Order& order, c10::ScalarType dtype);
+  Array row_major(const Array& array);
+
   // The last operand is the one that is written.
   void add(decltype(Task::work) work, std::int64_t elements, std::vector<Access> operands);
 
  private:
-  // Dimensions, innermost first.
-  using Order = c10::SmallVector<std::int64_t, kernels::kMaxRank>;
-
-  static Order order_of(const Array& array);
-  static Access access_in(const Order& order, const Array& array);
-
   [[nodiscard]] std::optional<ir::ValueId> find(std::string_view name) const;
   Array array_of(ir::ValueId id);
-  Array temporary(c10::IntArrayRef sizes, const Order& order);
+  [[nodiscard]] bool fits_domain(const Array& array) const;
   void add_pointwise(PointwiseWork work, std::initializer_list<Array> arguments, const Array& to);
   void copy_bits(Array from, Array to, bool is_piece);
   bool redirect_last_task(const Array& from, const Array& to);
 
   Schedule& schedule_;
-  const std::vector<Place>& places_;
+  Lowered& lowered_;
   const ir::Node& node_;
   const c10::FunctionSchema& schema_;
   std::size_t first_task_;
-  Array result_;
+  c10::SmallVector<Array, 1> results_;
+  c10::ScalarType domain_ = at::kFloat;
   bool accepted_ = true;
 };
+
+// Of arrays with at least two dimensions. `bias` is a dense row, or a number if there is none.
+Array multiply_matrices(Builder& builder, const Array& left, const Array& right, const Array& bias);
+
+// An array that is dense in `order`, as lines along `dims`. None if those are not neighbours there.
+std::optional<kernels::Lines> lines_along(const Array& array, const Order& order, Dims dims);
 
 // One operator. A rule also serves its in-place form, whose name ends in an underscore.
 struct Rule {
@@ -119,6 +120,8 @@ struct Rule {
 std::span<const Rule> pointwise_rules();
 std::span<const Rule> reduction_rules();
 std::span<const Rule> copy_rules();
+std::span<const Rule> index_rules();
 std::span<const Rule> product_rules();
+std::span<const Rule> convolution_rules();
 
 }  // namespace slipstream::passes

@@ -1,6 +1,5 @@
 // Operators that fill, convert or rearrange, and compute nothing.
 #include <algorithm>
-#include <utility>
 
 #include "passes/builder.h"
 
@@ -31,17 +30,8 @@ void assign(Builder& b) { b.finish(b.input("src")); }
 
 // The result's memory, which is row-major, under other sizes.
 Array result_as(Builder& b, c10::IntArrayRef sizes) {
-  Array view = b.result();
-  auto stride = static_cast<std::int64_t>(c10::elementSize(view.dtype));
-  const Access whole = view.access();
-  b.require(whole.extents.empty() ||
-            (whole.extents.size() == 1 && whole.extents[0].stride == stride));
-  view.sizes.assign(sizes.begin(), sizes.end());
-  view.strides.resize(sizes.size());
-  for (std::size_t dim = sizes.size(); dim-- > 0;) {
-    view.strides[dim] = std::exchange(stride, stride * sizes[dim]);
-  }
-  return view;
+  b.require(b.result().access().is_adjacent(b.result().item_size()));
+  return b.result().reshaped(sizes);
 }
 
 // A reshape comes here only if it is not a view.
@@ -79,36 +69,8 @@ void pad(Builder& b) {
   const c10::DimVector widths = b.constant("pad").toDimVector();
   b.require(!b.has("mode") || b.constant("mode").toStringRef() == "constant");
   if (b.require(std::ranges::all_of(widths, [](std::int64_t width) { return width >= 0; }))) {
-    b.pad(b.input("self"), b.result(), widths, b.number("value", 0));
+    b.finish_padded(b.input("self"), widths, b.number("value", 0));
   }
-}
-
-void look_up(Builder& b, const Array& table, const Array& indices) {
-  if (!b.require(table.rank() >= 1 && indices.dtype == at::kLong)) return;
-  const auto item = static_cast<std::int64_t>(c10::elementSize(table.dtype));
-  const Array row = table.narrow(0, 0, 1);
-  const Access along_row = row.access();
-  const Access along_indices = indices.access();
-  b.require(along_row.extents.empty() ||
-            (along_row.extents.size() == 1 && along_row.extents[0].stride == item));
-  b.require(along_indices.extents.size() <= 1);
-  const LookupWork work{
-      .count = indices.elements(),
-      .index_stride = along_indices.extents.empty() ? 0 : along_indices.extents[0].stride,
-      .row_stride = table.strides[0],
-      .row_bytes = row.elements() * item,
-      .table_rows = table.sizes[0],
-  };
-  const Array out = result_as(b, b.result().sizes);
-  b.add(work, out.elements(), {table.access(), along_indices, out.access()});
-}
-
-void embedding(Builder& b) { look_up(b, b.input("weight"), b.input("indices")); }
-
-void index_select(Builder& b) {
-  const Array table = b.input("self");
-  const c10::IValue& dim = b.constant("dim");
-  if (b.require(dim.isInt() && table.wrap(dim.toInt()) == 0)) look_up(b, table, b.input("index"));
 }
 
 constexpr Rule kRules[] = {
@@ -142,9 +104,6 @@ constexpr Rule kRules[] = {
     {"stack", join<true>},
     {"pad", pad},
     {"constant_pad_nd", pad},
-
-    {"embedding", embedding},
-    {"index_select", index_select},
 };
 
 }  // namespace

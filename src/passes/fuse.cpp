@@ -58,6 +58,8 @@ struct Dependents {
   int last_reader = std::numeric_limits<int>::max();
 };
 
+kernels::Format domain_of(const Task& task) { return std::get<PointwiseWork>(task.work).domain; }
+
 // Turns the members of a stage into one formula.
 class LoopWriter {
  public:
@@ -70,7 +72,8 @@ class LoopWriter {
       push({.op = Op::Store, .arguments = {known.term}, .stream = stream(*known.access)});
     }
     const std::int64_t elements = stage.members[0].task->elements;
-    return {LoopWork{std::move(terms_)}, elements, std::move(operands_), read_count};
+    return {LoopWork{std::move(terms_), domain_of(*stage.members[0].task)}, elements,
+            std::move(operands_), read_count};
   }
 
  private:
@@ -98,7 +101,7 @@ class LoopWriter {
     return known_.emplace_back(Known{&access});
   }
 
-  int read(const Access& access, float constant) {
+  int read(const Access& access, double constant) {
     if (access.buffer == kNone) return push({.op = Op::Constant, .constant = constant});
     Known& known = find(access);
     if (known.term == kNone) {
@@ -167,9 +170,10 @@ class Fuser {
     return schedule_.storages[storage].escapes || dependents_[storage].last_reader < stage;
   }
 
-  // A lookup stays for the sake of its range check.
+  // A routine that may fail stays for the sake of the operator's error.
   [[nodiscard]] bool is_needed(const Task& task) const {
-    return is_read_after(task, newest() + 1) || std::holds_alternative<LookupWork>(task.work);
+    const auto* routine = std::get_if<kernels::Routine>(&task.work);
+    return is_read_after(task, newest() + 1) || (routine != nullptr && kernels::may_fail(*routine));
   }
 
   // Any boxed call but a view may raise, so it stays whether or not its results are used.
@@ -251,7 +255,8 @@ class Fuser {
     Stage& stage = stages_[index];
     if (!stage.is_loop) return false;
     for (const Member& member : stage.members) {
-      if (member.task->elements != task.elements || !can_interleave(task, *member.task)) {
+      if (member.task->elements != task.elements || domain_of(*member.task) != domain_of(task) ||
+          !can_interleave(task, *member.task)) {
         return false;
       }
     }

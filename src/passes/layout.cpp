@@ -229,8 +229,8 @@ class Layout {
   }
 
   LoopStage loop_stage(const Task& task, std::int64_t rows) {
-    kernels::Code code = kernels::assemble(std::get<LoopWork>(task.work).terms,
-                                           static_cast<int>(task.operands.size()));
+    const auto& [terms, domain] = std::get<LoopWork>(task.work);
+    kernels::Code code = kernels::assemble(terms, static_cast<int>(task.operands.size()), domain);
     work_ += task.elements * code.cost;
     LoopStage stage{{plan_.isa, std::move(code), nest_for(task)}, {}, task.elements / rows};
     for (const Access& access : task.operands) stage.streams.push_back(address_of(access));
@@ -270,9 +270,15 @@ class Layout {
     } else if (const auto* attention = std::get_if<kernels::AttentionShape>(&task.work)) {
       work_ += 2 * task.elements * attention->keys;
       plan_.steps.emplace_back(AttentionStep{*attention, addresses_of<5>(task)});
+    } else if (const auto* windows = std::get_if<kernels::ConvolutionShape>(&task.work)) {
+      const ConvolutionStep step{{plan_.isa, *windows}, addresses_of<7>(task)};
+      work_ += step.convolution.multiply_adds();
+      plan_.steps.emplace_back(step);
     } else {
+      RoutineStep step{std::get<kernels::Routine>(task.work)};
+      for (const Access& access : task.operands) step.operands.push_back(address_of(access));
       work_ += 2 * task.elements;
-      plan_.steps.emplace_back(LookupStep{std::get<LookupWork>(task.work), addresses_of<3>(task)});
+      plan_.steps.emplace_back(std::move(step));
     }
   }
 

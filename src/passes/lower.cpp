@@ -35,7 +35,8 @@ Treatment treatment_of(const ir::Node& node, const c10::FunctionSchema& schema) 
   static const auto table = [] {
     std::unordered_map<std::string_view, Treatment> rows;
     for (const std::string_view name : kViews) rows[name].may_be_view = true;
-    for (const auto rules : {pointwise_rules(), reduction_rules(), copy_rules(), product_rules()}) {
+    for (const auto rules : {pointwise_rules(), reduction_rules(), copy_rules(), index_rules(),
+                             product_rules(), convolution_rules()}) {
       for (const Rule& rule : rules) rows[rule.name].build = rule.build;
     }
     return rows;
@@ -87,8 +88,13 @@ class Lowering {
   explicit Lowering(Schedule& schedule)
       : schedule_(schedule),
         graph_(schedule.graph),
-        places_(graph_.values.size()),
-        tensors_(graph_.values.size()) {
+        lowered_{std::vector<Place>(graph_.values.size())},
+        tensors_(graph_.values.size()),
+        used_(graph_.values.size()) {
+    for (const ir::Node& node : graph_.nodes) {
+      node.for_each_read(graph_, [&](ir::ValueId id) { used_[id] = true; });
+    }
+    for (const ir::ValueId id : graph_.outputs) used_[id] = true;
     std::iota(tensors_.begin(), tensors_.end(), 0);
   }
 
@@ -109,7 +115,7 @@ class Lowering {
       id = tensors_[id];
       for (ir::ValueId& item : graph_.values[id].items) item = tensors_[item];
     }
-    if (node.op && node.outputs.size() == 1 && has_known_operands(node)) {
+    if (node.op && !node.outputs.empty() && has_known_operands(node)) {
       const c10::FunctionSchema& schema = node.op->schema();
       const Treatment treatment = treatment_of(node, schema);
       if (treatment.may_be_view && place_views(node, schema)) {
@@ -146,12 +152,12 @@ class Lowering {
                    : value.kind == ir::ValueKind::Constant;
     };
     node.for_each_read(graph_, check);
-    graph_.for_each_leaf(node.outputs[0], check);
+    for (const ir::ValueId id : node.outputs) graph_.for_each_leaf(id, check);
     return known;
   }
 
   bool place_views(const ir::Node& node, const c10::FunctionSchema& schema) {
-    if (!node.writes.empty()) return false;
+    if (!node.writes.empty() || node.outputs.size() != 1) return false;
     // This overload reads its start from a tensor.
     if (schema.name() == "aten::narrow" && !schema.overload_name().empty()) return false;
     const std::vector<ir::ValueId>& bases = graph_[node.inputs[0]].items;
@@ -170,9 +176,9 @@ class Lowering {
     return shared;
   }
 
-  // Whether a kernel may write the node's result, as opposed to ATen.
-  [[nodiscard]] bool may_write(const ir::Node& node) const {
-    const ir::Value& result = graph_[node.outputs[0]];
+  // Whether a kernel may write a result of the node, as opposed to ATen.
+  [[nodiscard]] bool may_write(const ir::Node& node, ir::ValueId output) const {
+    const ir::Value& result = graph_[output];
     if (result.kind != ir::ValueKind::Tensor || result.type.requires_grad) return false;
     if (result.type.numel() == 0 || !is_free_of_overlap(result.type)) return false;
     const bool in_place = !node.writes.empty();
@@ -193,29 +199,40 @@ class Lowering {
   }
 
   bool build(const ir::Node& node, const c10::FunctionSchema& schema, Treatment treatment) {
-    if (!may_write(node)) return false;
+    const auto is_ours = [&](ir::ValueId id) { return may_write(node, id); };
+    if (!std::ranges::all_of(node.outputs, is_ours)) return false;
     const std::size_t tasks = schedule_.tasks.size();
     const std::size_t buffers = schedule_.buffers.size();
-    const ir::ValueId result = node.outputs[0];
     const bool in_place = !node.writes.empty();
-    places_[result] = in_place ? places_[node.inputs[0]] : add_buffer(result, false);
-    Builder builder(schedule_, places_, node, schema, places_[result]);
+    for (const ir::ValueId id : node.outputs) {
+      places_[id] = in_place ? places_[node.inputs[0]] : add_buffer(id, false);
+    }
+    Builder builder(schedule_, lowered_, node, schema);
     builder.require(builder.number("pin_memory", 0) == 0);
     treatment.build(builder);
+    for (const ir::ValueId id : std::span(node.outputs).subspan(1)) {
+      const auto writes_it = [&](const Task& task) {
+        return task.operands.back().buffer == places_[id].buffer;
+      };
+      builder.require(!used_[id] ||
+                      std::ranges::any_of(std::span(schedule_.tasks).subspan(tasks), writes_it));
+    }
     if (!builder.accepted()) {
       schedule_.tasks.resize(tasks);
       schedule_.buffers.resize(buffers);
     } else if (in_place) {
-      tensors_[result] = node.inputs[0];
+      tensors_[node.outputs[0]] = node.inputs[0];
     }
     return builder.accepted();
   }
 
   Schedule& schedule_;
   ir::Graph& graph_;
-  std::vector<Place> places_;
+  Lowered lowered_;
+  std::vector<Place>& places_ = lowered_.places;
   // The value that holds each value's at::Tensor. A kernel that works in place makes no new one.
   std::vector<ir::ValueId> tensors_;
+  std::vector<bool> used_;  // for each value
 };
 
 }  // namespace

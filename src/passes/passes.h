@@ -17,6 +17,9 @@ void simplify(ir::Graph& graph, const Storages& storages);
 // Turns views into strides, and each other node into kernel tasks or a boxed call.
 Schedule lower(ir::Graph graph, Storages storages);
 
+// Merges into each convolution the batch norm, residual sum and bounds that follow it.
+void absorb(Schedule& schedule);
+
 // Drops the tasks that nothing needs, and merges pointwise tasks into loops.
 void fuse(Schedule& schedule);
 

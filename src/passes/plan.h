@@ -84,13 +84,19 @@ struct AttentionStep {
   std::array<Address, 5> operands;  // query, key, value, mask, result
 };
 
-struct LookupStep {
-  LookupWork work;
-  std::array<Address, 3> operands;  // table, indices, result
+struct ConvolutionStep {
+  kernels::Convolution convolution;
+  std::array<Address, 7> operands;  // in the order of kernels::ConvolutionOperands
+};
+
+// Leaves the plan if it fails.
+struct RoutineStep {
+  kernels::Routine routine;
+  std::vector<Address> operands;
 };
 
 using Step = std::variant<AllocateStep, CallStep, ReleaseStep, BandStep, ProductStep, AttentionStep,
-                          LookupStep>;
+                          ConvolutionStep, RoutineStep>;
 
 struct Plan {
   kernels::Isa isa = kernels::Isa::Baseline;

@@ -55,20 +55,33 @@ void comparison(Builder& b) {
   const Array x = b.input(Reversed ? "other" : "self");
   const Array y = b.input(Reversed ? "self" : "other");
   const auto is_float = [](const Array& a) { return !a.is_number() && a.dtype == at::kFloat; };
+  const auto is_long = [](const Array& a) {
+    return a.is_number() ? a.is_integer : a.dtype == at::kLong;
+  };
   // Beside bytes, a number wraps around.
-  b.require(is_float(x) || is_float(y) ||
-            ((is_exact_beside_integers(x) || is_exact_beside_integers(y)) && x.dtype != at::kByte &&
-             y.dtype != at::kByte));
+  const bool suits_floats = is_float(x) || is_float(y) ||
+                            ((is_exact_beside_integers(x) || is_exact_beside_integers(y)) &&
+                             x.dtype != at::kByte && y.dtype != at::kByte);
+  if (b.domain() == at::kFloat && !suits_floats && b.require(b.result().dtype == at::kBool)) {
+    b.compute_in(at::kLong);
+  }
+  b.require(b.domain() != at::kLong || (is_long(x) && is_long(y)));
   b.finish(b.map(Operation, {x, y}));
 }
 
-// The bitwise operators come here too: on anything but truth values, their result is refused.
 template <Op Operation>
 void logical(Builder& b) {
   b.finish(b.map(Operation, {b.truth(b.input("self")), b.truth(b.input("other"))}));
 }
 
 Array logical_not(Builder& b, const Array& x) { return b.map(Equal, {x, 0.0}); }
+// A bitwise operator is a logical one on truth values.
+template <void (*Logical)(Builder&)>
+void bitwise(Builder& b) {
+  b.require(b.result().dtype == at::kBool);
+  Logical(b);
+}
+
 Array is_nan(Builder& b, const Array& x) { return b.map(NotEqual, {x, x}); }
 Array is_inf(Builder& b, const Array& x) { return b.map(Equal, {b.map(Abs, {x}), HUGE_VAL}); }
 Array is_finite(Builder& b, const Array& x) { return b.map(Less, {b.map(Abs, {x}), HUGE_VAL}); }
@@ -188,10 +201,11 @@ Array gelu(Builder& b, const Array& x) {
 
 Array lerp(Builder& b, const Array& start) {
   const Array end = b.input("end");
-  const auto weight = static_cast<float>(b.number("weight", 0));
+  const double given = b.number("weight", 0);
+  const double weight = b.domain() == at::kFloat ? static_cast<float>(given) : given;
   const Array distance = b.map(Sub, {end, start});
-  return std::abs(weight) < 0.5F ? b.map(MulAdd, {distance, weight, start})
-                                 : b.map(MulAdd, {distance, weight - 1, end});
+  return std::abs(weight) < 0.5 ? b.map(MulAdd, {distance, weight, start})
+                                : b.map(MulAdd, {distance, weight - 1, end});
 }
 
 void batch_norm(Builder& b) {
@@ -256,19 +270,19 @@ constexpr Rule kRules[] = {
     {"isfinite", formula<is_finite>},
 
     {"logical_and", logical<And>},
-    {"bitwise_and", logical<And>},
-    {"__and__", logical<And>},
-    {"__iand__", logical<And>},
+    {"bitwise_and", bitwise<logical<And>>},
+    {"__and__", bitwise<logical<And>>},
+    {"__iand__", bitwise<logical<And>>},
     {"logical_or", logical<Or>},
-    {"bitwise_or", logical<Or>},
-    {"__or__", logical<Or>},
-    {"__ior__", logical<Or>},
+    {"bitwise_or", bitwise<logical<Or>>},
+    {"__or__", bitwise<logical<Or>>},
+    {"__ior__", bitwise<logical<Or>>},
     {"logical_xor", logical<NotEqual>},
-    {"bitwise_xor", logical<NotEqual>},
-    {"__xor__", logical<NotEqual>},
-    {"__ixor__", logical<NotEqual>},
+    {"bitwise_xor", bitwise<logical<NotEqual>>},
+    {"__xor__", bitwise<logical<NotEqual>>},
+    {"__ixor__", bitwise<logical<NotEqual>>},
     {"logical_not", formula<logical_not>},
-    {"bitwise_not", formula<logical_not>},
+    {"bitwise_not", bitwise<formula<logical_not>>},
 
     {"where", where},
     {"masked_fill", masked_fill},

@@ -1,4 +1,6 @@
 // The text form of a plan.
+#include <cmath>
+#include <iterator>
 #include <sstream>
 
 #include "passes/plan.h"
@@ -7,6 +9,8 @@ namespace slipstream::passes {
 namespace {
 
 constexpr const char* kReductions[] = {"Sum", "SumOfSquares", "Max", "Min"};
+constexpr const char* kRoutines[] = {"gather", "fold", "locate", "scan", "solve", "matmul Double"};
+static_assert(std::size(kRoutines) == std::variant_size_v<kernels::Routine>);
 
 class Printer {
  public:
@@ -39,6 +43,9 @@ class Printer {
   void operator()(const LoopStage& stage) {
     const std::vector<std::int64_t>& sizes = stage.loop.nest().sizes;
     out_ << "loop " << c10::IntArrayRef(std::vector(sizes.rbegin(), sizes.rend()));
+    if (const kernels::Format domain = stage.loop.code().domain; domain != kernels::Format::Float) {
+      out_ << (domain == kernels::Format::Double ? " in Double" : " in Long");
+    }
     for (const kernels::Instruction& instruction : stage.loop.code().instructions) {
       if (instruction.opcode == kernels::kEndOfCode) break;
       out_ << ' ' << kernels::info(kernels::op_of(instruction.opcode)).name;
@@ -74,9 +81,20 @@ class Printer {
          << shape.keys << " keys";
   }
 
-  void operator()(const LookupStep& step) {
-    out_ << "lookup " << step.work.count << " of " << step.work.table_rows << " rows";
+  void operator()(const ConvolutionStep& step) {
+    const kernels::ConvolutionShape& shape = step.convolution.shape();
+    constexpr const char* kKinds[] = {"convolution", "pool Sum", "pool Max"};
+    out_ << kKinds[static_cast<int>(shape.combine)] << ' ' << step.convolution.method() << ", "
+         << shape.groups << " x " << shape.inputs << " to " << shape.outputs << " channels, "
+         << shape.depth.window * shape.height.window * shape.width.window << " taps, "
+         << shape.images * shape.depth.output * shape.height.output * shape.width.output
+         << " pixels";
+    if (step.operands[3].base != kNullBase) out_ << ", scaled";
+    if (step.operands[5].base != kNullBase) out_ << ", with residual";
+    if (std::isfinite(shape.low) || std::isfinite(shape.high)) out_ << ", bounded";
   }
+
+  void operator()(const RoutineStep& step) { out_ << kRoutines[step.routine.index()]; }
 
  private:
   const Plan& plan_;

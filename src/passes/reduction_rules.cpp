@@ -1,4 +1,4 @@
-// Reductions, and the normalisations and pools that are made of them.
+// Reductions, and the normalisations that are made of them.
 #include <cmath>
 #include <limits>
 
@@ -39,16 +39,50 @@ Array mean_of(Builder& b, Reduction sum, const Array& x, Dims dims) {
   return b.map(Op::Div, {b.reduce(sum, x, dims), count_of(x, dims)});
 }
 
+// Drops the reduced dimensions, unless the result keeps them.
+void finish_reduced(Builder& b, Array reduced, Dims dims, std::size_t index = 0) {
+  if (!b.accepted()) return;
+  for (std::int64_t dim = reduced.rank(); dim-- > 0 && reduced.rank() > b.result(index).rank();) {
+    if (dims[dim]) reduced = reduced.squeeze(dim);
+  }
+  b.copy(reduced, b.result(index));
+}
+
 template <Array (*Formula)(Builder&, const Array&, Dims)>
 void over_named_dims(Builder& b) {
   const Array x = b.input("self");
   const Dims dims = named_dims(b, x);
-  Array reduced = Formula(b, x, dims);
-  if (!b.accepted()) return;
-  for (std::int64_t dim = x.rank(); dim-- > 0 && reduced.rank() > b.result().rank();) {
-    if (dims[dim]) reduced = reduced.squeeze(dim);
+  finish_reduced(b, Formula(b, x, dims), dims);
+}
+
+bool has_lines(const Array& x) {
+  return x.dtype == at::kFloat || x.dtype == at::kDouble || x.dtype == at::kLong;
+}
+
+// Positions count in row-major order, if there are several dimensions.
+template <Reduction Kind>
+Array position_of(Builder& b, const Array& x, Dims dims) {
+  if (!b.require(has_lines(x))) return x;
+  const Array source = dims.count() > 1 ? b.row_major(x) : b.arranged(x, x.order(), x.dtype);
+  const Order order = source.order();
+  c10::DimVector sizes = x.sizes;
+  for (std::int64_t dim = 0; dim < x.rank(); ++dim) {
+    if (dims[dim]) sizes[dim] = 1;
   }
-  b.finish(reduced);
+  const Array out = b.temporary(sizes, order, at::kLong);
+  const kernels::Locate locate{*lines_along(source, order, dims), Kind == Reduction::Max};
+  b.add(kernels::Routine(locate), x.elements(), {source.access(order), out.access(order)});
+  return out;
+}
+
+Array running_sum(Builder& b, const Array& x, Dims dims) {
+  const Order order = b.result().order();
+  if (!b.require(b.result().dtype == b.domain())) return x;
+  const Array source = b.arranged(x, order, b.domain());
+  const Array out = b.temporary(x.sizes, order, b.domain());
+  b.add(kernels::Routine(kernels::Scan{*lines_along(source, order, dims)}), x.elements(),
+        {source.access(order), out.access(order)});
+  return out;
 }
 
 template <Reduction Kind>
@@ -57,7 +91,7 @@ Array plain(Builder& b, const Array& x, Dims dims) {
 }
 
 Array sum(Builder& b, const Array& x, Dims dims) {
-  b.require(b.result().dtype == at::kFloat);
+  b.require(b.result().dtype == b.domain());
   return b.reduce(Reduction::Sum, x, dims);
 }
 
@@ -74,8 +108,12 @@ Array of_truths(Builder& b, const Array& x, Dims dims) {
 // `max` and `min` have a pointwise overload too.
 template <Reduction Kind, Op Pointwise>
 void extreme(Builder& b) {
-  if (!b.has("other")) return over_named_dims<plain<Kind>>(b);
-  b.finish(b.map(Pointwise, {b.input("self"), b.input("other")}));
+  const Array x = b.input("self");
+  if (b.has("other")) return b.finish(b.map(Pointwise, {x, b.input("other")}));
+  over_named_dims<plain<Kind>>(b);
+  if (b.result_count() == 1 || !has_lines(x)) return;
+  const Dims dims = named_dims(b, x);
+  finish_reduced(b, position_of<Kind>(b, x, dims), dims, 1);
 }
 
 Array below_peak(Builder& b, const Array& x, Dims dims) {
@@ -105,7 +143,9 @@ Array logsumexp(Builder& b, const Array& x, Dims dims) {
 
 // x / sqrt(mean(x^2) + eps) * weight + bias
 void finish_normalised(Builder& b, const Array& x, Dims dims) {
-  const double eps = b.number("eps", std::numeric_limits<float>::epsilon());
+  const double eps =
+      b.number("eps", b.domain() == at::kFloat ? std::numeric_limits<float>::epsilon()
+                                               : std::numeric_limits<double>::epsilon());
   const Array power = b.map(Op::Add, {mean_of(b, Reduction::SumOfSquares, x, dims), eps});
   const Array y = b.map(Op::Mul, {x, b.map(Op::Div, {1.0, b.map(Op::Sqrt, {power})})});
   if (!b.has("bias")) return b.finish(b.has("weight") ? b.map(Op::Mul, {y, b.input("weight")}) : y);
@@ -121,48 +161,6 @@ void normalise(Builder& b) {
   finish_normalised(b, Centred ? b.map(Op::Sub, {x, mean(b, x, dims)}) : x, dims);
 }
 
-void adaptive_average_pool(Builder& b) {
-  const Array x = b.input("self");
-  b.require(b.result().sizes[x.rank() - 1] == 1 && b.result().sizes[x.rank() - 2] == 1);
-  b.finish(mean(b, x, last_dims(x, 2)));
-}
-
-// Down the columns and then along the rows, each as a maximum of shifted views.
-void max_pool(Builder& b) {
-  constexpr std::int64_t kWidestWindow = 8;
-  // An argument has one number for both directions, or one for each.
-  const auto along = [&](std::string_view name, std::int64_t dim) {
-    const c10::DimVector values = b.constant(name).toDimVector();
-    return values.empty() ? 0 : dim == -2 ? values.front() : values.back();
-  };
-  Array x = b.input("self");
-  if (!b.require(x.dtype == at::kFloat && b.number("ceil_mode", 0) == 0)) return;
-  const std::int64_t above = along("padding", -2);
-  const std::int64_t beside = along("padding", -1);
-  if (above != 0 || beside != 0) {
-    c10::DimVector sizes = x.sizes;
-    sizes[x.wrap(-2)] += 2 * above;
-    sizes[x.wrap(-1)] += 2 * beside;
-    const Array padded = b.temporary_like(x, sizes);
-    b.pad(x, padded, {beside, beside, above, above}, -HUGE_VAL);
-    x = padded;
-  }
-  for (const std::int64_t dim : {-2, -1}) {
-    const std::int64_t window = along("kernel_size", dim);
-    const std::int64_t stride = along("stride", dim) == 0 ? window : along("stride", dim);
-    if (!b.require(window <= kWidestWindow)) return;
-    const auto shifted = [&](std::int64_t by) {
-      Array view = x.narrow(dim, by * along("dilation", dim), b.result().sizes[x.wrap(dim)]);
-      view.strides[x.wrap(dim)] *= stride;
-      return view;
-    };
-    Array peak = shifted(0);
-    for (std::int64_t by = 1; by < window; ++by) peak = b.map(Op::Max, {peak, shifted(by)});
-    x = peak;
-  }
-  b.finish(x);
-}
-
 constexpr Rule kRules[] = {
     {"sum", over_named_dims<sum>},
     {"mean", over_named_dims<mean>},
@@ -170,6 +168,9 @@ constexpr Rule kRules[] = {
     {"amin", over_named_dims<plain<Reduction::Min>>},
     {"max", extreme<Reduction::Max, Op::Max>},
     {"min", extreme<Reduction::Min, Op::Min>},
+    {"argmax", over_named_dims<position_of<Reduction::Max>>},
+    {"argmin", over_named_dims<position_of<Reduction::Min>>},
+    {"cumsum", over_named_dims<running_sum>},
     {"any", over_named_dims<of_truths<Reduction::Max>>},
     {"all", over_named_dims<of_truths<Reduction::Min>>},
     {"softmax", over_named_dims<softmax>},
@@ -179,8 +180,6 @@ constexpr Rule kRules[] = {
     {"logsumexp", over_named_dims<logsumexp>},
     {"layer_norm", normalise<true>},
     {"rms_norm", normalise<false>},
-    {"adaptive_avg_pool2d", adaptive_average_pool},
-    {"max_pool2d", max_pool},
 };
 
 }  // namespace

@@ -11,9 +11,11 @@
 
 #include "ir/graph.h"
 #include "kernels/attention.h"
+#include "kernels/convolution.h"
 #include "kernels/loop.h"
 #include "kernels/matmul.h"
 #include "kernels/reduce.h"
+#include "kernels/routine.h"
 #include "passes/storages.h"
 
 namespace slipstream::passes {
@@ -55,9 +57,12 @@ struct Access {
     }
   }
 
+  [[nodiscard]] bool is_adjacent(std::int64_t item_size) const {
+    return extents.empty() || (extents.size() == 1 && extents[0].stride == item_size);
+  }
+
   [[nodiscard]] bool is_adjacent_floats() const {
-    return format == kernels::Format::Float &&
-           (extents.empty() || (extents.size() == 1 && extents[0].stride == sizeof(float)));
+    return format == kernels::Format::Float && is_adjacent(sizeof(float));
   }
 };
 
@@ -82,13 +87,15 @@ struct BoxedWork {
 // One operation on each element, before fusion. Load stands for a copy.
 struct PointwiseWork {
   kernels::Op op = kernels::Op::Load;
-  std::array<float, 3> constants = {};  // for the operands that have no buffer
+  kernels::Format domain = kernels::Format::Float;  // what it computes in
+  std::array<double, 3> constants = {};             // for the operands that have no buffer
   bool is_piece = false;  // one of the disjoint parts in which its buffer is first written
 };
 
 // Many operations on each element, after fusion. Its streams are the task's operands.
 struct LoopWork {
   std::vector<kernels::Term> terms;
+  kernels::Format domain = kernels::Format::Float;
 };
 
 struct ReduceWork {
@@ -96,18 +103,9 @@ struct ReduceWork {
   kernels::Rows rows;
 };
 
-// Copies rows of a table, picked by int64 indices. Leaves the plan if one is out of range.
-struct LookupWork {
-  std::int64_t count = 0;
-  std::int64_t index_stride = 0;  // in bytes, as are the next two
-  std::int64_t row_stride = 0;
-  std::int64_t row_bytes = 0;
-  std::int64_t table_rows = 0;
-};
-
 struct Task {
-  std::variant<BoxedWork, PointwiseWork, LoopWork, ReduceWork, LookupWork, kernels::MatmulShape,
-               kernels::AttentionShape>
+  std::variant<BoxedWork, PointwiseWork, LoopWork, ReduceWork, kernels::MatmulShape,
+               kernels::AttentionShape, kernels::ConvolutionShape, kernels::Routine>
       work;
   std::int64_t elements = 0;     // those it writes or, for a reduction, reads
   std::vector<Access> operands;  // what it reads, in its kernel's order, then what it writes
@@ -129,6 +127,22 @@ struct Schedule {
 
   [[nodiscard]] std::int32_t storage_of(const Access& access) const {
     return buffers[access.buffer].storage;
+  }
+
+  // Calls `visit(storage, written)` for all memory whose elements the task touches.
+  template <class Visit>
+  void for_each_storage(const Task& task, Visit visit) const {
+    for (std::size_t i = 0; i < task.operands.size(); ++i) {
+      if (task.operands[i].buffer != kNone)
+        visit(storage_of(task.operands[i]), i >= task.read_count);
+    }
+    const auto* boxed = std::get_if<BoxedWork>(&task.work);
+    if (boxed == nullptr || boxed->is_view) return;
+    const ir::Node& node = graph.nodes[boxed->node];
+    node.for_each_read(graph, [&](ir::ValueId id) {
+      if (is_tensor(graph[id])) visit(graph[id].storage, false);
+    });
+    for (const ir::ValueId id : node.writes) visit(graph[id].storage, true);
   }
 };
 

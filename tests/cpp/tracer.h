@@ -58,6 +58,10 @@ class Tracer {
   struct Replay {
     std::vector<at::Tensor> outputs;
     std::string description;
+
+    [[nodiscard]] bool mentions(const std::string& part) const {
+      return description.find(part) != std::string::npos;
+    }
   };
 
   // Plans the graph so far and runs it on the inputs. Fails the test if the plan gives up, or if

@@ -1,7 +1,6 @@
 #include "exec/tensor/launch.h"
 
 #include <algorithm>
-#include <cstring>
 
 #include "exec/tensor/arena.h"
 #include "kernels/parallel.h"
@@ -92,18 +91,17 @@ void launch(kernels::Isa /*isa*/, const passes::ProductStep& step, std::byte* co
   step.matmul(operands, {Epilogue::run, &epilogue});
 }
 
-bool look_up(const passes::LookupStep& step, std::byte* const* bases) {
-  const Memory memory{bases};
-  const passes::LookupWork& work = step.work;
-  const std::byte* table = memory.at(step.operands[0]);
-  const std::byte* indices = memory.at(step.operands[1]);
-  std::byte* result = memory.at(step.operands[2]);
-  for (std::int64_t i = 0; i < work.count; ++i) {
-    const auto row = *reinterpret_cast<const std::int64_t*>(indices + i * work.index_stride);
-    if (row < 0 || row >= work.table_rows) return false;
-    std::memcpy(result + i * work.row_bytes, table + row * work.row_stride, work.row_bytes);
-  }
-  return true;
+void launch(kernels::Isa /*isa*/, const passes::ConvolutionStep& step, std::byte* const* bases) {
+  const auto at = [&](int operand) { return Memory{bases}.at<float>(step.operands[operand]); };
+  step.convolution({at(0), at(1), at(2), at(3), at(4), at(5), at(6)});
+}
+
+bool attempt(kernels::Isa isa, const passes::RoutineStep& step, std::byte* const* bases) {
+  std::byte* operands[kernels::kMaxRoutineOperands];
+  std::ranges::transform(step.operands, operands,
+                         [&](const Address& address) { return Memory{bases}.at(address); });
+  return std::visit([&](const auto& shape) { return kernels::run(isa, shape, operands); },
+                    step.routine);
 }
 
 }  // namespace slipstream::exec

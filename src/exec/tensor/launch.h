@@ -10,8 +10,9 @@ namespace slipstream::exec {
 void launch(kernels::Isa isa, const passes::BandStep& step, std::byte* const* bases);
 void launch(kernels::Isa isa, const passes::AttentionStep& step, std::byte* const* bases);
 void launch(kernels::Isa isa, const passes::ProductStep& step, std::byte* const* bases);
+void launch(kernels::Isa isa, const passes::ConvolutionStep& step, std::byte* const* bases);
 
-// Returns false if an index is out of range.
-bool look_up(const passes::LookupStep& step, std::byte* const* bases);
+// Returns false if the routine fails.
+bool attempt(kernels::Isa isa, const passes::RoutineStep& step, std::byte* const* bases);
 
 }  // namespace slipstream::exec

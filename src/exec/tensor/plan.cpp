@@ -80,7 +80,9 @@ class Run {
     return true;
   }
 
-  bool operator()(const passes::LookupStep& step) { return look_up(step, bases_.data()); }
+  bool operator()(const passes::RoutineStep& step) {
+    return attempt(plan_.isa, step, bases_.data());
+  }
 
   template <class Kernel>
   bool operator()(const Kernel& step) {
@@ -137,6 +139,7 @@ std::unique_ptr<Program> make_plan(ir::Graph graph, kernels::Isa isa) {
   passes::Storages storages = passes::study_storages(graph);
   passes::simplify(graph, storages);
   passes::Schedule schedule = passes::lower(std::move(graph), std::move(storages));
+  passes::absorb(schedule);
   passes::fuse(schedule);
   return std::make_unique<PlanProgram>(passes::lay_out(schedule, passes::group(schedule), isa));
 }

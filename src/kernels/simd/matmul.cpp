@@ -4,6 +4,7 @@
 
 #include "kernels/scratch.h"
 #include "kernels/simd/dots.h"
+#include "kernels/simd/panels.h"
 #include "kernels/simd/tile.h"
 #include "kernels/simd/transpose.h"
 
@@ -12,17 +13,8 @@ namespace {
 
 using std::int64_t;
 
-// Running sums are set aside after this many terms, which keeps rounding errors small.
-constexpr int64_t kSummedDepth = 128;
-// A B of up to this many elements is taken to be in cache.
-constexpr int64_t kSmallMatrix = 16384;
 // A block that an epilogue gets has about this many elements, if C has them.
 constexpr int64_t kBlockElements = 16384;
-
-// The size of the fewest equal pieces of `total` that are multiples of `unit` and within `limit`.
-int64_t even_piece(int64_t total, int64_t limit, int64_t unit) {
-  return total <= limit ? total : round_up(divide_up(total, divide_up(total, limit)), unit);
-}
 
 void finish(const MatmulEpilogue& epilogue, const MatmulBlock& part, int64_t column,
             int64_t columns) {
@@ -137,34 +129,10 @@ void multiply_along_n(const MatmulShape& shape, const MatmulOperands& operands,
 
 // Columns of C that are transposed back together. Tiles of every height and all vectors divide it.
 constexpr int64_t kGroupColumns = 48;
-// Columns of B that pass over a panel while it is in the first-level cache.
-constexpr int64_t kStripColumns = 24;
 // These keep the panels within the second-level cache.
 constexpr int64_t kAlongMRows = 128;
 constexpr int64_t kFewRowsDepth = 2048;
 constexpr int64_t kManyRowsDepth = 768;
-
-// A band of rows of A over `depth` values of k, as panels of up to kPanelColumns rows.
-struct Panels {
-  const float* data;
-  int64_t rows;  // Rounded up to whole vectors.
-  int64_t depth;
-};
-
-// sums[c][r] = the dot product of column c of `b` and row r of the panels.
-void multiply_strip(const Panels& panels, const float* b, MatrixStrides strides, int64_t columns,
-                    float* sums, Prefetcher& ahead) {
-  for (int64_t k = 0; k < panels.depth; k += kSummedDepth) {
-    for (int64_t row = 0; row < panels.rows; row += kPanelColumns) {
-      const int64_t width = min<int64_t>(kPanelColumns, panels.rows - row);
-      multiply_tiles(
-          {b + k * strides.row, strides.column, strides.row,
-           panels.data + row * panels.depth + k * width, width, min(kSummedDepth, panels.depth - k),
-           k > 0 ? sums + row : nullptr, panels.rows, sums + row, panels.rows},
-          columns, width, ahead);
-    }
-  }
-}
 
 void multiply_along_m(const MatmulShape& shape, const MatmulOperands& operands,
                       const MatmulBlock& part, const MatmulEpilogue& epilogue) {

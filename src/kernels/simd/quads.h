@@ -50,6 +50,33 @@ SLIPSTREAM_INLINE void transpose_quads(Vec (&rows)[4]) {
   rows[3] = shuffle_quads<2, 3, 6, 7>(upper_right, lower_right);
 }
 
+// Four adjacent floats from `start_of(lane)` for each lane, as four vectors.
+template <class Start>
+SLIPSTREAM_INLINE void read_across(Start start_of, Vec (&columns)[4]) {
+  SLIPSTREAM_UNROLL
+  for (int i = 0; i < 4; ++i) {
+    columns[i] = join_quads([&](int quad) { return load_quad(start_of(4 * quad + i)); });
+  }
+  transpose_quads(columns);
+}
+
+// Where each lane's row starts. Lanes beyond `count` repeat the last row.
+struct LaneRows {
+  SLIPSTREAM_INLINE LaneRows(const float* first, std::int64_t stride, std::int64_t count) {
+    SLIPSTREAM_UNROLL
+    for (int lane = 0; lane < kLanes; ++lane) {
+      starts[lane] = first + min<std::int64_t>(lane, count - 1) * stride;
+    }
+  }
+
+  // Four adjacent columns, each as a vector.
+  SLIPSTREAM_INLINE void read_four(std::int64_t column, Vec (&columns)[4]) const {
+    read_across([&](int lane) { return starts[lane] + column; }, columns);
+  }
+
+  const float* starts[kLanes];
+};
+
 // {sum_lanes(a), sum_lanes(b), sum_lanes(c), sum_lanes(d)}, for little more than the cost of one.
 SLIPSTREAM_INLINE Quad sum_lanes_of_four(Vec a, Vec b, Vec c, Vec d) {
   const Vec ab = shuffle_quads<0, 4, 1, 5>(a, b) + shuffle_quads<2, 6, 3, 7>(a, b);

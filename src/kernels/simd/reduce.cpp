@@ -70,7 +70,49 @@ template <float (*Reduce)(const float*, std::int64_t)>
   }
 }
 
+template <Reduction Kind>
+SLIPSTREAM_INLINE Vec combine(Vec total, Vec x) {
+  if constexpr (Kind < Reduction::Max) return total + x;
+  // The second argument's NaN is kept, and a mask of all ones is one too.
+  const Vec best = Kind == Reduction::Max ? max(x, total) : min(x, total);
+  return reinterpret_cast<Vec>(reinterpret_cast<IntVec>(best) | (x != x));
+}
+
+// In halves, which keeps rounding errors small.
+template <Reduction Kind>
+void fold_columns(const float* data, std::int64_t count, const Rows& rows, Vec* totals) {
+  constexpr std::int64_t kFewRows = 8;
+  const std::int64_t vectors = divide_up(rows.width, kLanes);
+  if (count > kFewRows) {
+    Vec others[kWidestColumns / kLanes];
+    const std::int64_t half = round_up(count / 2, kFewRows);
+    fold_columns<Kind>(data, half, rows, totals);
+    fold_columns<Kind>(data + half * rows.stride, count - half, rows, others);
+    for (std::int64_t v = 0; v < vectors; ++v) totals[v] = combine<Kind>(totals[v], others[v]);
+    return;
+  }
+  for (std::int64_t v = 0; v < vectors; ++v, data += kLanes) {
+    const int lanes = static_cast<int>(min<std::int64_t>(rows.width - v * kLanes, kLanes));
+    const auto read = [&](std::int64_t row) {
+      const Vec x = load_up_to(data + row * rows.stride, lanes);
+      return Kind == Reduction::SumOfSquares ? x * x : x;
+    };
+    Vec total = Kind < Reduction::Max ? read(0) + 0.0F : read(0);
+    for (std::int64_t row = 1; row < count; ++row) total = combine<Kind>(total, read(row));
+    totals[v] = total;
+  }
+}
+
 }  // namespace
+
+void reduce_columns(Reduction reduction, const Rows& rows, float* out) {
+  static constexpr void (*kFolds[])(const float*, std::int64_t, const Rows&, Vec*) = {
+      fold_columns<Reduction::Sum>, fold_columns<Reduction::SumOfSquares>,
+      fold_columns<Reduction::Max>, fold_columns<Reduction::Min>};
+  Vec totals[kWidestColumns / kLanes];
+  kFolds[static_cast<int>(reduction)](rows.data, rows.count, rows, totals);
+  __builtin_memcpy(out, totals, rows.width * sizeof(float));
+}
 
 void reduce_rows(Reduction reduction, const Rows& rows, float* out) {
   switch (reduction) {

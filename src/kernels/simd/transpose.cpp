@@ -3,32 +3,8 @@
 #include "kernels/simd/quads.h"
 
 namespace slipstream::kernels::SLIPSTREAM_ISA {
-namespace {
 
 using std::int64_t;
-
-// Where each lane's row starts. Lanes beyond `count` repeat the last row.
-struct LaneRows {
-  SLIPSTREAM_INLINE LaneRows(const float* first, int64_t stride, int64_t count) {
-    SLIPSTREAM_UNROLL
-    for (int lane = 0; lane < kLanes; ++lane) {
-      starts[lane] = first + min<int64_t>(lane, count - 1) * stride;
-    }
-  }
-
-  // Four adjacent columns, each as a vector.
-  SLIPSTREAM_INLINE void read_four(int64_t column, Vec (&columns)[4]) const {
-    SLIPSTREAM_UNROLL
-    for (int i = 0; i < 4; ++i) {
-      columns[i] = join_quads([&](int quad) { return load_quad(starts[4 * quad + i] + column); });
-    }
-    transpose_quads(columns);
-  }
-
-  const float* starts[kLanes];
-};
-
-}  // namespace
 
 void transpose_in(const float* from, MatrixStrides strides, int64_t rows, int64_t columns,
                   float* panel) {

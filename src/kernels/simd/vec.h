@@ -64,6 +64,12 @@ SLIPSTREAM_INLINE constexpr std::int64_t round_up(std::int64_t size, std::int64_
   return divide_up(size, unit) * unit;
 }
 
+// The size of the fewest equal pieces of `total` that are multiples of `unit` and within `limit`.
+SLIPSTREAM_INLINE constexpr std::int64_t even_piece(std::int64_t total, std::int64_t limit,
+                                                    std::int64_t unit) {
+  return total <= limit ? total : round_up(divide_up(total, divide_up(total, limit)), unit);
+}
+
 // Subtracting zero keeps the sign of -0, which adding it would not.
 SLIPSTREAM_INLINE Vec broadcast(float value) { return value - Vec{}; }
 

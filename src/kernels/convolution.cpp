@@ -1,0 +1,74 @@
+#include "kernels/convolution.h"
+
+#include <atomic>
+
+#include "kernels/parallel.h"
+#include "kernels/per_isa.h"
+
+namespace slipstream::kernels {
+
+SLIPSTREAM_DECLARE_PER_ISA(ConvolutionMethod direct_method(const ConvolutionShape& shape));
+SLIPSTREAM_DECLARE_PER_ISA(ConvolutionMethod channelwise_method(const ConvolutionShape& shape));
+// It has no cells if it does not suit the shape.
+SLIPSTREAM_DECLARE_PER_ISA(ConvolutionMethod winograd_method(const ConvolutionShape& shape));
+
+namespace {
+
+// Fewer multiply-adds than this do not pay for waking a thread.
+constexpr std::int64_t kWorkPerThread = 1 << 19;
+// With one channel to a window, a multiply-add takes about this many times as long.
+constexpr std::int64_t kChannelwiseCost = 4;
+
+bool is_pointwise(const WindowAxis& axis) {
+  return axis.window == 1 && axis.step == 1 && axis.padding == 0 && axis.output == axis.input;
+}
+
+// Kernels do best on long rows.
+ConvolutionShape with_merged_rows(ConvolutionShape shape) {
+  WindowAxis& width = shape.width;
+  if (is_pointwise(width) && is_pointwise(shape.height) &&
+      shape.height.stride == width.input * width.stride) {
+    width.input = width.output = width.input * shape.height.input;
+    shape.height = {};
+  }
+  return shape;
+}
+
+}  // namespace
+
+bool is_channelwise(const ConvolutionShape& shape) {
+  if (shape.inputs != 1 || shape.depth.input != 1 || !is_pointwise(shape.depth)) return false;
+  return !shape.channels_last || (shape.outputs == 1 && shape.channel_stride == 1);
+}
+
+Convolution::Convolution(Isa isa, const ConvolutionShape& shape)
+    : shape_(with_merged_rows(shape)),
+      multiply_adds_(shape.images * shape.groups * shape.inputs * shape.outputs) {
+  for (const WindowAxis& axis : {shape.depth, shape.height, shape.width}) {
+    multiply_adds_ *= axis.output * axis.window;
+  }
+  // A product shares each element that it gathers among the outputs of a group.
+  if (is_channelwise(shape_) && shape_.outputs <= 4) {
+    method_ = SLIPSTREAM_FOR_ISA(isa, channelwise_method)(shape_);
+    return;
+  }
+  reserve_ = SLIPSTREAM_FOR_ISA(isa, direct_method)(shape_);
+  method_ = SLIPSTREAM_FOR_ISA(isa, winograd_method)(shape_);
+  if (method_.cells == 0) method_ = reserve_;
+}
+
+void Convolution::operator()(const ConvolutionOperands& operands) const {
+  if (!run(method_, operands)) static_cast<void>(run(reserve_, operands));
+}
+
+bool Convolution::run(const ConvolutionMethod& method, const ConvolutionOperands& operands) const {
+  const std::int64_t work = multiply_adds_ * (shape_.inputs == 1 ? kChannelwiseCost : 1);
+  const std::int64_t grain = 1 + kWorkPerThread / (1 + work / method.cells);
+  std::atomic<bool> sound = true;
+  parallel_for(method.cells, grain, [&](std::int64_t begin, std::int64_t end) {
+    if (!method.run(shape_, operands, begin, end)) sound.store(false, std::memory_order_relaxed);
+  });
+  return sound.load(std::memory_order_relaxed);
+}
+
+}  // namespace slipstream::kernels

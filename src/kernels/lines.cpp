@@ -1,0 +1,136 @@
+// Reductions, searches and running sums along the middle dimension of a dense array.
+#include <algorithm>
+#include <cmath>
+#include <type_traits>
+
+#include "kernels/parallel.h"
+#include "kernels/per_isa.h"
+#include "kernels/routine.h"
+
+namespace slipstream::kernels {
+namespace {
+
+using std::int64_t;
+
+constexpr int64_t kElementsForAThread = 1 << 16;
+// Neighbouring lines that are worked on together, so that whole cache lines are used.
+constexpr int64_t kSideBySide = 64;
+
+// Sums of integers wrap around, and those of floats are kept in double, as ATen's running sums are.
+template <class T>
+using Total = std::conditional_t<std::is_integral_v<T>, std::uint64_t, double>;
+
+// Calls `visit(first element, first line, lines)` for bundles of neighbouring lines.
+template <class Visit>
+void for_each_bundle(const Lines& lines, int64_t widest, const Visit& visit) {
+  const int64_t bundles = (lines.inner + widest - 1) / widest;
+  const int64_t grain = 1 + kElementsForAThread / (lines.length * std::min(lines.inner, widest));
+  parallel_for(lines.outer * bundles, grain, [&](int64_t begin, int64_t end) {
+    int64_t outer = begin / bundles;
+    int64_t inner = begin % bundles * widest;
+    for (; begin < end; ++begin) {
+      visit(outer * lines.length * lines.inner + inner, outer * lines.inner + inner,
+            std::min(widest, lines.inner - inner));
+      if ((inner += widest) < lines.inner) continue;
+      inner = 0;
+      ++outer;
+    }
+  });
+}
+
+template <class Visit>
+bool with_elements(Format format, const std::byte* data, const Visit& visit) {
+  if (format == Format::Float) visit(reinterpret_cast<const float*>(data));
+  if (format == Format::Double) visit(reinterpret_cast<const double*>(data));
+  if (format == Format::Int64) visit(reinterpret_cast<const int64_t*>(data));
+  return true;
+}
+
+// In halves, which keeps rounding errors small.
+template <class T>
+Total<T> sum(const T* line, int64_t length, int64_t stride, bool squares) {
+  constexpr int64_t kShort = 16;
+  if (length > kShort) {
+    const int64_t half = length / 2;
+    return sum(line, half, stride, squares) +
+           sum(line + half * stride, length - half, stride, squares);
+  }
+  Total<T> total = 0;
+  for (int64_t i = 0; i < length; ++i) {
+    const auto x = static_cast<Total<T>>(line[i * stride]);
+    total += squares ? x * x : x;
+  }
+  return total;
+}
+
+template <class T>
+int64_t locate(const T* line, int64_t length, int64_t stride, bool greatest) {
+  int64_t found = 0;
+  T best = line[0];
+  for (int64_t i = 1; i < length && !std::isnan(best); ++i) {
+    const T x = line[i * stride];
+    if (greatest ? x <= best : x >= best) continue;
+    best = x;
+    found = i;
+  }
+  return found;
+}
+
+}  // namespace
+
+bool run(Isa isa, const Fold& shape, std::byte* const* operands) {
+  const Lines& lines = shape.lines;
+  const Reduction reduction = shape.reduction;
+  return with_elements(lines.format, operands[0], [&]<class T>(const T* data) {
+    T* out = reinterpret_cast<T*>(operands[1]);
+    if constexpr (std::is_same_v<T, float>) {
+      for_each_bundle(lines, kWidestColumns, [&](int64_t first, int64_t line, int64_t count) {
+        const Rows rows{data + first, lines.length, count, lines.inner};
+        SLIPSTREAM_FOR_ISA(isa, reduce_columns)(reduction, rows, out + line);
+      });
+    } else {
+      for_each_bundle(lines, 1, [&](int64_t first, int64_t line, int64_t /*count*/) {
+        const T* from = data + first;
+        out[line] = reduction >= Reduction::Max
+                        ? from[lines.inner *
+                               locate(from, lines.length, lines.inner, reduction == Reduction::Max)]
+                        : static_cast<T>(sum(from, lines.length, lines.inner,
+                                             reduction == Reduction::SumOfSquares));
+      });
+    }
+  });
+}
+
+bool run(Isa /*isa*/, const Locate& shape, std::byte* const* operands) {
+  const Lines& lines = shape.lines;
+  auto* out = reinterpret_cast<int64_t*>(operands[1]);
+  return with_elements(lines.format, operands[0], [&](const auto* data) {
+    for_each_bundle(lines, 1, [&](int64_t first, int64_t line, int64_t /*count*/) {
+      out[line] = locate(data + first, lines.length, lines.inner, shape.greatest);
+    });
+  });
+}
+
+bool run(Isa /*isa*/, const Scan& shape, std::byte* const* operands) {
+  const Lines& lines = shape.lines;
+  return with_elements(lines.format, operands[0], [&]<class T>(const T* data) {
+    T* out = reinterpret_cast<T*>(operands[1]);
+    for_each_bundle(lines, kSideBySide, [&](int64_t first, int64_t /*line*/, int64_t count) {
+      const int64_t end = first + lines.length * lines.inner;
+      if (count == 1) {
+        Total<T> total = 0;
+        for (; first < end; first += lines.inner) out[first] = static_cast<T>(total += data[first]);
+        return;
+      }
+      Total<T> totals[kSideBySide];
+      std::fill_n(totals, count, 0);
+      for (; first < end; first += lines.inner) {
+        for (int64_t i = 0; i < count; ++i) {
+          out[first + i] = static_cast<T>(totals[i] += data[first + i]);
+        }
+      }
+    });
+  });
+}
+
+}  // namespace slipstream::kernels

@@ -1,0 +1,96 @@
+// The kernels that take part in no fusion. Each has a shape, and reads its operands in the order
+// given here; the last is the result.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <variant>
+#include <vector>
+
+#include "kernels/isa.h"
+#include "kernels/matmul.h"
+#include "kernels/pointwise.h"
+#include "kernels/reduce.h"
+
+namespace slipstream::kernels {
+
+// Table, int64 indices, dense result. Fails if an index is out of range. Strides count bytes.
+struct Gather {
+  static constexpr std::size_t kMaxIndices = 3;
+
+  // The dimension of the table that an index picks from.
+  struct Picked {
+    std::int64_t size;
+    std::int64_t stride;
+  };
+  // A dimension of the result.
+  struct Dimension {
+    std::int64_t size;
+    std::int64_t table_stride;
+    std::array<std::int64_t, kMaxIndices> index_strides;
+  };
+
+  std::vector<Picked> picked;
+  std::vector<Dimension> dimensions;  // innermost first; at least one
+  std::int64_t bytes = 0;             // that are adjacent in the table, and copied together
+  bool wraps = false;                 // whether a negative index counts from the end
+};
+
+// A dense array [outer, length, inner] of Float, Double or Int64, worked on along its length.
+struct Lines {
+  Format format = Format::Float;
+  std::int64_t outer = 1;
+  std::int64_t length = 1;
+  std::int64_t inner = 1;
+};
+
+// Lines, and [outer, inner].
+struct Fold {
+  Lines lines;
+  Reduction reduction = Reduction::Sum;
+};
+
+// Lines, and the int64 position of each one's first NaN or else first extreme.
+struct Locate {
+  Lines lines;
+  bool greatest = true;
+};
+
+// Lines, and their running sums.
+struct Scan {
+  Lines lines;
+};
+
+// A, B and X, of Float or Double, with A @ X = B. A is square, and `shape.inner` is the only batch.
+// Fails if A is so nearly singular that LAPACK might call it so, or is not finite.
+struct Solve {
+  static constexpr std::int64_t kLargest = 16;
+
+  Format format = Format::Float;
+  MatmulShape shape;
+  std::int64_t x_column_stride = 1;
+};
+
+// A, B and their product, in float64. For small matrices.
+struct WideProduct {
+  MatmulShape shape;
+};
+
+using Routine = std::variant<Gather, Fold, Locate, Scan, Solve, WideProduct>;
+
+inline constexpr std::size_t kMaxRoutineOperands = Gather::kMaxIndices + 2;
+
+// These return false on failure, and the operator is then to be left to ATen.
+bool run(Isa isa, const Gather& shape, std::byte* const* operands);
+bool run(Isa isa, const Fold& shape, std::byte* const* operands);
+bool run(Isa isa, const Locate& shape, std::byte* const* operands);
+bool run(Isa isa, const Scan& shape, std::byte* const* operands);
+bool run(Isa isa, const Solve& shape, std::byte* const* operands);
+bool run(Isa isa, const WideProduct& shape, std::byte* const* operands);
+
+inline bool may_fail(const Routine& routine) {
+  return std::holds_alternative<Gather>(routine) || std::holds_alternative<Solve>(routine);
+}
+
+}  // namespace slipstream::kernels

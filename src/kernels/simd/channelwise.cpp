@@ -1,0 +1,283 @@
+// Depthwise convolutions and pools, in which each channel of the result reads one of the input.
+#include "kernels/convolution.h"
+#include "kernels/scratch.h"
+#include "kernels/simd/finish.h"
+#include "kernels/simd/transpose.h"
+#include "kernels/simd/windows.h"
+
+namespace slipstream::kernels::SLIPSTREAM_ISA {
+namespace {
+
+using std::int64_t;
+
+// Vectors that are worked on side by side, to hide the latency of each step.
+constexpr int kChains = 4;
+
+template <Combine How>
+constexpr float kNeutral = How == Combine::Max ? -__builtin_inff() : 0.0F;
+
+template <Combine How>
+SLIPSTREAM_INLINE Vec take(Vec total, Vec value, [[maybe_unused]] Vec weight) {
+  if constexpr (How == Combine::Weighted) return fma(value, weight, total);
+  if constexpr (How == Combine::Sum) return total + value;
+  // `max` keeps a NaN in its second argument, and a mask of all ones is one too.
+  return reinterpret_cast<Vec>(reinterpret_cast<IntVec>(max(value, total)) | (value != value));
+}
+
+SLIPSTREAM_INLINE int64_t extent(const WindowAxis& axis, int64_t outputs) {
+  return (outputs - 1) * axis.step + (axis.window - 1) * axis.dilation + 1;
+}
+
+// ---- Vectors along a row. A cell is a band of rows in one channel of one image ----
+
+// The input of a band, copied with its padding. It stays in the first-level cache.
+struct Stage {
+  static constexpr int64_t kFloats = 4096;
+
+  explicit Stage(const ConvolutionShape& shape)
+      : pitch(round_up(shape.width.padding, kLanes) +
+              round_up(extent(shape.width, max<int64_t>(shape.width.output, kLanes)) + 1, kLanes)),
+        band(even_piece(shape.height.output,
+                        max<int64_t>(kFloats / pitch / shape.height.step, kChains), kChains)),
+        bands(divide_up(shape.height.output, band)) {}
+
+  int64_t pitch;
+  int64_t band;
+  int64_t bands;
+};
+
+// Copies `rows` rows from `top` on. The padding beside them is there already.
+SLIPSTREAM_INLINE void stage_rows(const ConvolutionShape& shape, const float* plane, int64_t top,
+                                  int64_t rows, Vec neutral, float* to, int64_t pitch) {
+  const WindowAxis& width = shape.width;
+  const int64_t count = min(width.input, extent(width, width.output) - width.padding);
+  const int64_t stride = width.stride;
+  const int64_t row_stride = shape.height.stride;
+  const int64_t height = shape.height.input;
+  for (int64_t y = top; y < top + rows && count > 0; ++y, to += pitch) {
+    if (y < 0 || y >= height) {
+      for (int64_t x = 0; x < count; x += kLanes) store(to + x, neutral);
+      continue;
+    }
+    const float* from = plane + y * row_stride;
+    if (stride != 1) {
+      for (int64_t x = 0; x < count; ++x) to[x] = from[x * stride];
+    } else if (count < kLanes) {
+      const int lanes = static_cast<int>(count);
+      store(to, lane_indices() < lanes ? load_first(from, lanes) : neutral);
+    } else {
+      for (int64_t x = 0; x + kLanes < count; x += kLanes) store(to + x, load(from + x));
+      store(to + count - kLanes, load(from + count - kLanes));
+    }
+  }
+}
+
+// Every `Step`-th float, or for a `Step` of zero every `step`-th.
+template <int Step>
+SLIPSTREAM_INLINE Vec load_every(const float* from, [[maybe_unused]] int64_t step) {
+  if constexpr (Step == 1) return load(from);
+#define SLIPSTREAM_EVEN(i) 2 * (i), 2 * (i) + 2, 2 * (i) + 4, 2 * (i) + 6
+  if constexpr (Step == 2)
+    return SLIPSTREAM_SHUFFLE(load(from), load(from + kLanes), SLIPSTREAM_EVEN);
+#undef SLIPSTREAM_EVEN
+  Vec value;
+  SLIPSTREAM_UNROLL
+  for (int lane = 0; lane < kLanes; ++lane) value[lane] = from[lane * step];
+  return value;
+}
+
+// Computes `rows` rows, which start at `index` in the result. A `Window` other than zero is the
+// window's known height and width, without dilation.
+template <Combine How, int Step, int Window>
+SLIPSTREAM_INLINE void slide(const ConvolutionShape& shape, const float* staged, int64_t pitch,
+                             const float* weights, const Finish& finish, int64_t index,
+                             int64_t rows) {
+  const int64_t width = shape.width.output;
+  const int64_t step = Step != 0 ? Step : shape.width.step;
+  const int64_t down = Window != 0 ? Window : shape.height.window;
+  const int64_t across = Window != 0 ? Window : shape.width.window;
+  const int64_t tap_row = Window != 0 ? pitch : pitch * shape.height.dilation;
+  const int64_t tap_column = Window != 0 ? 1 : shape.width.dilation;
+  const int64_t row_step = shape.height.step * pitch;
+  const int64_t end = index + rows * width;
+  // The last vector of a row overlaps the one before it. A short row's runs on into the next row,
+  // which is written later.
+  const int64_t last = max<int64_t>(width - kLanes, 0);
+  const auto compute = [&](const float* const(&from)[kChains],
+                           const int64_t (&to)[kChains]) __attribute__((always_inline)) {
+    Vec totals[kChains];
+    SLIPSTREAM_UNROLL
+    for (Vec& total : totals) total = broadcast(kNeutral<How>);
+#pragma GCC unroll 3
+    for (int64_t y = 0; y < down; ++y) {
+#pragma GCC unroll 3
+      for (int64_t x = 0; x < across; ++x) {
+        const Vec weight = How == Combine::Weighted ? broadcast(weights[y * across + x]) : Vec{};
+        SLIPSTREAM_UNROLL
+        for (int i = 0; i < kChains; ++i) {
+          const Vec value = load_every<Step>(from[i] + y * tap_row + x * tap_column, step);
+          totals[i] = take<How>(totals[i], value, weight);
+        }
+      }
+    }
+    SLIPSTREAM_UNROLL
+    for (int i = 0; i < kChains; ++i) {
+      finish.write(to[i], totals[i], static_cast<int>(min<int64_t>(end - to[i], kLanes)));
+    }
+  };
+  // The chains take neighbouring rows if there are several, and otherwise neighbouring vectors.
+  // Those that have none left repeat the last.
+  const bool by_rows = rows > 1;
+  for (int64_t row = 0; row < rows; row += kChains) {
+    for (int64_t x = 0; x < width; x += by_rows ? kLanes : kChains * kLanes) {
+      const float* from[kChains];
+      int64_t to[kChains];
+      SLIPSTREAM_UNROLL
+      for (int i = 0; i < kChains; ++i) {
+        const int64_t y = min(row + i, rows - 1);
+        const int64_t column = min(by_rows ? x : x + i * kLanes, last);
+        from[i] = staged + y * row_step + column * step;
+        to[i] = index + y * width + column;
+      }
+      compute(from, to);
+    }
+  }
+}
+
+template <Combine How, int Step, int Window = 0>
+bool along_rows(const ConvolutionShape& shape, const ConvolutionOperands& operands, int64_t begin,
+                int64_t end) {
+  const Stage stage(shape);
+  const WindowAxis& height = shape.height;
+  const int64_t floats = extent(height, stage.band) * stage.pitch;
+  float* staged = scratch_floats(floats);
+  const Vec neutral = broadcast(kNeutral<How>);
+  for (int64_t at = 0; at < floats; at += kLanes) store(staged + at, neutral);
+  staged += round_up(shape.width.padding, kLanes);
+
+  const int64_t channels = shape.groups * shape.outputs;
+  int64_t band = begin % stage.bands;
+  int64_t channel = begin / stage.bands % channels;
+  int64_t image = begin / stage.bands / channels;
+  for (; begin < end; ++begin) {
+    const int64_t first = band * stage.band;
+    const int64_t rows = min(stage.band, height.output - first);
+    const int64_t source = shape.outputs == 1 ? channel : channel / shape.outputs;
+    stage_rows(shape, operands.input + image * shape.image_stride + source * shape.channel_stride,
+               first * height.step - height.padding, extent(height, rows), neutral, staged,
+               stage.pitch);
+    slide<How, Step, Window>(
+        shape, staged - shape.width.padding, stage.pitch,
+        How == Combine::Weighted ? operands.weight + channel * taps_of(shape) : nullptr,
+        Finish(shape, operands, channel),
+        ((image * channels + channel) * height.output + first) * shape.width.output, rows);
+    if (++band < stage.bands) continue;
+    band = 0;
+    if (++channel < channels) continue;
+    channel = 0;
+    ++image;
+  }
+  return true;
+}
+
+// ---- Vectors along channels. A cell is one row of one image ----
+
+// The taps of one window that lie inside the input.
+struct Taps {
+  SLIPSTREAM_INLINE Taps(const WindowAxis& axis, int64_t index)
+      : start(index * axis.step - axis.padding), end(axis.window) {
+    while (first < end && start + first * axis.dilation < 0) ++first;
+    while (first < end && start + (end - 1) * axis.dilation >= axis.input) --end;
+  }
+
+  int64_t start;
+  int64_t first = 0;
+  int64_t end;
+};
+
+template <Combine How, int Chains>
+SLIPSTREAM_INLINE void combine_channels(const ConvolutionShape& shape,
+                                        const ConvolutionOperands& operands, const float* image,
+                                        const float* weights, Taps down, Taps across, int64_t index,
+                                        int64_t channel, int lanes) {
+  const WindowAxis& height = shape.height;
+  const WindowAxis& width = shape.width;
+  const int64_t weight_row = round_up(shape.groups, kLanes);
+  Vec totals[Chains];
+  SLIPSTREAM_UNROLL
+  for (Vec& total : totals) total = broadcast(kNeutral<How>);
+  for (int64_t y = down.first; y < down.end; ++y) {
+    const float* row = image + (down.start + y * height.dilation) * height.stride + channel;
+    for (int64_t x = across.first; x < across.end; ++x) {
+      const float* from = row + (across.start + x * width.dilation) * width.stride;
+      const int64_t tap = (y * width.window + x) * weight_row + channel;
+      SLIPSTREAM_UNROLL
+      for (int i = 0; i < Chains; ++i) {
+        const Vec weight = How == Combine::Weighted ? load(weights + tap + i * kLanes) : Vec{};
+        totals[i] = take<How>(totals[i], load_up_to(from + i * kLanes, lanes), weight);
+      }
+    }
+  }
+  SLIPSTREAM_UNROLL
+  for (int i = 0; i < Chains; ++i, channel += kLanes) {
+    Finish(shape, operands, channel, lanes).write(index + channel, totals[i], lanes);
+  }
+}
+
+template <Combine How>
+bool along_channels(const ConvolutionShape& shape, const ConvolutionOperands& operands,
+                    int64_t begin, int64_t end) {
+  const int64_t channels = shape.groups;
+  float* weights = nullptr;
+  if constexpr (How == Combine::Weighted) {
+    weights = scratch_floats(taps_of(shape) * round_up(channels, kLanes));
+    transpose_in(operands.weight, {taps_of(shape), 1}, channels, taps_of(shape), weights);
+  }
+  for (int64_t row = begin; row < end; ++row) {
+    const float* image = operands.input + row / shape.height.output * shape.image_stride;
+    const Taps down(shape.height, row % shape.height.output);
+    for (int64_t x = 0; x < shape.width.output; ++x) {
+      const Taps across(shape.width, x);
+      const int64_t index = (row * shape.width.output + x) * channels;
+      int64_t c = 0;
+      for (; c + kChains * kLanes <= channels; c += kChains * kLanes) {
+        combine_channels<How, kChains>(shape, operands, image, weights, down, across, index, c,
+                                       kLanes);
+      }
+      for (; c < channels; c += kLanes) {
+        combine_channels<How, 1>(shape, operands, image, weights, down, across, index, c,
+                                 static_cast<int>(min<int64_t>(channels - c, kLanes)));
+      }
+    }
+  }
+  return true;
+}
+
+template <Combine How>
+ConvolutionMethod method_for(const ConvolutionShape& shape) {
+  if (shape.channels_last) {
+    return {"channelwise", along_channels<How>, shape.images * shape.height.output};
+  }
+  const int64_t step = shape.width.step;
+  auto run = step == 1 ? along_rows<How, 1> : step == 2 ? along_rows<How, 2> : along_rows<How, 0>;
+  if constexpr (How == Combine::Weighted) {
+    const auto is_three = [](const WindowAxis& a) { return a.window == 3 && a.dilation == 1; };
+    if (step <= 2 && is_three(shape.height) && is_three(shape.width)) {
+      run = step == 1 ? along_rows<How, 1, 3> : along_rows<How, 2, 3>;
+    }
+  }
+  return {"channelwise", run, shape.images * shape.groups * shape.outputs * Stage(shape).bands};
+}
+
+}  // namespace
+
+ConvolutionMethod channelwise_method(const ConvolutionShape& shape) {
+  switch (shape.combine) {
+    case Combine::Sum: return method_for<Combine::Sum>(shape);
+    case Combine::Max: return method_for<Combine::Max>(shape);
+    case Combine::Weighted: break;
+  }
+  return method_for<Combine::Weighted>(shape);
+}
+
+}  // namespace slipstream::kernels::SLIPSTREAM_ISA

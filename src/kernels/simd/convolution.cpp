@@ -1,0 +1,102 @@
+// Any convolution, as a product. The windows of a block of pixels are gathered into panels, and the
+// weights are broadcast from where they lie. A cell is a strip of channels in a block.
+#include "kernels/convolution.h"
+
+#include "kernels/scratch.h"
+#include "kernels/simd/finish.h"
+#include "kernels/simd/panels.h"
+#include "kernels/simd/windows.h"
+
+namespace slipstream::kernels::SLIPSTREAM_ISA {
+namespace {
+
+using std::int64_t;
+
+// The panels of a block stay in the second-level cache, unless it would then be very narrow.
+constexpr int64_t kPanelFloats = 48 * 1024;
+constexpr int64_t kNarrowestBlock = 64;
+constexpr int64_t kWidestBlock = 256;
+// Whole vectors of channels, as a result with its channels last wants, and whole tiles.
+constexpr int64_t kStrip = kLanes == 16 ? 48 : kStripColumns;
+
+struct Grid {
+  explicit Grid(const ConvolutionShape& shape)
+      : depth(shape.inputs * taps_of(shape)),
+        pixels(shape.images * pixels_of(shape)),
+        block(even_piece(
+            pixels,
+            min(max(round_up(kPanelFloats / depth, kPanelColumns), kNarrowestBlock), kWidestBlock),
+            kPanelColumns)),
+        blocks(divide_up(pixels, block)),
+        strips(divide_up(shape.outputs, kStrip)) {}
+
+  int64_t depth;
+  int64_t pixels;
+  int64_t block;
+  int64_t blocks;
+  int64_t strips;
+};
+
+void gather_block(const ConvolutionShape& shape, const float* input, int64_t group, int64_t first,
+                  int64_t count, const Panels& panels) {
+  Windows windows(shape, input, first);
+  for (int64_t pixel = 0; pixel < count; pixel += kLanes) {
+    windows.advance(static_cast<int>(min<int64_t>(count - pixel, kLanes)));
+    const int64_t width = panels.width_at(pixel);
+    windows.gather(group * shape.inputs, shape.inputs,
+                   shape.weight_channels_last
+                       ? WindowPanel{panels.lanes_at(pixel), width, shape.inputs * width}
+                       : WindowPanel{panels.lanes_at(pixel), taps_of(shape) * width, width});
+  }
+}
+
+// A block may hold parts of several images.
+void write_block(const ConvolutionShape& shape, const ConvolutionOperands& operands, Sums sums,
+                 int64_t first, int64_t count) {
+  const int64_t pixels = shape.channels_last ? first + count : pixels_of(shape);
+  for (int64_t image = first / pixels, pixel = first % pixels; count > 0; ++image, pixel = 0) {
+    const int64_t run = min(count, pixels - pixel);
+    write_pixels(shape, operands, sums, image, pixel, run);
+    sums.data += run;
+    count -= run;
+  }
+}
+
+bool convolve(const ConvolutionShape& shape, const ConvolutionOperands& operands, int64_t begin,
+              int64_t end) {
+  const Grid grid(shape);
+  const int64_t widest = round_up(grid.block, kLanes);
+  float* sums = scratch_floats((kStrip + grid.depth) * widest);
+  const bool prefetch = shape.outputs * grid.depth > kSmallMatrix;
+  Prefetcher ahead;
+  while (begin < end) {
+    const int64_t group = begin / grid.strips / grid.blocks;
+    const int64_t first = begin / grid.strips % grid.blocks * grid.block;
+    const int64_t count = min(grid.block, grid.pixels - first);
+    const Panels panels{sums + kStrip * widest, round_up(count, kLanes), grid.depth};
+    gather_block(shape, operands.input, group, first, count, panels);
+    for (int64_t strip = begin % grid.strips; strip < grid.strips && begin < end;
+         ++strip, ++begin) {
+      const int64_t channel = group * shape.outputs + strip * kStrip;
+      const int64_t left = shape.outputs - strip * kStrip;
+      const int64_t channels = min(kStrip, left);
+      const float* weights = operands.weight + channel * grid.depth;
+      if (prefetch) {
+        ahead.aim(weights + channels * grid.depth, min(kStrip, left - channels), grid.depth,
+                  grid.depth, grid.depth * tile_count(kStrip, panels.rows));
+      }
+      multiply_strip(panels, weights, {1, grid.depth}, channels, sums, ahead);
+      write_block(shape, operands, {sums, panels.rows, channel, channels}, first, count);
+    }
+  }
+  return true;
+}
+
+}  // namespace
+
+ConvolutionMethod direct_method(const ConvolutionShape& shape) {
+  const Grid grid(shape);
+  return {"direct", convolve, shape.groups * grid.blocks * grid.strips};
+}
+
+}  // namespace slipstream::kernels::SLIPSTREAM_ISA

@@ -1,0 +1,26 @@
+#include "kernels/simd/panels.h"
+
+namespace slipstream::kernels::SLIPSTREAM_ISA {
+
+using std::int64_t;
+
+void multiply_terms(const Panels& panels, int64_t first, int64_t count, const float* b,
+                    MatrixStrides strides, int64_t columns, float* sums, Prefetcher& ahead) {
+  for (int64_t row = 0; row < panels.rows; row += kPanelColumns) {
+    const int64_t width = panels.width_at(row);
+    multiply_tiles({b, strides.column, strides.row, panels.lanes_at(row) + first * width, width,
+                    count, first > 0 ? sums + row : nullptr, panels.rows, sums + row, panels.rows},
+                   columns, width, ahead);
+  }
+}
+
+void multiply_strip(const Panels& panels, const float* b, MatrixStrides strides, int64_t columns,
+                    float* sums, Prefetcher& ahead) {
+  const int64_t piece = even_piece(panels.depth, kSummedDepth + kSummedDepth / 4, 16);
+  for (int64_t k = 0; k < panels.depth; k += piece) {
+    multiply_terms(panels, k, min(piece, panels.depth - k), b + k * strides.row, strides, columns,
+                   sums, ahead);
+  }
+}
+
+}  // namespace slipstream::kernels::SLIPSTREAM_ISA

@@ -1,0 +1,200 @@
+// Lanes that fall in the padding are read like any other and then cleared, unless that would reach
+// outside the input's memory.
+#include "kernels/simd/windows.h"
+
+#include "kernels/simd/quads.h"
+
+namespace slipstream::kernels::SLIPSTREAM_ISA {
+namespace {
+
+using std::int64_t;
+
+SLIPSTREAM_INLINE int start_of(const WindowAxis& axis, int64_t index) {
+  return static_cast<int>(index * axis.step - axis.padding);
+}
+
+SLIPSTREAM_INLINE IntVec inside(const WindowAxis& axis, IntVec starts, int64_t tap) {
+  const IntVec positions = starts + static_cast<int>(tap * axis.dilation);
+  return (positions >= 0) & (positions < static_cast<int>(axis.input));
+}
+
+SLIPSTREAM_INLINE Vec keep(Vec value, IntVec mask) {
+  return reinterpret_cast<Vec>(reinterpret_cast<IntVec>(value) & mask);
+}
+
+SLIPSTREAM_INLINE int64_t reach(const WindowAxis& axis) { return (axis.input - 1) * axis.stride; }
+
+}  // namespace
+
+// One row of taps, in some channels.
+struct Windows::Row {
+  int64_t at;
+  IntVec inside;
+  int64_t channels;
+  WindowPanel to;
+};
+
+Windows::Windows(const ConvolutionShape& shape, const float* input, int64_t first_pixel)
+    : shape_(shape),
+      input_(input),
+      span_((shape.images - 1) * shape.image_stride +
+            (shape.groups * shape.inputs - 1) * shape.channel_stride + reach(shape.depth) +
+            reach(shape.height) + reach(shape.width) + 1),
+      image_(first_pixel / pixels_of(shape)),
+      z_(first_pixel / (shape.width.output * shape.height.output) % shape.depth.output),
+      y_(first_pixel / shape.width.output % shape.height.output),
+      x_(first_pixel % shape.width.output) {}
+
+inline void Windows::step_over(int64_t columns) {
+  if ((x_ += columns) < shape_.width.output) return;
+  x_ = 0;
+  if (++y_ < shape_.height.output) return;
+  y_ = 0;
+  if (++z_ < shape_.depth.output) return;
+  z_ = 0;
+  ++image_;
+}
+
+inline int64_t Windows::next_offset() const {
+  return image_ * shape_.image_stride + start_of(shape_.depth, z_) * shape_.depth.stride +
+         start_of(shape_.height, y_) * shape_.height.stride +
+         start_of(shape_.width, x_) * shape_.width.stride;
+}
+
+void Windows::advance(int count) {
+  const WindowAxis& width = shape_.width;
+  const int64_t step = width.step * width.stride;
+  adjacent_ = step == 1;
+  lowest_ = highest_ = next_offset();
+  for (int lane = 0; lane < count;) {
+    const int run = static_cast<int>(min<int64_t>(count - lane, width.output - x_));
+    const int64_t offset = next_offset();
+    const IntVec along = lane_indices() - lane;
+    const IntVec fresh = along >= 0;
+    front_ = fresh ? IntVec{} + start_of(shape_.depth, z_) : front_;
+    top_ = fresh ? IntVec{} + start_of(shape_.height, y_) : top_;
+    const IntVec columns = min(max(along, IntVec{}), IntVec{} + (run - 1));
+    left_ = fresh ? columns * static_cast<int>(width.step) + start_of(width, x_) : left_;
+    for (int i = 0; i < run; ++i) offsets_[lane + i] = offset + i * step;
+    adjacent_ &= offset == offsets_[0] + lane;
+    lowest_ = min(lowest_, offset);
+    highest_ = max(highest_, offset + (run - 1) * step);
+    lane += run;
+    step_over(run);
+  }
+  for (int lane = count; lane < kLanes; ++lane) offsets_[lane] = offsets_[count - 1];
+  if (adjacent_) highest_ = lowest_ + kLanes - 1;
+}
+
+inline bool Windows::may_read(int64_t at, int64_t floats) const {
+  return at + lowest_ >= 0 && at + highest_ + floats <= span_;
+}
+
+Vec Windows::read_lanes(int64_t at, IntVec inside) const {
+  Vec value{};
+  SLIPSTREAM_UNROLL
+  for (int lane = 0; lane < kLanes; ++lane) {
+    if (inside[lane] != 0) value[lane] = input_[at + offsets_[lane]];
+  }
+  return value;
+}
+
+// A tap and a channel at a time.
+inline void Windows::gather_singly(const Row& row) const {
+  const WindowAxis& width = shape_.width;
+  const int64_t stride = shape_.channel_stride;
+  for (int64_t tap = 0; tap < width.window; ++tap) {
+    const IntVec mask = row.inside & inside(width, left_, tap);
+    int64_t at = row.at + tap * width.dilation * width.stride;
+    float* to = row.to.data + tap * row.to.tap_step;
+    const int64_t step = row.to.channel_step;
+    const int64_t last = at + (row.channels - 1) * stride;
+    if (adjacent_ && may_read(at, 1) && may_read(last, 1)) {
+      const float* from = input_ + (at + lowest_);
+      for (int64_t c = row.channels; c > 0; --c, from += stride, to += step) {
+        store(to, keep(load(from), mask));
+      }
+      continue;
+    }
+    for (int64_t c = row.channels; c > 0; --c, at += stride, to += step) {
+      store(to, adjacent_ && may_read(at, 1) ? keep(load(input_ + (at + lowest_)), mask)
+                                             : read_lanes(at, mask));
+    }
+  }
+}
+
+// Four taps at a time, where they are adjacent.
+inline void Windows::gather_taps(const Row& row) const {
+  for (int64_t tap = 0; tap < shape_.width.window; tap += 4) {
+    const int64_t count = shape_.width.window - tap;
+    IntVec masks[4];
+    SLIPSTREAM_UNROLL
+    for (int i = 0; i < 4; ++i) masks[i] = row.inside & inside(shape_.width, left_, tap + i);
+    const int64_t tap_step = row.to.tap_step;
+    for (int64_t c = 0; c < row.channels; ++c) {
+      const int64_t at = row.at + c * shape_.channel_stride + tap;
+      float* to = row.to.data + c * row.to.channel_step + tap * tap_step;
+      if (!may_read(at, 4)) {
+        for (int i = 0; i < min<int64_t>(count, 4); ++i) {
+          store(to + i * tap_step, read_lanes(at + i, masks[i]));
+        }
+        continue;
+      }
+      Vec four[4];
+      read_across([&](int lane) { return input_ + (at + offsets_[lane]); }, four);
+      SLIPSTREAM_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        if (i < count) store(to + i * tap_step, keep(four[i], masks[i]));
+      }
+    }
+  }
+}
+
+// Four channels at a time, where they are adjacent.
+inline void Windows::gather_channels(const Row& row) const {
+  const WindowAxis& width = shape_.width;
+  for (int64_t tap = 0; tap < width.window; ++tap) {
+    const IntVec mask = row.inside & inside(width, left_, tap);
+    const int64_t step = row.to.channel_step;
+    for (int64_t c = 0; c < row.channels; c += 4) {
+      const int64_t count = row.channels - c;
+      const int64_t at = row.at + tap * width.dilation * width.stride + c;
+      float* to = row.to.data + tap * row.to.tap_step + c * step;
+      if (!may_read(at, 4)) {
+        for (int i = 0; i < min<int64_t>(count, 4); ++i) {
+          store(to + i * step, read_lanes(at + i, mask));
+        }
+        continue;
+      }
+      Vec four[4];
+      read_across([&](int lane) { return input_ + (at + offsets_[lane]); }, four);
+      SLIPSTREAM_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        if (i < count) store(to + i * step, keep(four[i], mask));
+      }
+    }
+  }
+}
+
+void Windows::gather(int64_t first, int64_t channels, WindowPanel to) const {
+  const WindowAxis& depth = shape_.depth;
+  const WindowAxis& height = shape_.height;
+  const WindowAxis& width = shape_.width;
+  for (int64_t z = 0; z < depth.window; ++z) {
+    const IntVec in_depth = inside(depth, front_, z);
+    for (int64_t y = 0; y < height.window; ++y, to.data += width.window * to.tap_step) {
+      const Row row{first * shape_.channel_stride + z * depth.dilation * depth.stride +
+                        y * height.dilation * height.stride,
+                    in_depth & inside(height, top_, y), channels, to};
+      if (!adjacent_ && width.dilation * width.stride == 1) {
+        gather_taps(row);
+      } else if (!adjacent_ && shape_.channel_stride == 1) {
+        gather_channels(row);
+      } else {
+        gather_singly(row);
+      }
+    }
+  }
+}
+
+}  // namespace slipstream::kernels::SLIPSTREAM_ISA
