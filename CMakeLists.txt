@@ -13,6 +13,12 @@ set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_C_FLAGS_RELEASE "-O2 -DNDEBUG")
 set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
+set(sanitizers "-fsanitize=address,undefined -fno-sanitize=vptr -fno-sanitize-recover=all")
+foreach(language C CXX)
+  set(CMAKE_${language}_FLAGS_DEBUG "-O0 -g -D_GLIBCXX_ASSERTIONS")
+  set(CMAKE_${language}_FLAGS_SANITIZE
+      "-Og -g1 -D_GLIBCXX_ASSERTIONS -fno-omit-frame-pointer ${sanitizers}")
+endforeach()
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
 endif()
@@ -25,12 +31,7 @@ if(CCACHE)
       "${CMAKE_COMMAND}" -E env CCACHE_SLOPPINESS=pch_defines,time_macros "${CCACHE}")
 endif()
 
-find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
-if(Python_VERSION VERSION_LESS 3.11 OR Python_VERSION VERSION_GREATER_EQUAL 3.14
-   OR NOT Python_INTERPRETER_ID STREQUAL "Python" OR Python_SOABI MATCHES "^cpython-[0-9]+t")
-  message(FATAL_ERROR "Slipstream needs CPython 3.11, 3.12 or 3.13 with the GIL, and "
-                      "${Python_EXECUTABLE} is ${Python_VERSION} (${Python_SOABI}).")
-endif()
+include(cmake/Python.cmake)
 include(cmake/Torch.cmake)
 
 add_subdirectory(src/kernels)

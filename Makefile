@@ -4,6 +4,9 @@
 # make format    reformat the code
 # make bench     race eager, Inductor and TorchScript; BENCH_ARGS="--group small" picks workloads
 # make build     only build; afterwards `.venv/bin/python` can import slipstream
+# make debug     build with assertions and symbols; see docs/debugging.md
+# make sanitize  run the guard, parity and tool tests under AddressSanitizer and UBSan
+# make test-matrix   run the Python tests on every supported CPython; it needs micromamba
 #
 # Each target installs what it needs into a virtual environment. Another PYTHON= or TORCH= gets an
 # environment and a build folder of its own. VENV= names an environment to use, or to create.
@@ -11,6 +14,14 @@
 PYTHON = python3
 TORCH = 2.13.0
 JOBS = $(shell getconf _NPROCESSORS_ONLN)
+BUILD_TYPE = Release
+
+# Each version of CPython, and the release of PyTorch that is tested with it.
+MATRIX = 3.11 3.12 3.13 3.14
+TORCH_3.11 = 2.13.0
+TORCH_3.12 = 2.13.0
+TORCH_3.13 = 2.14.1
+TORCH_3.14 = 2.14.1
 
 ifeq ($(origin PYTHON) $(origin TORCH),file file)
 VENV = .venv
@@ -18,17 +29,30 @@ else
 VENV := .venv-$(shell $(PYTHON) -c 'import sys; print(sys.implementation.cache_tag)')-torch-$(TORCH)
 endif
 
-BUILD = build/$(patsubst .%,%,$(notdir $(abspath $(VENV))))
+SUFFIX_Debug = -debug
+SUFFIX_Sanitize = -sanitize
+BUILD = build/$(patsubst .%,%,$(notdir $(abspath $(VENV))))$(SUFFIX_$(BUILD_TYPE))
 BIN = $(abspath $(VENV))/bin
 PIP = "$(BIN)/python" -m pip install --quiet --no-compile
 CONFIGURE = "$(BIN)/cmake" -S . -G Ninja -DCMAKE_MAKE_PROGRAM="$(BIN)/ninja" \
-	-DPython_EXECUTABLE="$(BIN)/python" -DSLIPSTREAM_TESTS=ON
+	-DPython_EXECUTABLE="$(BIN)/python" -DCMAKE_BUILD_TYPE=$(BUILD_TYPE) -DSLIPSTREAM_TESTS=ON
 NINJA = "$(BIN)/ninja" -C $(BUILD) -j $(JOBS)
-RUN = PYTHONPATH="$(abspath $(BUILD))/python" "$(BIN)/python"
+RUN = $(RUNTIME_$(BUILD_TYPE)) PYTHONPATH="$(abspath $(BUILD))/python" "$(BIN)/python"
+CONDA_CREATE = micromamba create --yes --quiet --override-channels -c conda-forge --prefix
+GDB_ENV = $(abspath $(VENV))/gdb
 NATIVE_SOURCES = $(shell find src tests -name '*.cpp' -o -name '*.c' -o -name '*.h')
 HAS = $(VENV)/.has
 
-.PHONY: demo test test-cpp test-python lint lint-cpp lint-python format bench build clean
+# Python itself is not instrumented. So the sanitiser's library must be loaded first, with the C++
+# library whose exceptions it intercepts, and objects must come from malloc. Python and PyTorch
+# leave much allocated at exit, so leaks are not reported.
+RUNTIME_Sanitize = PYTHONMALLOC=malloc ASAN_OPTIONS=detect_leaks=0 UBSAN_OPTIONS=print_stacktrace=1 \
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) libstdc++.so.6"
+SANITIZED_TESTS = $(wildcard tests/test_guards*.py) tests/parity \
+	$(addprefix tests/test_,tracers.py tools.py interruptions.py debug.py)
+
+.PHONY: demo test test-cpp test-python test-matrix lint lint-cpp lint-python format bench build
+.PHONY: debug sanitize clean
 .NOTPARALLEL:
 
 demo: build $(HAS)-demo
@@ -40,8 +64,28 @@ test-cpp: $(BUILD)/build.ninja
 	$(NINJA)
 	$(BUILD)/tests/cpp/slipstream_tests
 
-test-python: build $(HAS)-test
-	$(RUN) -m pytest -q $(PYTEST_ARGS)
+test-python: build $(HAS)-test $(HAS)-gdb
+	PATH="$$PATH:$(GDB_ENV)/bin" $(RUN) -m pytest -q $(PYTEST_ARGS)
+
+test-matrix:
+	$(MAKE) --keep-going $(addprefix test-python-,$(MATRIX))
+
+# VENV_3.12= and its like name an environment to use. Where conda-forge has no CPU build of that
+# PyTorch for that Python, it comes from PyPI.
+test-python-3.%: MATRIX_VENV = $(or $(VENV_3.$*),.venv-conda-3.$*-torch-$(TORCH_3.$*))
+test-python-3.%:
+	test -x "$(MATRIX_VENV)/bin/python" || \
+		$(CONDA_CREATE) "$(abspath $(MATRIX_VENV))" python=3.$* pip 'pytorch=$(TORCH_3.$*)=cpu*' || \
+		$(CONDA_CREATE) "$(abspath $(MATRIX_VENV))" python=3.$* pip
+	$(MAKE) test-python VENV="$(MATRIX_VENV)" TORCH=$(TORCH_3.$*)
+
+# A report ends the process, and pytest would lose what it had captured of that.
+sanitize:
+	$(MAKE) test-python BUILD_TYPE=Sanitize PYTEST_ARGS='--capture=sys $(SANITIZED_TESTS) $(PYTEST_ARGS)'
+
+debug:
+	$(MAKE) build BUILD_TYPE=Debug
+	@echo 'To use it: PYTHONPATH=$(BUILD)$(SUFFIX_Debug)/python gdb --args $(VENV)/bin/python SCRIPT'
 
 bench: build $(HAS)-demo
 	$(RUN) benchmarks/race.py $(BENCH_ARGS)
@@ -75,14 +119,21 @@ clean:
 
 $(BUILD)/build.ninja: $(HAS)-torch-$(TORCH) | $(HAS)-build
 	$(CONFIGURE) -B $(BUILD)
+ifeq ($(BUILD_TYPE),Release)
 	echo "$(abspath $(BUILD))/python" > \
 		"$$("$(BIN)/python" -c 'import site; print(site.getsitepackages()[0])')/slipstream-dev.pth"
+endif
 
 $(HAS)-torch-$(TORCH):
 	test -x "$(BIN)/python" || $(PYTHON) -m venv $(VENV)
 	$(PIP) 'pip>=25.1' torch==$(TORCH)
 	rm -f $(HAS)-torch-*
 	touch $@
+
+# PyPI has no gdb. With neither it nor micromamba, the tests that drive it are skipped.
+$(HAS)-gdb: | $(HAS)-torch-$(TORCH)
+	if command -v gdb >/dev/null; then touch $@; \
+	elif command -v micromamba >/dev/null; then $(CONDA_CREATE) "$(GDB_ENV)" gdb && touch $@; fi
 
 # One of the dependency groups in pyproject.toml.
 $(addprefix $(HAS)-,build demo test lint): $(HAS)-%: pyproject.toml | $(HAS)-torch-$(TORCH)

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import subprocess
 import sys
 import textwrap
@@ -67,6 +68,16 @@ def assert_replays_like_eager(fn, make_args, *, calls=3, fullgraph=True, **toler
             got = run(compiled, seed)
         assert_same(got, run(fn, seed), **tolerances)
     return compiled
+
+
+@contextlib.contextmanager
+def handling(number, handler):
+    """Installs a signal handler for the block."""
+    previous = signal.signal(number, handler)
+    try:
+        yield
+    finally:
+        signal.signal(number, previous)
 
 
 def run_python(source, **env):

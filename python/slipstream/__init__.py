@@ -4,7 +4,7 @@
 from slipstream import _torch_check  # noqa: F401
 
 # isort: split
-from slipstream import _log
+from slipstream import _log, debug
 from slipstream._api import _rebuild as _rebuild
 from slipstream._api import compile, disable, reset
 from slipstream._config import config
@@ -18,6 +18,7 @@ __all__ = [
     "Stats",
     "compile",
     "config",
+    "debug",
     "disable",
     "explain",
     "reset",

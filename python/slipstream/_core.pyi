@@ -58,6 +58,9 @@ def contents(compiled: Compiled, /) -> tuple[list[_TraceData], list[_FallbackDat
 def guard_coverage(compiled: Compiled, /) -> dict[str, int]:
     """The `sections` of its guards, their `steps`, the `steps_left` to run, and `full_runs`."""
 
+def inspect(subject: object, error: object, /) -> None:
+    """Runs `INSPECT(subject, error)`. If `error` is an exception, it is pending meanwhile."""
+
 def reasons() -> list[_Reason]: ...
 def watch_support() -> tuple[bool, bool]:
     """Whether the self-test saw changes to dicts reported, and changes to attributes."""

@@ -1,8 +1,12 @@
 #include "cpython/bytecode.h"
 
+#include <algorithm>
 #include <array>
 #include <span>
 #include <string_view>
+
+#include "cpython/internals.h"
+#include "cpython/objects.h"
 
 namespace slipstream::cpython {
 namespace {
@@ -14,7 +18,10 @@ constexpr bool kSendPopsDelegate = kMinor < 12;
 constexpr int kCompareShift = kMinor >= 13 ? 5 : kMinor == 12 ? 4 : 0;
 constexpr int kCompareToBool = kMinor >= 13 ? 16 : 0;
 // An exhausted FOR_ITER skips the opcodes at its target that clean up after a generator.
-constexpr int kLoopEndUnits = kMinor - 11;
+constexpr int kLoopEndUnits = std::min(kMinor - 11, 2);
+constexpr bool kUnpackedCallHasKeywordSlot = kMinor >= 14;
+constexpr int kExitDepth = kMinor >= 14 ? 5 : 4;
+constexpr int kSubscriptOperator = 26;  // from Python 3.14, it follows the arithmetic operators
 
 // How an opcode's argument is read.
 // clang-format off
@@ -23,7 +30,8 @@ enum class Form : std::uint8_t {
   // Each of these has its own expansion.
   Global, Attr, Method, SuperAttr, Compare, Slice, LocalPair, StoreThenLoad, ReturnConst,
   AssertionError, KeepingJump, Loop, Send, EndSend, KeywordNames, KeywordCall, Function, Intrinsic,
-  FormatValue, FormatPlain, FormatSpec,
+  FormatValue, FormatPlain, FormatSpec, Binary, SmallInt, CommonConstant, Special, UnpackedCall,
+  FunctionAttribute, ExitWith,
 };
 // clang-format on
 
@@ -35,7 +43,7 @@ struct Row {
 
 constexpr Row kRows[] = {
     {"BEFORE_WITH", Op::EnterWith},
-    {"BINARY_OP", Op::Binary},
+    {"BINARY_OP", Op::Binary, Form::Binary},
     {"BINARY_SLICE", Op::LoadItem, Form::Slice},
     {"BINARY_SUBSCR", Op::LoadItem},
     {"BUILD_CONST_KEY_MAP", Op::BuildConstKeyMap},
@@ -46,7 +54,7 @@ constexpr Row kRows[] = {
     {"BUILD_STRING", Op::BuildString},
     {"BUILD_TUPLE", Op::BuildTuple},
     {"CALL", Op::Call},
-    {"CALL_FUNCTION_EX", Op::CallUnpacked},
+    {"CALL_FUNCTION_EX", Op::CallUnpacked, Form::UnpackedCall},
     {"CALL_INTRINSIC_1", Op::Unsupported, Form::Intrinsic},
     {"CALL_KW", Op::Call, Form::KeywordCall},
     {"CHECK_EXC_MATCH", Op::MatchException},
@@ -85,20 +93,27 @@ constexpr Row kRows[] = {
     {"LOAD_ASSERTION_ERROR", Op::LoadConst, Form::AssertionError},
     {"LOAD_ATTR", Op::LoadAttr, Form::Attr},
     {"LOAD_CLOSURE", Op::LoadFast},
+    {"LOAD_COMMON_CONSTANT", Op::LoadConst, Form::CommonConstant},
     {"LOAD_CONST", Op::LoadConst, Form::Const},
     {"LOAD_DEREF", Op::LoadCell},
     {"LOAD_FAST", Op::LoadFast},
     {"LOAD_FAST_AND_CLEAR", Op::TakeFast},
+    {"LOAD_FAST_BORROW", Op::LoadFast},
+    {"LOAD_FAST_BORROW_LOAD_FAST_BORROW", Op::LoadFast, Form::LocalPair},
     {"LOAD_FAST_CHECK", Op::LoadFast},
     {"LOAD_FAST_LOAD_FAST", Op::LoadFast, Form::LocalPair},
     {"LOAD_GLOBAL", Op::LoadGlobal, Form::Global},
     {"LOAD_METHOD", Op::LoadAttr, Form::Method},
+    {"LOAD_SMALL_INT", Op::LoadConst, Form::SmallInt},
+    {"LOAD_SPECIAL", Op::LoadSpecial, Form::Special},
     {"LOAD_SUPER_ATTR", Op::LoadSuperAttr, Form::SuperAttr},
     {"MAKE_CELL", Op::MakeCell, Form::Quiet},
     {"MAKE_FUNCTION", Op::MakeFunction, Form::Function},
     {"MAP_ADD", Op::MapAdd},
     {"NOP", Op::Nop},
+    {"NOT_TAKEN", Op::Nop, Form::Quiet},
     {"POP_EXCEPT", Op::PopHandled},
+    {"POP_ITER", Op::Pop},
     {"POP_JUMP_BACKWARD_IF_FALSE", Op::JumpIfFalse, Form::Backward},
     {"POP_JUMP_BACKWARD_IF_NONE", Op::JumpIfNone, Form::Backward},
     {"POP_JUMP_BACKWARD_IF_NOT_NONE", Op::JumpIfNotNone, Form::Backward},
@@ -123,7 +138,7 @@ constexpr Row kRows[] = {
     {"RETURN_VALUE", Op::Return},
     {"SEND", Op::Send, Form::Send},
     {"SET_ADD", Op::SetAdd},
-    {"SET_FUNCTION_ATTRIBUTE", Op::SetFunctionAttribute},
+    {"SET_FUNCTION_ATTRIBUTE", Op::SetFunctionAttribute, Form::FunctionAttribute},
     {"SET_UPDATE", Op::SetUpdate},
     {"STORE_ATTR", Op::StoreAttr, Form::Name},
     {"STORE_DEREF", Op::StoreCell},
@@ -141,7 +156,7 @@ constexpr Row kRows[] = {
     {"UNARY_POSITIVE", Op::Positive},
     {"UNPACK_EX", Op::UnpackStar},
     {"UNPACK_SEQUENCE", Op::Unpack},
-    {"WITH_EXCEPT_START", Op::ExitWith},
+    {"WITH_EXCEPT_START", Op::ExitWith, Form::ExitWith},
     {"YIELD_VALUE", Op::Yield},
 };
 
@@ -153,6 +168,16 @@ std::array<Opcode, 256> opcodes;
 
 bool is_jump(Op op) {
   return (op >= Op::Jump && op <= Op::JumpIfNotNone) || op == Op::ForIter || op == Op::Send;
+}
+
+int function_field(int flag) {
+  switch (flag) {
+    case 1: return offsetof(PyFunctionObject, func_defaults);
+    case 2: return offsetof(PyFunctionObject, func_kwdefaults);
+    case 4: return offsetof(PyFunctionObject, func_annotations);
+    case 8: return offsetof(PyFunctionObject, func_closure);
+    default: return kAnnotateOffset;
+  }
 }
 
 // Appends the instructions of one opcode. Jump targets are still code units.
@@ -204,6 +229,14 @@ class Expander {
       case Form::Function: return function(arg);
       case Form::Intrinsic: return intrinsic(arg, opcode.name);
       case Form::FormatValue: return format(arg & 3, (arg & 4) != 0);
+      case Form::Binary: return finish(arg == kSubscriptOperator ? Op::LoadItem : op, arg);
+      // The interpreter keeps the small integers for ever.
+      case Form::SmallInt: return finish(op, 0, Ref::steal(PyLong_FromLong(arg)).get());
+      case Form::CommonConstant: return finish(op, 0, slipstream_common_constant(arg));
+      case Form::Special: return special(arg, opcode.name);
+      case Form::UnpackedCall: return finish(op, kUnpackedCallHasKeywordSlot ? 1 : arg & 1);
+      case Form::FunctionAttribute: return finish(op, function_field(arg));
+      case Form::ExitWith: return finish(op, kExitDepth);
     }
   }
 
@@ -243,6 +276,13 @@ class Expander {
     if (!kNullAboveCallable) emit(Op::Swap, 2);
   }
 
+  void special(int which, PyObject* opcode_name) {
+    if (which > 1) return finish(Op::Unsupported, 0, opcode_name);  // those of `async with`
+    emit(Op::LoadSpecial, 0,
+         which == 0 ? SLIPSTREAM_NAME("__enter__") : SLIPSTREAM_NAME("__exit__"));
+    emit(Op::PushNull);
+  }
+
   void send(int target) {
     if (!kSendPopsDelegate) return finish(Op::Send, target);
     emit(Op::Send, kToNextButOne);
@@ -256,7 +296,7 @@ class Expander {
     emit(Op::MakeFunction);
     if (kMinor >= 13) return;
     for (int flag = 8; flag != 0; flag >>= 1) {
-      if ((attributes & flag) != 0) emit(Op::SetFunctionAttribute, flag);
+      if ((attributes & flag) != 0) emit(Op::SetFunctionAttribute, function_field(flag));
     }
   }
 

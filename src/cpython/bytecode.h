@@ -31,14 +31,17 @@ enum class Op : std::uint8_t {
   Convert,  // `arg` is 1 for str, 2 for repr, 3 for ascii
   Format,   // `arg` says whether a format spec lies on top of the value
   // Calls.
-  SetKeywordNames, Call, CallUnpacked, MakeFunction, SetFunctionAttribute, EnterWith,
-  ImportName, ImportFrom,
+  SetKeywordNames, Call, MakeFunction, EnterWith, ImportName, ImportFrom,
+  CallUnpacked,          // `arg` says whether the keywords, or a null, lie on top
+  SetFunctionAttribute,  // `arg` is the offset of the function's field
+  LoadSpecial,           // binds the method `object` of the operand's type
   // Control. `arg` is the index of the instruction to jump to.
   Jump, JumpIfTrue, JumpIfFalse, JumpIfNone, JumpIfNotNone, GetIter, ForIter,
   Return, MakeGenerator, Yield, GetDelegate,
   Send,  // leaves the result on top of the finished delegate
   // Exceptions.
-  Raise, Reraise, PushHandled, PopHandled, MatchException, ExitWith,
+  Raise, Reraise, PushHandled, PopHandled, MatchException,
+  ExitWith,  // `arg` is how deep in the stack `__exit__` lies
 };
 // clang-format on
 

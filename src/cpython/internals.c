@@ -5,6 +5,14 @@
 #include <internal/pycore_frame.h>
 #include <internal/pycore_interp.h>
 #include <internal/pycore_pystate.h>
+#if PY_VERSION_HEX >= 0x030E0000
+#include <internal/pycore_interpframe.h>
+#include <internal/pycore_stackref.h>
+#endif
+
+#if PY_VERSION_HEX < 0x030B0000 || PY_VERSION_HEX >= 0x030F0000 || defined(Py_GIL_DISABLED)
+#error "These are not the headers of CPython 3.11 to 3.14 with the GIL."
+#endif
 
 typedef struct _PyInterpreterFrame Frame;
 
@@ -26,11 +34,58 @@ PyCodeObject* slipstream_frame_code(Frame* frame) { return FRAME_CODE(frame); }
 
 int slipstream_frame_unit(Frame* frame) { return _PyInterpreterFrame_LASTI(frame); }
 
-PyObject** slipstream_frame_slots(Frame* frame) { return frame->localsplus; }
+Frame* slipstream_frame_caller(Frame* frame) { return frame->previous; }
+
+Frame* slipstream_frame_of(PyFrameObject* object) { return object->f_frame; }
+
+char* slipstream_opcode_flag(PyFrameObject* frame) { return &frame->f_trace_opcodes; }
+
+#if PY_VERSION_HEX >= 0x030E0000
+
+PyObject* slipstream_frame_get(Frame* frame, int slot) {
+  const _PyStackRef entry = frame->localsplus[slot];
+  return PyStackRef_IsTaggedInt(entry) ? NULL : PyStackRef_AsPyObjectBorrow(entry);
+}
+
+void slipstream_frame_put(Frame* frame, int slot, PyObject* object) {
+  frame->localsplus[slot] = object != NULL ? PyStackRef_FromPyObjectSteal(object) : PyStackRef_NULL;
+}
+
+void slipstream_frame_clear_locals(Frame* frame) {
+  for (int slot = 0; slot < FRAME_CODE(frame)->co_nlocalsplus; ++slot) {
+    PyStackRef_CLEAR(frame->localsplus[slot]);
+  }
+}
+
+void slipstream_frame_set_depth(Frame* frame, int depth) {
+  frame->stackpointer = frame->localsplus + FRAME_CODE(frame)->co_nlocalsplus + depth;
+}
+
+PyObject* slipstream_common_constant(int index) {
+  return PyInterpreterState_Get()->common_consts[index];
+}
+
+#else
+
+PyObject* slipstream_frame_get(Frame* frame, int slot) { return frame->localsplus[slot]; }
+
+void slipstream_frame_put(Frame* frame, int slot, PyObject* object) {
+  frame->localsplus[slot] = object;
+}
+
+void slipstream_frame_clear_locals(Frame* frame) {
+  for (int slot = 0; slot < FRAME_CODE(frame)->co_nlocalsplus; ++slot) {
+    Py_CLEAR(frame->localsplus[slot]);
+  }
+}
 
 void slipstream_frame_set_depth(Frame* frame, int depth) {
   frame->stacktop = FRAME_CODE(frame)->co_nlocalsplus + depth;
 }
+
+PyObject* slipstream_common_constant(int Py_UNUSED(index)) { return NULL; }
+
+#endif
 
 void slipstream_frame_wait_at(Frame* frame, int unit) {
   INSTRUCTION_POINTER(frame) = _PyCode_CODE(FRAME_CODE(frame)) + unit;
@@ -77,6 +132,25 @@ unsigned slipstream_global_tools(PyThreadState* thread) {
 unsigned slipstream_local_tools(PyCodeObject* code) {
   const _PyCoMonitoringData* data = code->_co_monitoring;
   return data ? union_of(data->local_monitors.tools, sizeof data->local_monitors.tools) : 0;
+}
+
+void slipstream_restore_instruction_tools(PyCodeObject* code) {
+  const _PyCoMonitoringData* data = code->_co_monitoring;
+  uint8_t* tools = data != NULL ? data->per_instruction_tools : NULL;
+  // The first RESUME is never reported, so its entry is free to mark a table that is restored.
+  const int mark = code->_co_firsttraceable;
+  if (tools == NULL || mark >= Py_SIZE(code) || tools[mark] != 0) return;
+  const uint8_t subscribed = data->active_monitors.tools[PY_MONITORING_EVENT_INSTRUCTION];
+  for (Py_ssize_t unit = mark; unit < Py_SIZE(code); ++unit) tools[unit] |= subscribed;
+}
+
+void slipstream_restore_running_instruction_tools(PyThreadState* thread) {
+  PyThreadState* each = PyInterpreterState_ThreadHead(thread->interp);
+  for (; each != NULL; each = PyThreadState_Next(each)) {
+    for (Frame* frame = CURRENT_FRAME(each); frame != NULL; frame = frame->previous) {
+      if (!_PyFrame_IsIncomplete(frame)) slipstream_restore_instruction_tools(FRAME_CODE(frame));
+    }
+  }
 }
 
 #else

@@ -14,8 +14,16 @@ struct _PyInterpreterFrame* slipstream_current_frame(PyThreadState* thread);
 PyCodeObject* slipstream_frame_code(struct _PyInterpreterFrame* frame);
 // The code unit that is executing.
 int slipstream_frame_unit(struct _PyInterpreterFrame* frame);
-// The locals, then the value stack. Each entry owns its reference.
-PyObject** slipstream_frame_slots(struct _PyInterpreterFrame* frame);
+// Null below the first frame.
+struct _PyInterpreterFrame* slipstream_frame_caller(struct _PyInterpreterFrame* frame);
+struct _PyInterpreterFrame* slipstream_frame_of(PyFrameObject* object);
+
+// A frame's slots are its locals, then its value stack. Gives a borrowed reference, or null for a
+// slot that holds no object.
+PyObject* slipstream_frame_get(struct _PyInterpreterFrame* frame, int slot);
+// Fills a slot that owns nothing. It steals the reference, which may be null.
+void slipstream_frame_put(struct _PyInterpreterFrame* frame, int slot, PyObject* object);
+void slipstream_frame_clear_locals(struct _PyInterpreterFrame* frame);
 void slipstream_frame_set_depth(struct _PyInterpreterFrame* frame, int depth);
 // Makes it look as if `unit` is executing: for tracebacks, and to throw from there.
 void slipstream_frame_wait_at(struct _PyInterpreterFrame* frame, int unit);
@@ -28,6 +36,12 @@ void slipstream_frame_unlink(PyThreadState* thread, struct _PyInterpreterFrame* 
 // Only before Python 3.12.
 void slipstream_set_trace(PyThreadState* thread, Py_tracefunc function);
 
+// The flag behind `f_trace_opcodes`. Python code stores only 0 or 1 in it.
+char* slipstream_opcode_flag(PyFrameObject* frame);
+
+// Borrowed. Only from Python 3.14, whose bytecode names a few objects by number.
+PyObject* slipstream_common_constant(int index);
+
 // Whether the cycle collector is running, on any thread.
 int slipstream_collecting(PyThreadState* thread);
 
@@ -35,6 +49,11 @@ int slipstream_collecting(PyThreadState* thread);
 unsigned slipstream_registered_tools(PyThreadState* thread);
 unsigned slipstream_global_tools(PyThreadState* thread);
 unsigned slipstream_local_tools(PyCodeObject* code);
+
+// When a second tool first watches a code object, the interpreter forgets that the first had asked
+// for INSTRUCTION events, be that the observer or another. These remind it. Only from Python 3.12.
+void slipstream_restore_instruction_tools(PyCodeObject* code);
+void slipstream_restore_running_instruction_tools(PyThreadState* thread);
 
 #ifdef __cplusplus
 }

@@ -38,6 +38,21 @@ bool list_ordered_entries(PyObject* dict, PyObject** out) {
 
 }  // namespace
 
+PyObject* docstring(PyCodeObject* code) {
+#if PY_VERSION_HEX >= 0x030E0000
+  if ((code->co_flags & CO_HAS_DOCSTRING) == 0) return Py_None;
+#endif
+  if (PyTuple_GET_SIZE(code->co_consts) == 0) return Py_None;
+  PyObject* first = PyTuple_GET_ITEM(code->co_consts, 0);
+  return PyUnicode_Check(first) ? first : Py_None;
+}
+
+bool is_union_type(PyTypeObject* type) {
+  constexpr std::string_view kName =
+      PY_VERSION_HEX >= 0x030E0000 ? "typing.Union" : "types.UnionType";
+  return !PyType_HasFeature(type, Py_TPFLAGS_HEAPTYPE) && type->tp_name == kName;
+}
+
 PyObject* type_dict(PyTypeObject* type) {
 #if PY_VERSION_HEX >= 0x030C0000
   return Ref::steal(PyType_GetDict(type)).get();

@@ -21,6 +21,22 @@ inline constexpr std::size_t kTypeParametersOffset = offsetof(PyFunctionObject, 
 inline constexpr std::size_t kTypeParametersOffset = 0;  // functions have no `__type_params__`
 #endif
 
+// From Python 3.14 a function's annotations are computed when first read, by its `__annotate__`.
+#if PY_VERSION_HEX >= 0x030E0000
+inline constexpr std::size_t kAnnotateOffset = offsetof(PyFunctionObject, func_annotate);
+#else
+inline constexpr std::size_t kAnnotateOffset = 0;
+#endif
+
+// Whether a `functools.partial` that is read from a class binds as a function does.
+inline constexpr bool kPartialsBind = PY_VERSION_HEX >= 0x030E0000;
+
+// What a new function of this code has as its `__doc__`.
+PyObject* docstring(PyCodeObject* code);
+
+// Whether it is the type of `int | str`.
+bool is_union_type(PyTypeObject* type);
+
 PyObject* type_dict(PyTypeObject* type);
 
 // Finds `name` along the MRO of `type`; if `after` is given, only past that class, as super does.

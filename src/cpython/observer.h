@@ -3,15 +3,29 @@
 
 #include <Python.h>
 
+#include <cstddef>
+
+#include "cpython/internals.h"
+#include "cpython/ref.h"
+
 namespace slipstream::cpython {
+
+// Tells a frame from all others that are alive. A new frame may take the place of a finished one.
+using FrameId = _PyInterpreterFrame*;
 
 // An instruction that is about to run. All of it is borrowed, until the listener returns.
 struct Event {
   PyCodeObject* code = nullptr;
   int unit = 0;
-  PyObject* const* locals = nullptr;
-  PyObject* const* stack = nullptr;  // bottom first; the interpreter does not say how deep it is
-  bool in_collector = false;         // it may belong to a finaliser that the cycle collector runs
+  FrameId frame = nullptr;
+
+  [[nodiscard]] PyObject* local(int index) const { return slipstream_frame_get(frame, index); }
+  // Bottom first. The interpreter does not say how deep the stack is.
+  [[nodiscard]] PyObject* stack(std::size_t index) const {
+    return local(code->co_nlocalsplus + static_cast<int>(index));
+  }
+  // Whether it is the first instruction of a function that is reported.
+  [[nodiscard]] bool starts_frame() const { return unit == code->_co_firsttraceable + 1; }
 };
 
 class Observer {
@@ -21,6 +35,8 @@ class Observer {
 
   // The observer of this thread, if it has one.
   static Observer* current();
+  // Whether it is told of the Python code that this thread is in. It needs no GIL.
+  static bool sees_current_frame();
 
   // Python code that this runs is not reported. It must leave no error set.
   virtual void on_instruction(const Event& event) = 0;
@@ -33,12 +49,19 @@ class Observer {
   bool start();
   // May be called from on_instruction, and more than once.
   void stop();
+  // From on_instruction: reports no more of the event's frame, nor anything that it calls.
+  void look_away(const Event& event);
 
  private:
-  friend struct TraceFunction;
+  friend struct Events;
 
+  [[nodiscard]] bool is_looking_away() const;
+
+  PyThreadState* thread_ = nullptr;
+  FrameId ignored_frame_ = nullptr;
+  Ref ignored_code_;
   Py_tracefunc outer_trace_ = nullptr;  // before Python 3.12: the trace function that we displace
-  void* entry_frame_ = nullptr;
+  PyFrameObject* entry_frame_ = nullptr;
 };
 
 // Whether a trace function, a profile function or a monitoring tool other than ours is active.
@@ -50,5 +73,17 @@ bool tool_is_watching(PyCodeObject* code);
 
 // Whether the thread is inside a tool's callback, where nothing can be observed.
 inline bool inside_tool(PyThreadState* thread) { return thread->tracing != 0; }
+
+// Hides the Python code of a scope from the observer and from every tool, as if it were a callback.
+class Unobserved {
+ public:
+  Unobserved() : thread_(PyThreadState_Get()) { PyThreadState_EnterTracing(thread_); }
+  Unobserved(const Unobserved&) = delete;
+  Unobserved& operator=(const Unobserved&) = delete;
+  ~Unobserved() { PyThreadState_LeaveTracing(thread_); }
+
+ private:
+  PyThreadState* thread_;
+};
 
 }  // namespace slipstream::cpython

@@ -4,21 +4,24 @@
 #include "cpython/resume.h"
 
 #include <optional>
+#include <utility>
 
 #include "cpython/internals.h"
+#include "cpython/observer.h"
 
 namespace slipstream::cpython {
-namespace {
 
-struct Request {
+struct FrameRequest {
   std::span<WaitingFrame> frames;
   const std::function<PyObject*()>& innermost;
   _PyFrameEvalFunction outer_hook;
   std::optional<PausedCollector> no_finalisers;
 };
 
+namespace {
+
 // No Python code runs and the GIL is held between the call and the hook, so one is enough.
-Request* pending = nullptr;
+FrameRequest* pending = nullptr;
 
 void withdraw(PyThreadState* thread) {
   _PyInterpreterState_SetEvalFrameFunc(thread->interp, pending->outer_hook);
@@ -27,14 +30,13 @@ void withdraw(PyThreadState* thread) {
 }
 
 PyObject* take_over(PyThreadState* thread, _PyInterpreterFrame* frame, int /*thrown*/) {
-  const Request& request = *pending;
+  const FrameRequest& request = *pending;
   withdraw(thread);
   WaitingFrame& waiting = request.frames.front();
-  PyObject** slots = slipstream_frame_slots(frame);
   const int locals = waiting.code->co_nlocalsplus;
-  for (int local = 0; local < locals; ++local) Py_CLEAR(slots[local]);
+  slipstream_frame_clear_locals(frame);
   int filled = 0;
-  for (Ref& slot : waiting.slots) slots[filled++] = slot.release();
+  for (Ref& slot : waiting.slots) slipstream_frame_put(frame, filled++, slot.release());
   slipstream_frame_set_depth(frame, filled - locals);
   slipstream_frame_wait_at(frame, waiting.unit);
 
@@ -47,7 +49,8 @@ PyObject* take_over(PyThreadState* thread, _PyInterpreterFrame* frame, int /*thr
   }
   const bool failed = !result;
   if (!failed && waiting.wants_result) {
-    slots[filled] = (waiting.substitute ? waiting.substitute : result).release();
+    slipstream_frame_put(frame, filled,
+                         (waiting.substitute ? waiting.substitute : result).release());
     slipstream_frame_set_depth(frame, filled + 1 - locals);
   }
   result = {};
@@ -75,7 +78,10 @@ PyObject* resume(std::span<WaitingFrame> frames, const std::function<PyObject*()
   const std::vector<PyObject*> placeholders(parameters, Py_None);
 
   PyThreadState* thread = PyThreadState_Get();
-  Request request{frames, innermost, _PyInterpreterState_GetEvalFrameFunc(thread->interp)};
+  // A tool has not seen these frames start, and one that keeps a stack must not see them return.
+  std::optional<Unobserved> hidden;
+  if (tool_is_watching(thread)) hidden.emplace();
+  FrameRequest request{frames, innermost, _PyInterpreterState_GetEvalFrameFunc(thread->interp)};
   request.no_finalisers.emplace();
   pending = &request;
   _PyInterpreterState_SetEvalFrameFunc(thread->interp, take_over);
@@ -83,6 +89,19 @@ PyObject* resume(std::span<WaitingFrame> frames, const std::function<PyObject*()
                                          code->co_kwonlyargcount != 0 ? keywords.get() : nullptr);
   if (pending == &request) withdraw(thread);  // the call failed before it had a frame
   return result;
+}
+
+SuspendedFrameHook::SuspendedFrameHook()
+    : hook_(_PyInterpreterState_GetEvalFrameFunc(PyInterpreterState_Get())),
+      request_(std::exchange(pending, nullptr)) {
+  _PyInterpreterState_SetEvalFrameFunc(PyInterpreterState_Get(), _PyEval_EvalFrameDefault);
+}
+
+SuspendedFrameHook::~SuspendedFrameHook() {
+  pending = request_;
+  if (hook_ != _PyEval_EvalFrameDefault) {
+    _PyInterpreterState_SetEvalFrameFunc(PyInterpreterState_Get(), hook_);
+  }
 }
 
 }  // namespace slipstream::cpython

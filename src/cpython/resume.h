@@ -11,6 +11,8 @@
 
 namespace slipstream::cpython {
 
+struct FrameRequest;
+
 // A frame whose instruction has taken its operands, and waits for a result.
 struct WaitingFrame {
   Ref function;
@@ -25,5 +27,19 @@ struct WaitingFrame {
 // `frames` are outermost first, and are consumed. `innermost` runs with all of them on the thread's
 // stack, and gives the last one's result or its error. Returns what the first frame returns.
 PyObject* resume(std::span<WaitingFrame> frames, const std::function<PyObject*()>& innermost);
+
+// Takes the frame evaluation hook out for a scope, whether it is the one that `resume` uses or
+// another's.
+class SuspendedFrameHook {
+ public:
+  SuspendedFrameHook();
+  SuspendedFrameHook(const SuspendedFrameHook&) = delete;
+  SuspendedFrameHook& operator=(const SuspendedFrameHook&) = delete;
+  ~SuspendedFrameHook();
+
+ private:
+  _PyFrameEvalFunction hook_;
+  FrameRequest* request_;
+};
 
 }  // namespace slipstream::cpython

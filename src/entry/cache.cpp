@@ -151,7 +151,9 @@ Cache::Entry Cache::explain_miss(const guards::Call& call) const {
 
 PyObject* Cache::record(const guards::Call& call) {
   Entry entry = explain_miss(call);  // now, since the call may change what it has read
-  record::Watched watched = record::watch(call, options_.planned);
+  const std::shared_ptr<const record::Failure> doubted = doubted_;
+  record::Watched watched =
+      record::watch(call, options_.planned, doubted ? &doubted->guards : nullptr);
   if (watched.failure) return failed(call, *std::move(watched.failure), watched.result);
   count(&Counts::recordings);
   refused_last_time_ = false;
@@ -174,6 +176,9 @@ PyObject* Cache::failed(const guards::Call& call, record::Failure failure, PyObj
     // may well take another path.
     lasts = (permanence == Permanence::Lasting || permanence == Permanence::Excused) &&
             failure.guards.passes(call);
+    if (failure.refusal.reason == Reason::Finaliser) {
+      doubted_ = std::make_shared<record::Failure>(failure);
+    }
     if (lasts && (!failure.read_data || fruitless_ >= kFreeFailures)) {
       add({.failure = std::move(failure), .line = line});
     } else if (++fruitless_ > kFreeFailures) {
@@ -209,6 +214,7 @@ int Cache::traverse(visitproc visit, void* arg) const {
   for (const Entry& entry : entries_) {
     Py_VISIT((entry.failure ? entry.failure->constants : entry.trace->recording().constants).get());
   }
+  if (doubted_) Py_VISIT(doubted_->constants.get());
   return 0;
 }
 

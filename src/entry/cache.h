@@ -93,7 +93,8 @@ class Cache {
   std::vector<Entry> entries_;  // indexed by leaf; they own the constants that the tree borrows
   guards::Tree tree_;
   Journal journal_;
-  std::optional<std::size_t> last_refusal_;  // a line of the journal
+  std::optional<std::size_t> last_refusal_;         // a line of the journal
+  std::shared_ptr<const record::Failure> doubted_;  // the last one for Reason::Finaliser
   const exec::Site* last_exit_ = nullptr;
   bool refused_last_time_ = false;
   bool warned_of_limit_ = false;

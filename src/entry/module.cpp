@@ -1,6 +1,7 @@
 // The extension module `slipstream._core`. python/slipstream/_core.pyi describes it.
 #include "bridge/torch_objects.h"
 #include "cpython/bytecode.h"
+#include "cpython/inspect.h"
 #include "cpython/watchers.h"
 #include "entry/report.h"
 #include "entry/wrappers.h"
@@ -38,6 +39,15 @@ PyObject* guard_coverage(PyObject* /*module*/, PyObject* compiled) {
   const guards::Coverage found = cache_of(compiled)->coverage();
   return Py_BuildValue("{sn sn sn sK}", "sections", found.sections, "steps", found.steps,
                        "steps_left", found.steps_left, "full_runs", found.full_runs);
+}
+
+PyObject* inspect(PyObject* /*module*/, PyObject* args) {
+  PyObject* subject = nullptr;
+  PyObject* error = nullptr;
+  if (PyArg_ParseTuple(args, "OO:inspect", &subject, &error) == 0) return nullptr;
+  if (PyExceptionInstance_Check(error)) PyErr_SetObject(PyExceptionInstance_Class(error), error);
+  INSPECT(subject, error);
+  return PyErr_Occurred() != nullptr ? nullptr : Py_NewRef(Py_None);
 }
 
 PyObject* reasons(PyObject* /*module*/, PyObject* /*unused*/) { return reasons_data().release(); }
@@ -81,6 +91,7 @@ PyMethodDef functions[] = {
     {"counts", counts, METH_O, nullptr},
     {"describe", describe, METH_O, nullptr},
     {"guard_coverage", guard_coverage, METH_O, nullptr},
+    {"inspect", inspect, METH_VARARGS, nullptr},
     {"reasons", reasons, METH_NOARGS, nullptr},
     {"reset", reset, METH_NOARGS, nullptr},
     {"set_listener", set_listener, METH_O, nullptr},

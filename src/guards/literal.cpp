@@ -15,11 +15,12 @@ bool same_bits(double a, double b) {
 
 // Ranges with the same items are equal, whatever their stop and step.
 bool same_range(PyObject* a, PyObject* b) {
-  const auto a_text = cpython::Ref::steal(PyObject_Repr(a));
-  const auto b_text = cpython::Ref::steal(a_text ? PyObject_Repr(b) : nullptr);
-  if (b_text) return same_literal(a_text.get(), b_text.get());
-  PyErr_Clear();
-  return false;
+  const auto same_part = [&](PyObject* name) {
+    return same_literal(cpython::Ref::steal(PyObject_GetAttr(a, name)).get(),
+                        cpython::Ref::steal(PyObject_GetAttr(b, name)).get());
+  };
+  return same_part(SLIPSTREAM_NAME("start")) && same_part(SLIPSTREAM_NAME("stop")) &&
+         same_part(SLIPSTREAM_NAME("step"));
 }
 
 }  // namespace

@@ -18,13 +18,18 @@ struct FunctionField {
 };
 
 constexpr std::size_t kAnnotations = offsetof(PyFunctionObject, func_annotations);
+constexpr std::size_t kDoc = offsetof(PyFunctionObject, func_doc);
+constexpr std::size_t kModule = offsetof(PyFunctionObject, func_module);
 constexpr FunctionField kFunctionFields[] = {
     {"__code__", offsetof(PyFunctionObject, func_code)},
     {"__name__", offsetof(PyFunctionObject, func_name)},
     {"__qualname__", offsetof(PyFunctionObject, func_qualname)},
+    {"__module__", kModule},
+    {"__doc__", kDoc},
     {"__defaults__", offsetof(PyFunctionObject, func_defaults)},
     {"__kwdefaults__", offsetof(PyFunctionObject, func_kwdefaults)},
     {"__annotations__", kAnnotations},
+    {"__annotate__", cpython::kAnnotateOffset},
     {"__type_params__", cpython::kTypeParametersOffset},
 };
 
@@ -47,17 +52,22 @@ Value* fold_descriptor(Recorder& r, PyObject* descriptor, Value* object) {
   return r.adopt(Ref::steal(get(descriptor, r.pin(object), as_object(object->type))));
 }
 
-// A function keeps its annotations as a flat tuple, or not at all, until they are first read.
-Value* annotations(Recorder& r, Value* function) {
+// Until its annotations are first read, a function has a flat tuple of them, or a function that
+// computes them, or neither.
+Task annotations(Recorder& r, Value* function) {
+  constexpr Py_ssize_t kAsValues = 1;
   Value* stored = r.field(function, kAnnotations);
-  if (stored != nullptr && stored->is_dict()) return stored;
-  if (function->is_shared()) return r.refuse(Reason::FirstUse, "__annotations__");
+  if (stored != nullptr && stored->is_dict()) co_return stored;
+  if (function->is_shared()) co_return r.refuse(Reason::FirstUse, "__annotations__");
+  Value* annotate =
+      cpython::kAnnotateOffset != 0 ? r.field(function, cpython::kAnnotateOffset) : nullptr;
   Value* dict = r.make_dict();
+  if (annotate != nullptr) dict = co_await call(r, annotate, args(r.integer(kAsValues)));
   for (Py_ssize_t i = 0; stored != nullptr && i < r.size(stored); i += 2) {
     r.assign(dict, r.item(stored, i), r.item(stored, i + 1));
   }
   r.set_field(function, kAnnotations, dict);
-  return dict;
+  co_return dict;
 }
 
 Value* class_property(Recorder& r, Value* descriptor, Value* type) {
@@ -175,7 +185,13 @@ Task builtin_set(Recorder& r, PyTypeObject* kind, Value* descriptor, Value* obje
     if (member.writable && plain) offset = member.offset;
   } else if (kind == &PyGetSetDescr_Type && own_function && value != nullptr) {
     offset = function_field(descriptor->real);
-    if (value->is_none()) value = nullptr;
+    if (value->is_none() && offset != kDoc && offset != kModule) value = nullptr;
+    // Each of these two replaces the other.
+    if (cpython::kAnnotateOffset != 0 && offset == kAnnotations) {
+      r.set_field(object, cpython::kAnnotateOffset, nullptr);
+    } else if (offset == cpython::kAnnotateOffset && value != nullptr) {
+      r.set_field(object, kAnnotations, nullptr);
+    }
   }
   if (!offset) return r.unsupported("storing an attribute through a descriptor", object);
   if (value == nullptr && !own_function && r.field(object, *offset) == nullptr) {

@@ -4,6 +4,8 @@
 
 #include <string_view>
 
+#include "exec/tensor/sigtrap.h"
+
 namespace slipstream::record {
 namespace {
 
@@ -21,7 +23,9 @@ bool switched_off(const c10::FunctionSchema& schema, Arguments arguments,
 
 }  // namespace
 
-bool is_custom(const c10::OperatorHandle& op) { return !op.schema().name().starts_with("aten::"); }
+bool is_custom(const c10::OperatorHandle& op) {
+  return !op.schema().name().starts_with("aten::") && !exec::is_sigtrap(op);
+}
 
 bool draws_random_numbers(const c10::OperatorHandle& op, Arguments arguments) {
   if (!op.hasTag(at::Tag::nondeterministic_seeded)) return false;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpython/bytecode.h"
+#include "cpython/observer.h"
 #include "record/task.h"
 #include "record/value.h"
 
@@ -21,9 +22,9 @@ struct Frame {
   State state = State::Suspended;
   Value* returned = nullptr;
 
-  Tail tail;                               // how its result reaches the instruction that called it
-  bool top_is_comparable = false;          // the real stack's top should be the same object as ours
-  PyObject* const* real_locals = nullptr;  // tells the real frame from others that run this code
+  Tail tail;                        // how its result reaches the instruction that called it
+  bool top_is_comparable = false;   // the real stack's top should be the same object as ours
+  cpython::FrameId real = nullptr;  // tells the real frame from others that run this code
 
   void push(Value* value) { stack.push_back(value); }
   [[nodiscard]] Value* peek(int depth) const { return stack[stack.size() - depth]; }

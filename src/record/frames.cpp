@@ -1,6 +1,7 @@
 // Python functions and generators: binding arguments, and running frames.
 #include <algorithm>
 
+#include "cpython/objects.h"
 #include "record/protocols.h"
 
 namespace slipstream::record {
@@ -143,8 +144,6 @@ Task call_function(Recorder& r, Value* function, Args arguments) {
 
 Value* make_function(Recorder& r, Value* code, Value* globals) {
   auto* real = cpython::as<PyCodeObject>(code->real);
-  PyObject* first =
-      PyTuple_GET_SIZE(real->co_consts) > 0 ? PyTuple_GET_ITEM(real->co_consts, 0) : Py_None;
   Value* function = r.make(&PyFunction_Type, Form::Function);
   const auto builtins = static_cast<Py_ssize_t>(offsetof(PyFunctionObject, func_builtins));
   function->fields = {
@@ -153,7 +152,7 @@ Value* make_function(Recorder& r, Value* code, Value* globals) {
       {builtins, r.field(r.frame()->function, builtins)},
       {offsetof(PyFunctionObject, func_name), r.constant(real->co_name)},
       {offsetof(PyFunctionObject, func_qualname), r.constant(real->co_qualname)},
-      {offsetof(PyFunctionObject, func_doc), r.constant(PyUnicode_Check(first) ? first : Py_None)},
+      {offsetof(PyFunctionObject, func_doc), r.constant(cpython::docstring(real))},
       {offsetof(PyFunctionObject, func_module), r.find(globals, SLIPSTREAM_NAME("__name__"))}};
   return function;
 }
@@ -165,7 +164,7 @@ Task resume_generator(Recorder& r, Value* generator, Value* sent) {
     frame.returned = r.none();
     co_return r.nothing();
   }
-  r.suspended.erase(frame.real_locals);
+  r.suspended.erase(frame.real);
   frame.push(sent);
   Value* const handled = r.handled;
   Value* result = co_await attempt(run_frame(r, generator->frame));
@@ -174,13 +173,13 @@ Task resume_generator(Recorder& r, Value* generator, Value* sent) {
     co_return r.caught(PyExc_StopIteration) ? r.raise(PyExc_RuntimeError) : nullptr;
   }
   if (frame.state == Frame::State::Finished) co_return r.nothing();
-  r.suspended[frame.real_locals] = generator;
+  r.suspended[frame.real] = generator;
   co_return result;
 }
 
 Task close_generator(Recorder& r, Value* generator) {
   Frame& frame = *generator->frame;
-  r.suspended.erase(frame.real_locals);
+  r.suspended.erase(frame.real);
   r.raise(PyExc_GeneratorExit);
   if (!unwind(r, frame)) co_return r.diverged();
   Value* result = co_await attempt(run_frame(r, generator->frame));

@@ -3,6 +3,9 @@
 
 #include <new>
 
+#include "cpython/interruptions.h"
+#include "cpython/objects.h"
+
 namespace slipstream::record {
 
 using cpython::as_object;
@@ -14,6 +17,10 @@ Heap::Heap(bool intercepted) : tape_(intercepted) {
 }
 
 Value* Heap::refuse(Reason reason, std::string culprit) {
+  if (cpython::postpone_signal_error()) {
+    reason = Reason::Interrupted;
+    culprit = "a signal handler raised";
+  }
   PyErr_Clear();
   if (!refusal_) refusal_ = {reason, std::move(culprit), place()};
   return nullptr;
@@ -51,11 +58,15 @@ Heap::Nested::Nested(Heap& heap) : heap_(heap) {
 
 Value* Heap::constant(PyObject* object) {
   Value*& value = known_[object];
-  if (value == nullptr) {
-    alive_.push_back(Ref::borrow(object));
-    value = make(Py_TYPE(object));
-    value->origin = Origin::Constant;
-    value->real = object;
+  if (value != nullptr) return value;
+  alive_.push_back(Ref::borrow(object));
+  value = make(Py_TYPE(object));
+  value->origin = Origin::Constant;
+  value->real = object;
+  if (PySlice_Check(object)) {  // its parts need no guards
+    for (const Py_ssize_t offset : kSliceFields) {
+      value->fields.push_back({offset, constant(cpython::field_at(object, offset))});
+    }
   }
   return value;
 }

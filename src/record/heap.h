@@ -165,6 +165,15 @@ class Heap {
   // Emits the guard that no store is visible under a name that the recording took for another's.
   void guard_aliases();
 
+  // The present state of all that the guards so far look at. Its addresses may only be compared.
+  struct Fingerprint {
+    bridge::ThreadState settings;
+    std::vector<std::uintptr_t> words;
+
+    bool operator==(const Fingerprint&) const = default;
+  };
+  Fingerprint fingerprint(const guards::Call& call);
+
   // Releases every Value, so that the rest of a refused call frees objects when eager would.
   void forget();
 

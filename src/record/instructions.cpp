@@ -29,13 +29,9 @@ void copy_free_variables(Recorder& r, Frame& frame, int count) {
   std::ranges::copy(r.items(closure), frame.locals.end() - count);
 }
 
-Value* set_function_attribute(Recorder& r, Frame& frame, int which) {
+Value* set_function_attribute(Recorder& r, Frame& frame, int offset) {
   Value* function = frame.pop();
-  const std::size_t offset = which == 1   ? offsetof(PyFunctionObject, func_defaults)
-                             : which == 2 ? offsetof(PyFunctionObject, func_kwdefaults)
-                             : which == 4 ? offsetof(PyFunctionObject, func_annotations)
-                                          : offsetof(PyFunctionObject, func_closure);
-  r.set_field(function, static_cast<Py_ssize_t>(offset), frame.pop());
+  r.set_field(function, offset, frame.pop());
   return function;
 }
 
@@ -63,7 +59,8 @@ Task plain_call(Recorder& r, Frame& frame, int count) {
 }
 
 Task unpacked_call(Recorder& r, Frame& frame, bool has_keywords) {
-  Value* keywords = has_keywords ? frame.pop() : r.make_dict();
+  Value* keywords = has_keywords ? frame.pop() : nullptr;
+  if (keywords == nullptr) keywords = r.make_dict();
   Value* positional = frame.pop();
   if (keywords->type != &PyDict_Type) {
     Value* mapping = std::exchange(keywords, r.make_dict());
@@ -89,6 +86,11 @@ Task enter_with(Recorder& r, Frame& frame) {
   exit = co_await bind(r, exit, manager, manager->type);
   frame.push(exit);
   co_return co_await tail(call(r, enter, args()));
+}
+
+Task load_special(Recorder& r, Value* object, PyObject* name) {
+  Value* found = r.lookup(object->type, name);
+  return found != nullptr ? bind(r, found, object, object->type) : r.raise(PyExc_TypeError);
 }
 
 Task load_super_attribute(Recorder& r, Frame& frame, PyObject* name) {
@@ -248,6 +250,7 @@ Task with_one_operand(Recorder& r, Frame& frame, const Instruction& instruction)
     case Op::ListAppend: r.append(frame.peek(arg), top); break;
     case Op::PopHandled: r.handled = top->is_none() ? nullptr : top; break;
     case Op::LoadAttr: return get_attribute(r, top, instruction.object);
+    case Op::LoadSpecial: return load_special(r, top, instruction.object);
     case Op::DeleteAttr: return set_attribute(r, top, instruction.object, nullptr);
     case Op::Negative: return call_special(r, top, SLIPSTREAM_NAME("__neg__"), args());
     case Op::Positive: return call_special(r, top, SLIPSTREAM_NAME("__pos__"), args());
@@ -306,7 +309,7 @@ Task perform(Recorder& r, Frame& frame, const Instruction& instruction) {
     case Op::Unpack: return unpack(r, frame, arg, -1);
     case Op::UnpackStar: return unpack(r, frame, arg & 0xFF, arg >> 8);
     case Op::Call: return plain_call(r, frame, arg);
-    case Op::CallUnpacked: return unpacked_call(r, frame, (arg & 1) != 0);
+    case Op::CallUnpacked: return unpacked_call(r, frame, arg != 0);
     case Op::SetFunctionAttribute: return set_function_attribute(r, frame, arg);
     case Op::EnterWith: return enter_with(r, frame);
     case Op::ImportFrom: return import_from(r, frame.peek(1), instruction.object);
@@ -317,7 +320,7 @@ Task perform(Recorder& r, Frame& frame, const Instruction& instruction) {
     case Op::Send: return send(r, frame);
     case Op::Raise: return raise(r, frame, arg);
     case Op::ExitWith:
-      return call(r, frame.peek(4),
+      return call(r, frame.peek(arg),
                   args(r.constant(frame.peek(1)->type), frame.peek(1), r.make(&PyTraceBack_Type)));
     case Op::Unsupported:
       return r.refuse(Reason::UnsupportedInstruction, cpython::text(instruction.object));

@@ -2,6 +2,8 @@
 #include <algorithm>
 #include <string_view>
 
+#include "cpython/interruptions.h"
+#include "cpython/objects.h"
 #include "guards/literal.h"
 #include "record/heap.h"
 
@@ -55,9 +57,8 @@ bool Heap::is_static(PyObject* object) {
          type == &PyMethodDescr_Type || type == &PyWrapperDescr_Type ||
          type == &PyClassMethodDescr_Type || type == &PyGetSetDescr_Type ||
          type == &PyMemberDescr_Type || type == bridge::torch_types().generator ||
-         type == &Py_GenericAliasType ||
-         is_named(type,
-                  {"types.UnionType", "collections._tuplegetter", "_collections._tuplegetter"});
+         type == &Py_GenericAliasType || cpython::is_union_type(type) ||
+         is_named(type, {"collections._tuplegetter", "_collections._tuplegetter"});
 }
 
 bool Heap::is_literal(Value* value) {
@@ -120,6 +121,8 @@ Ref Heap::concrete(Value* value) {
 Value* Heap::adopt(const Ref& result) {
   PyObject* object = result.get();
   if (object == nullptr) {
+    if (cpython::postpone_signal_error())
+      return refuse(Reason::Interrupted, "a signal handler raised");
     const Ref type = Ref::borrow(PyErr_Occurred());
     PyErr_Clear();
     return type ? raise(type.get()) : refuse(Reason::Interrupted);

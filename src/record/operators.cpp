@@ -3,6 +3,7 @@
 #include <array>
 #include <string>
 
+#include "cpython/objects.h"
 #include "record/protocols.h"
 
 namespace slipstream::record {
@@ -75,10 +76,6 @@ Task first_implemented(Recorder& r, Candidates candidates) {
   co_return r.not_implemented();
 }
 
-bool is_union(const Value* value) {
-  return std::string_view(value->type->tp_name) == "types.UnionType";
-}
-
 // `check` is `__instancecheck__` or `__subclasscheck__`.
 Task check_classes(Recorder& r, Value* subject, Value* classes, PyObject* check) {
   const Heap::Nested nested(r);
@@ -86,7 +83,7 @@ Task check_classes(Recorder& r, Value* subject, Value* classes, PyObject* check)
   if (check == SLIPSTREAM_NAME("__instancecheck__") && classes->is(as_object(subject->type))) {
     co_return r.boolean(true);
   }
-  if (is_union(classes)) {
+  if (cpython::is_union_type(classes->type)) {
     classes = co_await Task(r.adopt(Ref::steal(PyObject_GetAttrString(classes->real, "__args__"))));
   }
   if (!classes->is_tuple()) {

@@ -30,6 +30,7 @@ enum class Reason : std::uint8_t {
   Import,
   FirstUse,
   Interrupted,
+  Finaliser,
   // The cache's own.
   SideExit,
   TooManyExits,
@@ -86,7 +87,7 @@ inline constexpr std::array kReasons = std::to_array<ReasonInfo>({
      "Compile a part of the recursion."},
     {Reason::Diverged, "diverged", Permanence::Unsure,
      "the interpreter did not do what the recorder expected",
-     "If no finaliser or signal handler ran there, please report this."},
+     "Unless a debugger or another thread changed what the call uses, please report this."},
     {Reason::CustomOperator, "custom-operator", Permanence::Excused,
      "a custom operator runs after a store to Python state, or where the call could not be resumed",
      "Make the store after the operator, and call it outside generators and handlers."},
@@ -95,6 +96,10 @@ inline constexpr std::array kReasons = std::to_array<ReasonInfo>({
      "If the import always fails, try it once outside the compiled function."},
     {Reason::FirstUse, "first-use", Permanence::OneOff, "it fills a cache", "Call it again."},
     {Reason::Interrupted, "interrupted", Permanence::OneOff, "the recording was interrupted",
+     "Call it again."},
+    {Reason::Finaliser, "finaliser", Permanence::OneOff,
+     "it set off a finaliser, and only a second recording can show that this changes nothing it "
+     "reads",
      "Call it again."},
     {Reason::SideExit, "side-exit", Permanence::Excused,
      "it left its trace after a step that cannot be undone, and CPython finished the call",

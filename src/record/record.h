@@ -26,7 +26,8 @@ struct Watched {
   std::optional<Failure> failure;  // if there is no trace
 };
 
-Watched watch(const guards::Call& call, bool planned);
+// `doubted` are the guards of the callable's last failure for Reason::Finaliser, if it has one.
+Watched watch(const guards::Call& call, bool planned, const guards::Program* doubted);
 
 // How the recorder knows Slipstream's own callables.
 struct Wrappers {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <ranges>
 
+#include "cpython/interruptions.h"
 #include "guards/literal.h"
 #include "record/builder.h"
 #include "record/protocols.h"
@@ -20,15 +21,20 @@ constexpr Py_ssize_t kItemsCompared = 16;
 }  // namespace
 
 Recorder::Recorder(const guards::Call& call)
-    : Heap(call.state.autocast), grad_enabled(call.state.grad_enabled), call_(call) {}
+    : Heap(call.state.autocast),
+      grad_enabled(call.state.grad_enabled),
+      call_(call),
+      began_in_collector_(cpython::is_collecting()) {}
 
 Recorder::~Recorder() { stop(); }
 
-Watched Recorder::watch(bool planned) {
+Watched Recorder::watch(bool planned, const guards::Program* doubted) {
+  if (doubted != nullptr && !doubted->passes(call_)) doubted = nullptr;
   root_.emplace(run_call());
   waiter_ = root_->handle();
   {
     const cpython::PausedCollector no_finalisers;
+    const cpython::Unobserved own_work;
     advance();
   }
   if (!refused() && !start()) refuse(Reason::Interrupted, "no sys.monitoring tool id is free");
@@ -38,9 +44,13 @@ Watched Recorder::watch(bool planned) {
   const cpython::SavedError pending;
   stop();
   call_result_ = watched.result;
-  if (!refused()) deliver({});
+  if (!refused()) {
+    const cpython::Unobserved own_work;
+    deliver({});
+  }
   tape().stop();
   if (!complete_) refuse(Reason::Diverged);
+  if (!refused()) check_finalisers(doubted);
   if (!refused()) {
     try {
       watched.trace = std::make_shared<exec::Trace>(std::move(recording_), tape().work(), planned);
@@ -116,9 +126,7 @@ Task Recorder::run_call() {
 }
 
 void Recorder::on_instruction(const cpython::Event& event) {
-  const bool in_step = frame() != nullptr && frame()->code->code() == event.code;
-  if ((event.in_collector && !in_step) || tape().claim_python_code()) return;
-  deliver(event);
+  if (!set_aside(event) && !tape().claim_python_code()) deliver(event);
   if (refused()) abandon();
 }
 
@@ -132,6 +140,7 @@ void Recorder::abandon() {
 void Recorder::deliver(const cpython::Event& event) {
   const cpython::PausedCollector no_finalisers;
   event_ = &event;
+  if (before_interruption_) check_interruptions();
   if (tape().trouble() == Tape::Trouble::OperatorThrew) refuse(Reason::OperatorRaised);
   if (tape().trouble() == Tape::Trouble::Unrepresentable) {
     refuse(Reason::UnsupportedTensor, "an operand that is not strided, or not a plain value");
@@ -143,7 +152,7 @@ void Recorder::deliver(const cpython::Event& event) {
 void Recorder::advance() {
   tape().mute(true);
   try {
-    if (const std::coroutine_handle<> waiter = std::exchange(waiter_, nullptr)) waiter.resume();
+    Task::run(std::exchange(waiter_, nullptr));
   } catch (const std::exception& error) {
     refuse(Reason::Interrupted, error.what());
   }
@@ -159,17 +168,24 @@ bool Recorder::arrive(Frame& frame) {
   }
   if (tape().has_untaken()) refuse(Reason::UnsupportedTensor, "an operator that a builtin ran");
   if (std::exchange(frame.top_is_comparable, false) &&
-      !agrees(frame.peek(1), event.stack[frame.stack.size() - 1], true)) {
+      !agrees(frame.peek(1), event.stack(frame.stack.size() - 1), true)) {
     refuse(Reason::Diverged, "another value than the expected one");
   }
-  frame.real_locals = event.locals;
+  // The first of two loads in one opcode is never the top. A debugger may have changed it.
+  const cpython::Instruction& load = *frame.current;
+  if (load.op == cpython::Op::LoadFast && !load.last &&
+      !agrees(frame.locals[load.arg], event.local(load.arg), true)) {
+    refuse(Reason::Diverged, "another value than the expected one");
+  }
+  frame.real = event.frame;
+  just_interrupted_ = false;
   consume();
   return true;
 }
 
 Value* Recorder::closing_generator() {
   if (suspended.empty() || event_->code == nullptr) return nullptr;
-  const auto found = suspended.find(event_->locals);
+  const auto found = suspended.find(event_->frame);
   if (found == suspended.end()) return nullptr;
   // A generator with no handler is closed unseen, and another frame may then take its address.
   const Frame& frame = *found->second->frame;
@@ -183,15 +199,18 @@ PyObject* Recorder::real_result() {
   PyObject* result = nullptr;
   if (top == nullptr) {
     result = event_->code == nullptr ? call_result_ : nullptr;
-  } else if (event_->locals == top->real_locals && event_->code == top->code->code() &&
+  } else if (event_->frame == top->real && event_->code == top->code->code() &&
              event_->unit == top->current->next_unit) {
-    result = top->is_storing() ? Py_None : event_->stack[top->stack.size()];
+    result = top->is_storing() ? Py_None : event_->stack(top->stack.size());
   }
   if (result == nullptr) diverged();
   return result;
 }
 
 Value* Recorder::diverged() {
+  if (just_interrupted_) {
+    return refuse(Reason::Interrupted, "a signal handler or a finaliser raised, or started a tool");
+  }
   if (event_->code == nullptr) return refuse(Reason::Diverged, "the call ended");
   const std::string name = cpython::text(event_->code->co_qualname);
   // A warning that PyTorch gives only once must not count against the function.
@@ -321,9 +340,9 @@ void Recorder::add_barrier(const Work& work, const Tail& tail, Value* result) {
   tape().close_barrier();
 }
 
-Watched watch(const guards::Call& call, bool planned) {
+Watched watch(const guards::Call& call, bool planned, const guards::Program* doubted) {
   std::optional<Recorder> recorder(call);
-  Watched watched = recorder->watch(planned);
+  Watched watched = recorder->watch(planned, doubted);
   const cpython::SavedError pending;  // what the recorder releases may have finalisers
   recorder.reset();
   return watched;

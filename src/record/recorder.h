@@ -21,7 +21,7 @@ class Recorder final : public Heap, private cpython::Observer {
   explicit Recorder(const guards::Call& call);
   ~Recorder();
 
-  Watched watch(bool planned);
+  Watched watch(bool planned, const guards::Program* doubted);
 
   // ---- Keeping in step.
 
@@ -54,8 +54,8 @@ class Recorder final : public Heap, private cpython::Observer {
   void enter(Frame& frame);
   void leave() { frames_.pop_back(); }
 
-  // Unfinished generators, by the locals of their real frames.
-  std::unordered_map<PyObject* const*, Value*> suspended;
+  // Unfinished generators, by their real frames.
+  std::unordered_map<cpython::FrameId, Value*> suspended;
   Value* handled = nullptr;  // the exception whose handler is running
   bool grad_enabled;
   // For each ContextVar, the tokens that are not yet reset, oldest first.
@@ -71,6 +71,16 @@ class Recorder final : public Heap, private cpython::Observer {
   void on_instruction(const cpython::Event& event) override;
   Place place() override;
   void deliver(const cpython::Event& event);
+  // ---- Signal handlers and finalisers (interruptions.cpp).
+  // True if the event begins one. It is then left out, with all that it calls.
+  bool set_aside(const cpython::Event& event);
+  bool closes_older_generator(const cpython::Event& event);
+  // Refuses if those that have just run changed anything that the recording has read.
+  void check_interruptions();
+  // Refuses unless it is known that the call's finalisers change nothing that it reads after them.
+  // `doubted`, if given, passed when the call began.
+  void check_finalisers(const guards::Program* doubted);
+
   void advance();
   void abandon();
   Task run_call();
@@ -87,6 +97,11 @@ class Recorder final : public Heap, private cpython::Observer {
   std::vector<Frame*> frames_;
   std::unordered_map<PyCodeObject*, cpython::Bytecode> decoded_;
   std::unordered_set<PyCodeObject*> entered_;
+  const bool began_in_collector_;
+  std::optional<Fingerprint> before_interruption_;
+  std::size_t steps_compared_ = 0;
+  bool just_interrupted_ = false;
+  std::optional<Place> finalised_at_;  // where the call first set off a finaliser
   bool read_data_ = false;
   bool complete_ = false;
 };

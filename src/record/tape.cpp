@@ -10,6 +10,7 @@
 #include <unordered_set>
 
 #include "bridge/torch_objects.h"
+#include "cpython/observer.h"
 #include "ir/graph.h"
 #include "record/effects.h"
 
@@ -69,6 +70,9 @@ struct Tape::State final : c10::WarningHandler {
   std::vector<std::vector<ValueId>> results;
   std::size_t taken = 0;
   std::size_t barrier_end = 0;
+
+  bool notes_unobserved_writes = false;
+  std::vector<c10::weak_intrusive_ptr<c10::StorageImpl>> unobserved_writes;
 
   c10::WarningHandler* outer_handler = nullptr;
   bool warned = false;
@@ -204,12 +208,28 @@ struct Tape::State final : c10::WarningHandler {
     ends.push_back(graph.nodes.size());
   }
 
+  void note_unobserved(const c10::OperatorHandle& op, Arguments arguments) {
+    if (!notes_unobserved_writes || arguments.size() != op.schema().arguments().size()) return;
+    for (const std::size_t position : written_arguments(op, arguments)) {
+      arguments[position].visit([&](const c10::IValue& part) {
+        if (part.isTensor() && part.toTensor().has_storage()) {
+          unobserved_writes.push_back(part.toTensor().storage().getWeakStorageImpl());
+        }
+        return false;
+      });
+    }
+  }
+
   static std::unique_ptr<at::ObserverContext> on_start(const at::RecordFunction& call) {
     State* self = active;
     if (self == nullptr || self->muted) return nullptr;
     const std::optional<c10::OperatorName> name = call.operator_name();
     const auto op = name ? c10::Dispatcher::singleton().findSchema(*name) : std::nullopt;
     if (!op) return nullptr;  // a scope that is not an operator
+    if (!cpython::Observer::sees_current_frame()) {
+      self->note_unobserved(*op, call.inputs());
+      return nullptr;
+    }
     if (++self->depth == 1) {
       self->outer_handler = c10::WarningUtils::get_warning_handler();
       c10::WarningUtils::set_warning_handler(self);
@@ -306,6 +326,16 @@ bool Tape::claim_python_code() {
   if (state_->depth == 0 || state_->unseen) return false;
   state_->running.effect = ir::Effect::Opaque;
   return true;
+}
+
+bool Tape::in_operator() const { return state_->depth != 0; }
+
+void Tape::note_unobserved_writes() { state_->notes_unobserved_writes = true; }
+
+bool Tape::uses_unobserved_write() const {
+  return std::ranges::any_of(state_->unobserved_writes, [&](const auto& storage) {
+    return state_->storage_of_impl.contains(storage._unsafe_get_target());
+  });
 }
 
 TensorId Tape::add_input(PyObject* tensor, std::int32_t held) {

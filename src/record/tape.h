@@ -50,6 +50,15 @@ class Tape {
   // Whether an operator is running. If so, notes that it runs Python code.
   bool claim_python_code();
 
+  // Whether an operator is running, declared or not.
+  [[nodiscard]] bool in_operator() const;
+
+  // Operators of code that the observer does not see are left out. From now on, what they write is
+  // noted.
+  void note_unobserved_writes();
+  // Whether they wrote to memory that a recorded operator uses.
+  [[nodiscard]] bool uses_unobserved_write() const;
+
   // Declares a tensor that is older than the call. kNoTensor if its layout is not strided.
   TensorId add_input(PyObject* tensor, std::int32_t held);
   [[nodiscard]] std::shared_ptr<const ir::TensorType> input_type(TensorId input) const;

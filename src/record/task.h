@@ -36,7 +36,7 @@ class [[nodiscard]] Task {
     static std::suspend_always initial_suspend() noexcept { return {}; }
     static auto final_suspend() noexcept {
       struct Leave : std::suspend_always {
-        static std::coroutine_handle<> await_suspend(Handle done) noexcept { return leave(done); }
+        static void await_suspend(Handle done) noexcept { leave(done); }
       };
       return Leave{};
     }
@@ -72,10 +72,17 @@ class [[nodiscard]] Task {
   // For the outermost task.
   [[nodiscard]] Handle handle() const { return handle_; }
 
+  // Resumes a task, and each that takes over from it, until one waits or the outermost ends.
+  // Handing over by symmetric transfer would need tail calls, which a debug or sanitised build
+  // lacks.
+  static void run(std::coroutine_handle<> task) {
+    for (; task; task = std::exchange(successor, nullptr)) task.resume();
+  }
+
   [[nodiscard]] bool await_ready() const noexcept {
     return !handle_ && (ready_ != nullptr || link_.takes_failure);
   }
-  std::coroutine_handle<> await_suspend(Handle caller) noexcept {
+  void await_suspend(Handle caller) noexcept {
     if (!handle_) return leave(caller);
     promise_type& promise = handle_.promise();
     promise.caller = caller;
@@ -86,7 +93,7 @@ class [[nodiscard]] Task {
     } else if (link_.tail.direct && outer.direct) {
       promise.tail = {true, outer.substitute != nullptr ? outer.substitute : link_.tail.substitute};
     }
-    return handle_;
+    successor = handle_;
   }
   [[nodiscard]] Value* await_resume() const noexcept {
     return handle_ ? handle_.promise().result : ready_;
@@ -101,17 +108,19 @@ class [[nodiscard]] Task {
 
   explicit Task(Handle handle) : handle_(handle) {}
 
-  // The coroutine to continue once `done` has ended. Those that a failure skips stay suspended
-  // until the Task that owns them is destroyed.
-  static std::coroutine_handle<> leave(Handle done) noexcept {
+  // Chooses the coroutine to continue once `done` has ended. Those that a failure skips stay
+  // suspended until the Task that owns them is destroyed.
+  static void leave(Handle done) noexcept {
     if (done.promise().result == nullptr) {
       while (done.promise().caller && !done.promise().caller_takes_failure) {
         done = done.promise().caller;
       }
     }
-    if (const Handle caller = done.promise().caller) return caller;
-    return std::noop_coroutine();
+    successor = done.promise().caller;
   }
+
+  // The GIL guards it: no Python code runs between a task's setting it and `run` taking it.
+  static inline std::coroutine_handle<> successor;
 
   Handle handle_;
   Value* ready_ = nullptr;

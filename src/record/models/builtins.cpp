@@ -1,6 +1,8 @@
 // Built-in functions, conversions, and the `operator` and `functools` modules.
 #include <opcode.h>
 
+#include <algorithm>
+
 #include "cpython/objects.h"
 #include "record/models/models.h"
 
@@ -234,6 +236,11 @@ struct PartialLayout {
   Py_ssize_t function = member_offset(type, "func");
   Py_ssize_t positional = member_offset(type, "args");
   Py_ssize_t keywords = member_offset(type, "keywords");
+  PyObject* placeholder = resolve("functools:Placeholder");  // null before Python 3.14
+
+  [[nodiscard]] bool is_placeholder(const Value* value) const {
+    return placeholder != nullptr && value->type == Py_TYPE(placeholder);
+  }
 };
 
 const PartialLayout& partial_layout() {
@@ -247,7 +254,11 @@ Task make_partial(Recorder& r, Args a) {
   if (r.is_subtype(function->type, layout.type)) return r.unsupported("nesting partials", function);
   Value* keywords = r.make_dict();
   for (const auto& [name, value] : a.keywords) r.assign(keywords, r.constant(name), value);
-  Value* partial = r.make(layout.type, Form::Plain, a.callee, {function});
+  // Only its constructor counts the placeholders.
+  const bool has_gaps =
+      std::ranges::any_of(a.positional, [&](Value* given) { return layout.is_placeholder(given); });
+  Value* partial =
+      r.make(layout.type, Form::Plain, a.callee, has_gaps ? a.positional : values(function));
   partial->fields = {{layout.function, function},
                      {layout.positional, r.make_tuple(std::move(a).rest().positional)},
                      {layout.keywords, keywords}};
@@ -257,7 +268,13 @@ Task make_partial(Recorder& r, Args a) {
 Task call_partial(Recorder& r, Args a) {
   const PartialLayout& layout = partial_layout();
   Args all{.positional = r.items(r.field(a[0], layout.positional))};
-  all.positional.insert(all.positional.end(), a.positional.begin() + 1, a.positional.end());
+  auto given = a.positional.begin() + 1;
+  for (Value*& bound : all.positional) {
+    if (!layout.is_placeholder(bound)) continue;
+    if (given == a.positional.end()) return r.raise(PyExc_TypeError);
+    bound = *given++;
+  }
+  all.positional.insert(all.positional.end(), given, a.positional.end());
   Value* keywords = r.make_dict();
   for (const auto& [key, value] : r.entries(r.field(a[0], layout.keywords))) {
     r.assign(keywords, key, value);

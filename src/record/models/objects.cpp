@@ -203,6 +203,7 @@ constexpr Row kRows[] = {
     {"types:MethodType.__call__", call_first, 1, kAny, true},
     {"types:SimpleNamespace.__init__", namespace_init, 1, 1, true},
     {"types:SimpleNamespace.__new__", new_instance, 1, 1, true},
+    {"types:UnionType.__class_getitem__", combine_types, 2},
     {"types:UnionType.__or__", combine_types, 2},
     {"weakref:ref.__call__", referent},
 };

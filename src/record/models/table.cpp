@@ -15,6 +15,7 @@ namespace {
 std::unordered_map<PyObject*, Row> rows;
 Wrappers wrappers;
 PyTypeObject* lru_cache_type = nullptr;
+PyTypeObject* partial_type = nullptr;
 PyObject* math_module = nullptr;
 
 Task call_compiled(Recorder& r, Args a) {
@@ -107,6 +108,7 @@ bool load_models(const Wrappers& own) {
   wrappers = own;
   math_module = PyImport_ImportModule("math");
   lru_cache_type = as<PyTypeObject>(resolve("functools:_lru_cache_wrapper"));
+  partial_type = as<PyTypeObject>(resolve("functools:partial"));
   const auto add = [](PyObject* callable, const Row& row) {
     // A name may stand for Python code instead: a patch, or PyTorch's stub for a missing device.
     if (callable == nullptr || !Heap::is_static(callable)) return;
@@ -133,7 +135,7 @@ bool has_model(PyObject* callable) { return rows.contains(callable); }
 
 bool binds_like_function(PyTypeObject* type) {
   return type == &PyFunction_Type || type == lru_cache_type || type == wrappers.compiled ||
-         type == wrappers.disabled;
+         type == wrappers.disabled || (cpython::kPartialsBind && type == partial_type);
 }
 
 Task call_model(Recorder& r, Value* callee, Args a) {

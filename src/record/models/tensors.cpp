@@ -178,7 +178,7 @@ Task run_binding(Recorder& r, Args a) {
   const cpython::Event* event = co_await r.next_event();
   // Showing an operator's warning runs Python code, as a custom operator may. A replay repeats it.
   while ((r.tape().warned() || r.tape().in_unseen()) && event->code != nullptr &&
-         (r.frame() == nullptr || event->locals != r.frame()->real_locals)) {
+         (r.frame() == nullptr || event->frame != r.frame()->real)) {
     r.consume();
     event = co_await r.next_event();
   }

@@ -1,0 +1,22 @@
+// Recognises the Python code that the interpreter runs of its own accord, in the middle of a call.
+#pragma once
+
+#include "cpython/observer.h"
+
+namespace slipstream::cpython {
+
+// Whether the event is the first of a signal handler.
+bool starts_signal_handler(const Event& event);
+
+// Whether the event is the first of a `__del__`, of a weak reference's callback, or of the hook
+// that reports their exceptions. A program that calls one of these itself looks the same.
+bool starts_finaliser(const Event& event);
+
+// Whether the cycle collector is running, on any thread.
+bool is_collecting();
+
+// Some C functions run signal handlers. If the pending error came from one, this takes it, and has
+// the interpreter raise it in the program at its next opportunity.
+bool postpone_signal_error();
+
+}  // namespace slipstream::cpython

@@ -1,0 +1,97 @@
+// Signal handlers and finalisers that run in the middle of a recorded call. They are no part of its
+// trace, but the trace is sound only if they leave alone what the call reads.
+#include "cpython/interruptions.h"
+
+#include <algorithm>
+
+#include "cpython/objects.h"
+#include "record/recorder.h"
+
+namespace slipstream::record {
+
+using guards::Source;
+using guards::Test;
+
+namespace {
+
+// Each interruption costs two passes over the guards so far.
+constexpr std::size_t kMaxStepsCompared = 4'000'000;
+
+}  // namespace
+
+// The guards themselves cannot tell: after the call's own stores they may fail either way.
+Heap::Fingerprint Heap::fingerprint(const guards::Call& call) {
+  Fingerprint print{.settings = bridge::ThreadState::current()};
+  const auto add = [&](const void* address) {
+    print.words.push_back(reinterpret_cast<std::uintptr_t>(address));
+  };
+  std::vector<PyObject*> entries;
+  for (const guards::Step& step : recording_.guards.steps) {
+    if (step.test == Test::Signature || step.test == Test::Distinct) continue;
+    const bool past_end = step.source == Source::Item && step.number >= Py_SIZE(slots_[step.from]);
+    PyObject* object = past_end ? nullptr : guards::fetch(step, slots_.data());
+    add(object);
+    if (object == nullptr) continue;
+    add(Py_TYPE(object));
+    if (step.test == Test::Length) {
+      print.words.push_back(guards::length(object));
+    } else if (step.test == Test::Entries) {
+      entries.assign(2 * guards::length(object), nullptr);
+      cpython::list_entries(object, entries.data());
+      std::ranges::for_each(entries, add);
+    } else if (step.test == Test::Tensor || step.test == Test::Contains ||
+               step.test == Test::Returns) {
+      print.words.push_back(guards::run({&step, 1}, call, slots_.data()) ? 1 : 0);
+    }
+  }
+  return print;
+}
+
+bool Recorder::closes_older_generator(const cpython::Event& event) {
+  const auto runs_it = [&](const Frame* frame) { return frame->real == event.frame; };
+  return (event.code->co_flags & (CO_GENERATOR | CO_COROUTINE | CO_ASYNC_GENERATOR)) != 0 &&
+         decode(event.code).starts_handler(event.unit) && !suspended.contains(event.frame) &&
+         std::ranges::none_of(frames_, runs_it);
+}
+
+bool Recorder::set_aside(const cpython::Event& event) {
+  if (!cpython::starts_signal_handler(event)) {
+    if (frame() != nullptr && frame()->code->code() == event.code) return false;
+    const bool closes = closes_older_generator(event);
+    if (!closes && !event.starts_frame()) return false;
+    if (began_in_collector_ || !cpython::is_collecting()) {
+      // What an operator sets off, it sets off again in a replay.
+      if (tape().in_operator() || !(closes || cpython::starts_finaliser(event))) return false;
+      if (!finalised_at_) finalised_at_ = place();
+      tape().note_unobserved_writes();
+    }
+  }
+  look_away(event);
+  just_interrupted_ = true;
+  if (!before_interruption_) before_interruption_ = fingerprint(call_);
+  return true;
+}
+
+void Recorder::check_interruptions() {
+  steps_compared_ += recording_.guards.steps.size();
+  if (std::exchange(before_interruption_, std::nullopt) != fingerprint(call_)) {
+    refuse(Reason::Interrupted, "a signal handler or a finaliser changed what the call had read");
+  } else if (steps_compared_ > kMaxStepsCompared) {
+    refuse(Reason::Interrupted, "too many signal handlers or finalisers ran");
+  }
+}
+
+// A replay sets the finaliser off too, but only once it has read everything. The guards describe
+// what the finaliser left, so it takes a second recording to show that this is also what it found.
+void Recorder::check_finalisers(const guards::Program* doubted) {
+  if (!finalised_at_) return;
+  if (tape().uses_unobserved_write() ||
+      (doubted != nullptr && doubted->steps != recording_.guards.steps)) {
+    refusal_ = {Reason::UnsupportedObject,
+                "dropping an object whose finaliser changes what the call reads", *finalised_at_};
+  } else if (doubted == nullptr) {
+    refusal_ = {Reason::Finaliser, "", *finalised_at_};
+  }
+}
+
+}  // namespace slipstream::record
