@@ -10,9 +10,11 @@ from slipstream._api import compile, disable, reset
 from slipstream._config import config
 from slipstream._core import NotCaptured
 from slipstream._explain import Report, explain
+from slipstream._fork import Future, fork, wait
 from slipstream._stats import Stats, stats
 
 __all__ = [
+    "Future",
     "NotCaptured",
     "Report",
     "Stats",
@@ -21,8 +23,10 @@ __all__ = [
     "debug",
     "disable",
     "explain",
+    "fork",
     "reset",
     "stats",
+    "wait",
 ]
 __version__ = "0.1.0"
 

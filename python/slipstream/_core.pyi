@@ -15,6 +15,7 @@ class _TraceData(TypedDict):
     guards: list[str]
     operators: list[tuple[str, _Place, bool]]  # the flag says that autograd must see it
     kernels: list[str]
+    notes: list[tuple[_Reason, str, _Place]]  # with the culprit
     ir: str
     replays: int
     exits: int
@@ -48,8 +49,13 @@ class Disabled:
     def __get__(self, instance: object, owner: type | None = None, /) -> Any: ...
     def __reduce__(self) -> Any: ...
 
-def counts(compiled: Compiled | None, /) -> tuple[int, int, int]:
-    """Replays, recordings and fallbacks, of one callable or of the process."""
+def begin_task(future: object, fn: object, /) -> object:
+    """A copy of this thread's settings, for `end_task` to restore."""
+
+def end_task(settings: object, /) -> None: ...
+def join_task(future: object, /) -> None: ...
+def counts(compiled: Compiled | None, /) -> tuple[int, int, int, int]:
+    """Replays, recordings, fallbacks and C++ exceptions, of one callable or of the process."""
 
 def describe(compiled: Compiled, /) -> str:
     """The programs of the callable's traces, as text."""

@@ -132,13 +132,16 @@ def read_trace(data: "_TraceData") -> Trace:
             f"Gradients keep {differentiated} of the {len(data['operators'])} operators off the "
             "fast tier. If you do not need them, call under torch.no_grad()."
         )
+    for (reason, what, remedy, _), culprit, place in data["notes"]:
+        lines = [f"{reason}: {what} ({culprit}). {remedy}", *map(indented, _read(place))]
+        advice.append("\n".join(lines))
     return Trace(
         cause=cause,
         guards=tuple(data["guards"]),
         operators=tuple(name for name, _, _ in data["operators"]),
         kernels=tuple(data["kernels"]),
         ir=data["ir"],
-        advice=tuple(advice),
+        advice=tuple(dict.fromkeys(advice)),
         replays=data["replays"],
         exits=data["exits"],
     )

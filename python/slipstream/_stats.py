@@ -14,24 +14,27 @@ class Stats:
     """How calls ran, as of one moment."""
 
     calls: int
-    """The sum of the other three."""
+    """The sum of the next three."""
     replays: int
     """Calls that ran natively to their end."""
     recordings: int
     """Calls that ran in CPython and left a trace."""
     fallbacks: int
     """Calls that ran in CPython, wholly or in part, and left no trace."""
+    cpp_exceptions: int = 0
+    """C++ exceptions that operators threw in replays and recordings, on any thread."""
 
 
 def stats(compiled: Callable[..., object] | None = None) -> Stats:
     """Counts the calls of one compiled function, method or module, or of the whole process."""
     rows = [_core.counts(None)] if compiled is None else map(_core.counts, entries_of(compiled))
-    replays, recordings, fallbacks = map(sum, zip((0, 0, 0), *rows, strict=True))
+    replays, recordings, fallbacks, exceptions = map(sum, zip((0, 0, 0, 0), *rows, strict=True))
     return Stats(
         calls=replays + recordings + fallbacks,
         replays=replays,
         recordings=recordings,
         fallbacks=fallbacks,
+        cpp_exceptions=exceptions,
     )
 
 

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "bridge/exceptions.h"
 #include "cpython/ref.h"
 #include "ir/graph.h"
 
@@ -49,6 +50,7 @@ PyObject* wrap(at::Tensor tensor) {
   try {
     return THPVariable_Wrap(std::move(tensor));
   } catch (...) {
+    ++cpp_exceptions;
     raise_in_python(std::current_exception());
     return nullptr;
   }

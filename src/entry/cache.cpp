@@ -4,8 +4,11 @@
 
 #include <algorithm>
 
+#include "bridge/exceptions.h"
 #include "cpython/observer.h"
 #include "entry/report.h"
+#include "exec/names.h"
+#include "exec/tensor/profile.h"
 #include "guards/wording.h"
 
 namespace slipstream::entry {
@@ -42,6 +45,13 @@ record::Place place_of(const exec::Site* site) {
 }
 
 PyObject* Cache::call(const guards::Call& call) {
+  if (!exec::is_profiling()) return dispatch(call, false);
+  const exec::Event event(exec::event_name(call.target));
+  return dispatch(call, true);
+}
+
+// Each caller gets its own copy, in which `profiled` costs nothing.
+[[gnu::always_inline]] inline PyObject* Cache::dispatch(const guards::Call& call, bool profiled) {
   PyThreadState* thread = PyThreadState_Get();
   if (cpython::inside_tool(thread)) return fall_back(call, Reason::InsideTool);
   if (process.yield_to_tracers && cpython::tool_is_watching(thread)) return yield_to_tool(call);
@@ -54,7 +64,10 @@ PyObject* Cache::call(const guards::Call& call) {
   }
   c10::SmallVector<Leaf, kMaxExitsPerCall> left;
   while (left.size() < kMaxExitsPerCall) {
-    const Leaf leaf = tree_.find(call, {left.data(), left.size()});
+    const Leaf leaf = [&] {
+      const exec::Event event = profiled ? exec::Event("slipstream::guards") : exec::Event();
+      return tree_.find(call, {left.data(), left.size()});
+    }();
     if (leaf == guards::Tree::kNoLeaf) break;
     if (entries_[leaf].failure) {
       const std::size_t line = entries_[leaf].line;
@@ -62,7 +75,7 @@ PyObject* Cache::call(const guards::Call& call) {
     }
     const exec::Trace& trace = *entries_[leaf].trace;
     if (process.yield_to_tracers && is_watched_locally(thread, trace)) return yield_to_tool(call);
-    const exec::Outcome outcome = trace.replay(call, tree_.slots());
+    const exec::Outcome outcome = trace.replay(call, tree_.slots(), profiled);
     if (outcome.ending == Ending::Returned) {
       count(&Counts::replays);
       ++entries_[leaf].replays;
@@ -77,7 +90,12 @@ PyObject* Cache::call(const guards::Call& call) {
   return miss(call, left.size());
 }
 
+void Cache::claim_exceptions() {
+  counts_.cpp_exceptions += std::exchange(bridge::unclaimed_exceptions, 0);
+}
+
 void Cache::note_exit(const guards::Call& call, Leaf leaf, const exec::Outcome& outcome) {
+  claim_exceptions();
   last_exit_ = outcome.site;
   Entry& entry = entries_[leaf];
   if (++entry.exits > kFreeExits + (kExitsPerReplay * entry.replays)) {
@@ -150,10 +168,12 @@ Cache::Entry Cache::explain_miss(const guards::Call& call) const {
 }
 
 PyObject* Cache::record(const guards::Call& call) {
+  const exec::Event event("slipstream::record");
   Entry entry = explain_miss(call);  // now, since the call may change what it has read
   const std::shared_ptr<const record::Failure> doubted = doubted_;
   record::Watched watched =
       record::watch(call, options_.planned, doubted ? &doubted->guards : nullptr);
+  claim_exceptions();
   if (watched.failure) return failed(call, *std::move(watched.failure), watched.result);
   count(&Counts::recordings);
   refused_last_time_ = false;

@@ -20,6 +20,7 @@ struct Counts {
   std::uint64_t replays = 0;
   std::uint64_t recordings = 0;
   std::uint64_t fallbacks = 0;
+  std::uint64_t cpp_exceptions = 0;  // for the process, bridge::cpp_exceptions has them
 };
 
 struct Options {
@@ -77,6 +78,8 @@ class Cache {
     ++(process.counts.*which);
   }
   void count_fallback(const guards::Call& call, std::size_t line);
+  PyObject* dispatch(const guards::Call& call, bool profiled);
+  void claim_exceptions();
   PyObject* fall_back(const guards::Call& call, std::size_t line);
   PyObject* fall_back(const guards::Call& call, record::Reason reason);
   PyObject* yield_to_tool(const guards::Call& call);

@@ -1,9 +1,11 @@
 // The extension module `slipstream._core`. python/slipstream/_core.pyi describes it.
+#include "bridge/exceptions.h"
 #include "bridge/torch_objects.h"
 #include "cpython/bytecode.h"
 #include "cpython/inspect.h"
 #include "cpython/watchers.h"
 #include "entry/report.h"
+#include "entry/tasks.h"
 #include "entry/wrappers.h"
 
 namespace slipstream::entry {
@@ -17,8 +19,10 @@ bool expect_compiled(PyObject* object) {
 
 PyObject* counts(PyObject* /*module*/, PyObject* compiled) {
   if (compiled != Py_None && !expect_compiled(compiled)) return nullptr;
-  const Counts found = compiled == Py_None ? process.counts : cache_of(compiled)->counts();
-  return Py_BuildValue("KKK", found.replays, found.recordings, found.fallbacks);
+  Counts found = compiled == Py_None ? process.counts : cache_of(compiled)->counts();
+  if (compiled == Py_None) found.cpp_exceptions = bridge::cpp_exceptions;
+  return Py_BuildValue("KKKK", found.replays, found.recordings, found.fallbacks,
+                       found.cpp_exceptions);
 }
 
 PyObject* contents(PyObject* /*module*/, PyObject* compiled) {
@@ -60,6 +64,7 @@ PyObject* watch_support(PyObject* /*module*/, PyObject* /*unused*/) {
 PyObject* reset(PyObject* /*module*/, PyObject* /*unused*/) {
   reset_caches();
   process.counts = {};
+  bridge::cpp_exceptions = 0;
   process.warned_of_tracer = false;
   Py_RETURN_NONE;
 }
@@ -104,7 +109,9 @@ PyMethodDef functions[] = {
 PyModuleDef definition = {PyModuleDef_HEAD_INIT, "slipstream._core", nullptr, -1, functions};
 
 PyObject* create_module() {
-  record::Wrappers wrappers;
+  cpython::Ref module = cpython::Ref::steal(PyModule_Create(&definition));
+  if (!module || PyModule_AddFunctions(module.get(), task_functions) < 0) return nullptr;
+  record::Wrappers wrappers{.module = module.get()};
   if (!bridge::load_torch_types() || !cpython::load_opcode_names() || !load_wrappers(wrappers) ||
       !record::load_models(wrappers)) {
     return nullptr;
@@ -114,8 +121,7 @@ PyObject* create_module() {
       "slipstream.NotCaptured",
       "Raised under fullgraph=True, after a call that could not be captured as one trace.",
       PyExc_RuntimeError, nullptr);
-  cpython::Ref module = cpython::Ref::steal(PyModule_Create(&definition));
-  if (!module || PyModule_AddObjectRef(module.get(), "NotCaptured", process.not_captured) < 0 ||
+  if (PyModule_AddObjectRef(module.get(), "NotCaptured", process.not_captured) < 0 ||
       PyModule_AddType(module.get(), &compiled_type) < 0 ||
       PyModule_AddType(module.get(), &disabled_type) < 0) {
     return nullptr;

@@ -42,6 +42,11 @@ PyObject* reason_data(const record::ReasonInfo& row) {
                        PyBool_FromLong(record::is_error(row.reason) ? 1 : 0));
 }
 
+PyObject* note_data(const exec::Note& note, const exec::Recording& recording) {
+  return Py_BuildValue("NNN", reason_data(info(note.reason)), str(note.culprit),
+                       place_data(place_of(&recording.sites[note.site])));
+}
+
 template <class Data>
 void announce(const char* kind, PyObject* target, Data data) {
   if (process.listener == nullptr) return;
@@ -57,11 +62,13 @@ void announce(const char* kind, PyObject* target, Data data) {
 Ref trace_data(const Cache::Entry& entry) {
   const cpython::PausedCollector no_finalisers;  // one could call the callable, and move the entry
   const exec::Trace& trace = *entry.trace;
-  return Ref::steal(Py_BuildValue(
-      "{sN sN sN sN sN sN sK sK}", "cause", str(entry.cause), "place", place_data(entry.place),
-      "guards", list(guards::describe(trace.recording().guards), str), "operators",
-      list(trace.operators(), operator_data), "kernels", list(trace.kernels(), str), "ir",
-      str(trace.describe()), "replays", entry.replays, "exits", entry.exits));
+  const auto note = [&](const exec::Note& each) { return note_data(each, trace.recording()); };
+  return Ref::steal(
+      Py_BuildValue("{sN sN sN sN sN sN sN sK sK}", "notes", list(trace.recording().notes, note),
+                    "cause", str(entry.cause), "place", place_data(entry.place), "guards",
+                    list(guards::describe(trace.recording().guards), str), "operators",
+                    list(trace.operators(), operator_data), "kernels", list(trace.kernels(), str),
+                    "ir", str(trace.describe()), "replays", entry.replays, "exits", entry.exits));
 }
 
 Ref fallback_data(const Journal::Line& line) {

@@ -3,6 +3,7 @@
 #include <exception>
 #include <unordered_set>
 
+#include "bridge/exceptions.h"
 #include "bridge/torch_objects.h"
 #include "cpython/observer.h"
 
@@ -48,6 +49,7 @@ PyObject* call_compiled(PyObject* self, PyObject* const* args, std::size_t count
                           .keyword_names = names,
                           .state = bridge::ThreadState::current()});
   } catch (const std::exception&) {
+    ++bridge::cpp_exceptions;
     bridge::raise_in_python(std::current_exception());
   }
   Py_LeaveRecursiveCall();
@@ -188,7 +190,7 @@ PyTypeObject compiled_type = {PyVarObject_HEAD_INIT(nullptr, 0)};
 PyTypeObject disabled_type = {PyVarObject_HEAD_INIT(nullptr, 0)};
 
 bool load_wrappers(record::Wrappers& wrappers) {
-  wrappers = {&compiled_type, &disabled_type, offsetof(Wrapper, target)};
+  wrappers = {&compiled_type, &disabled_type, offsetof(Wrapper, target), wrappers.module};
   return ready(compiled_type, "slipstream._core.Compiled", new_compiled) &&
          ready(disabled_type, "slipstream._core.Disabled", new_disabled);
 }

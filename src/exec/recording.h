@@ -4,11 +4,19 @@
 #include <Python.h>
 
 #include <cstddef>
+#include <cstdint>
+#include <string>
 #include <vector>
 
 #include "cpython/ref.h"
 #include "exec/script.h"
 #include "guards/step.h"
+#include "ir/ids.h"
+#include "ir/outline.h"
+
+namespace slipstream::record {
+enum class Reason : std::uint8_t;
+}
 
 namespace slipstream::exec {
 
@@ -53,6 +61,13 @@ struct Barrier {
   bool grad_enabled = false;
 };
 
+// Something that the user may want to know of a trace, such as why a task keeps program order.
+struct Note {
+  record::Reason reason;
+  std::string culprit;
+  ir::SiteId site = 0;
+};
+
 struct Recording {
   // A list that owns each object that the rest borrows, so that the collector can see them all.
   cpython::Ref constants;
@@ -62,6 +77,8 @@ struct Recording {
   std::vector<Barrier> barriers;
   Expression result;  // also makes the last stores
   bool grad_enabled = false;
+  ir::Outline outline;
+  std::vector<Note> notes;
   std::vector<Site> sites;
   std::vector<PyCodeObject*> codes;  // every function that it stands for
 };

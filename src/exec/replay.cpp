@@ -3,7 +3,10 @@
 #include <c10/util/SmallVector.h>
 
 #include <exception>
+#include <utility>
+#include <vector>
 
+#include "bridge/exceptions.h"
 #include "bridge/torch_objects.h"
 #include "cpython/resume.h"
 #include "exec/tensor/program.h"
@@ -30,6 +33,15 @@ class Replay final : private Host {
     if (released_ == nullptr) drop_objects();
   }
 
+  Outcome run_profiled() {
+    open_events_.resize(recording_.outline.spans->size());
+    events = open_events_;
+    profiled = true;
+    const Outcome outcome = run();
+    end_events();
+    return outcome;
+  }
+
   Outcome run() {
     for (const Stage& stage : trace_.stages_) {
       if (stage.barrier != nullptr) {
@@ -53,6 +65,16 @@ class Replay final : private Host {
     if (released_ == nullptr) released_ = PyEval_SaveThread();
   }
 
+  void regain_interpreter() override {
+    if (released_ != nullptr) PyEval_RestoreThread(released_);
+    released_ = nullptr;
+  }
+
+  // Those that an exit leaves open, innermost first.
+  void end_events() {
+    while (!open_events_.empty()) open_events_.pop_back();
+  }
+
   [[nodiscard]] const at::Tensor& tensor(const Operand& operand) const {
     return operand.kind == Operand::Kind::Held ? bridge::unwrap(held_[operand.index])
                                                : tensors_[operand.index];
@@ -71,9 +93,10 @@ class Replay final : private Host {
       as_recorded = stage.program->run(inputs.data(), tensors_.data() + stage.first_output, *this);
     } catch (const std::exception&) {
       thrown = std::current_exception();
+      ++exceptions;
     }
-    if (released_ != nullptr) PyEval_RestoreThread(released_);
-    released_ = nullptr;
+    regain_interpreter();
+    if (!as_recorded) bridge::count_exceptions(std::exchange(exceptions, 0));
     return as_recorded;
   }
 
@@ -150,6 +173,7 @@ class Replay final : private Host {
 
   // Continues in CPython after the last barrier, or raises the pending error at it.
   Outcome resume() {
+    end_events();
     std::optional<cpython::SavedError> error;
     Ref result;
     if (PyErr_Occurred() != nullptr) {
@@ -180,12 +204,14 @@ class Replay final : private Host {
   c10::SmallVector<PyObject*, 32> held_;
   c10::SmallVector<at::Tensor, 8> tensors_;
   Warnings warnings_{*this};
+  std::vector<Event> open_events_;
   const Barrier* passed_ = nullptr;
   PyThreadState* released_ = nullptr;
 };
 
-Outcome Trace::replay(const guards::Call& call, PyObject* const* slots) const {
-  return Replay(*this, call, slots).run();
+Outcome Trace::replay(const guards::Call& call, PyObject* const* slots, bool profiled) const {
+  Replay replay(*this, call, slots);
+  return profiled ? replay.run_profiled() : replay.run();
 }
 
 }  // namespace slipstream::exec

@@ -6,6 +6,7 @@
 #include <unordered_map>
 #include <utility>
 
+#include "exec/tensor/frames.h"
 #include "exec/tensor/program.h"
 #include "ir/graph.h"
 
@@ -112,17 +113,27 @@ class StageBuilder {
     std::size_t first;
     std::size_t end;
     Barrier* barrier;
+    std::vector<ir::Mark> marks;  // counted from `first`
   };
+
+  // It takes the marks at both its ends, and may have nothing else.
+  void add_stretch(std::size_t first, std::size_t end) {
+    Range range{first, end, nullptr};
+    const std::vector<ir::Mark>& marks = trace_.recording_.outline.marks;
+    for (; next_mark_ < marks.size() && marks[next_mark_].node <= end; ++next_mark_) {
+      range.marks.emplace_back(marks[next_mark_]).node -= first;
+    }
+    if (first < end || !range.marks.empty()) ranges_.push_back(std::move(range));
+  }
 
   void cut() {
     std::size_t done = 0;
     for (Barrier& barrier : trace_.recording_.barriers) {
-      if (done < barrier.first_node) ranges_.push_back({done, barrier.first_node, nullptr});
+      add_stretch(done, barrier.first_node);
       ranges_.push_back({barrier.first_node, barrier.end_node, &barrier});
       done = barrier.end_node;
     }
-    const std::size_t end = work_.graph.nodes.size();
-    if (done < end) ranges_.push_back({done, end, nullptr});
+    add_stretch(done, work_.graph.nodes.size());
   }
 
   void find_last_uses() {
@@ -172,8 +183,14 @@ class StageBuilder {
     TORCH_INTERNAL_ASSERT(!problem, problem.value_or(""));
     stage.barrier = range.barrier;
     const bool plan = planned_ && range.barrier == nullptr && !slicer.reshapes_in_place;
-    stage.program =
-        plan ? make_plan(std::move(graph)) : make_boxed(std::move(graph), range.barrier != nullptr);
+    if (!range.marks.empty()) {
+      stage.program =
+          make_framed(std::move(graph), {trace_.recording_.outline.spans, range.marks}, plan);
+    } else if (plan) {
+      stage.program = make_plan(std::move(graph));
+    } else {
+      stage.program = make_boxed(std::move(graph), range.barrier != nullptr);
+    }
   }
 
   // A tensor of which only the type was read is the guards' business alone.
@@ -205,6 +222,7 @@ class StageBuilder {
   const TensorWork& work_;
   bool planned_;
   std::vector<Range> ranges_;
+  std::size_t next_mark_ = 0;
   std::vector<int> last_use_;  // per tensor, a stage; one past the last for the result
   std::vector<std::int32_t> register_of_;
 };

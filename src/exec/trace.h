@@ -69,7 +69,7 @@ class Trace {
   ~Trace();
 
   // `slots` must be as the guards left them, with no Python code run since.
-  Outcome replay(const guards::Call& call, PyObject* const* slots) const;
+  Outcome replay(const guards::Call& call, PyObject* const* slots, bool profiled) const;
 
   [[nodiscard]] const Recording& recording() const { return recording_; }
   [[nodiscard]] std::vector<Operator> operators() const;

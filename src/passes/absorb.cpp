@@ -106,6 +106,7 @@ class Absorber {
       return false;
     }
     merged.operands.back() = target;
+    merged.nodes.append(user.nodes.begin(), user.nodes.end());
     tasks_[next] = std::move(merged);
     gone_[std::exchange(index, next)] = true;
     stage = reached;

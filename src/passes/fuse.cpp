@@ -73,7 +73,7 @@ class LoopWriter {
     }
     const std::int64_t elements = stage.members[0].task->elements;
     return {LoopWork{std::move(terms_), domain_of(*stage.members[0].task)}, elements,
-            std::move(operands_), read_count};
+            std::move(operands_), read_count, std::move(nodes_)};
   }
 
  private:
@@ -112,6 +112,7 @@ class LoopWriter {
 
   void add(const Member& member) {
     const Task& task = *member.task;
+    nodes_.append(task.nodes.begin(), task.nodes.end());
     const auto& work = std::get<PointwiseWork>(task.work);
     kernels::Term term{.op = work.op};
     for (std::size_t i = 0; i < task.read_count; ++i) {
@@ -125,6 +126,7 @@ class LoopWriter {
   std::vector<kernels::Term> terms_;
   std::vector<Access> operands_;
   std::vector<Known> known_;
+  decltype(Task::nodes) nodes_;
 };
 
 class Fuser {

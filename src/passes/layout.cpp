@@ -204,6 +204,9 @@ class Layout {
       for_each_buffer(group, [&](BufferId id) { place(id, nullptr); });
       add_kernel(tasks);
     }
+    if (!std::holds_alternative<CallStep>(plan_.steps.back())) {
+      plan_.labels.push_back(label_of(schedule_.graph, tasks, plan_.steps.size() - 1));
+    }
     retire(group);
   }
 

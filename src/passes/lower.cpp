@@ -103,7 +103,11 @@ class Lowering {
     for (ir::ValueId id = 0; id < std::ssize(graph_.values); ++id) {
       if (graph_[id].kind == ir::ValueKind::Constant) give(id);
     }
-    for (std::size_t index = 0; index < graph_.nodes.size(); ++index) lower(index);
+    for (std::size_t index = 0; index < graph_.nodes.size(); ++index) {
+      const std::size_t first = schedule_.tasks.size();
+      lower(index);
+      for (Task& task : std::span(schedule_.tasks).subspan(first)) task.nodes = {index};
+    }
     for (ir::ValueId& id : graph_.outputs) id = tensors_[id];
   }
 

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "ir/graph.h"
+#include "passes/labels.h"
 #include "passes/tasks.h"
 
 namespace slipstream::passes {
@@ -101,6 +102,7 @@ using Step = std::variant<AllocateStep, CallStep, ReleaseStep, BandStep, Product
 struct Plan {
   kernels::Isa isa = kernels::Isa::Baseline;
   std::vector<Step> steps;
+  std::vector<Label> labels;  // of the steps that are kernels, in their order
   // The boxed calls and the outputs. Its first `registers` values live in registers, and its
   // inputs are none but those that a boxed call reads.
   ir::Graph calls;

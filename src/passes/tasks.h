@@ -110,6 +110,7 @@ struct Task {
   std::int64_t elements = 0;     // those it writes or, for a reduction, reads
   std::vector<Access> operands;  // what it reads, in its kernel's order, then what it writes
   std::size_t read_count = 0;
+  c10::SmallVector<std::size_t, 1> nodes;  // those whose work it does, for profiles
 
   [[nodiscard]] std::span<const Access> reads() const { return {operands.data(), read_count}; }
   [[nodiscard]] std::span<const Access> writes() const {

@@ -77,7 +77,7 @@ Operand Builder::create_by_maker(Value* value) {
     for (const Table::Entry& entry : heap_.entries(value)) members.push_back(entry.key);
     operands.push_back(add(Action::Tuple, build_all(members)));
   }
-  if (value->is_iterator()) fill_pending();
+  if (value->is_iterator() || value->form == Form::Future) fill_pending();
   const Operand object = add(Action::Call, std::move(operands));
   if (value->position != 0) add(Action::Advance, {object}, value->position);
   return object;

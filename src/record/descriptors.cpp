@@ -152,6 +152,10 @@ Task builtin_bind(Recorder& r, PyTypeObject* kind, Value* found, Value* object,
     }
     return r.make_method(function, r.constant(type));
   }
+  if (kind == &PyInstanceMethod_Type) {
+    Value* function = r.field(found, offsetof(PyInstanceMethodObject, func));
+    return object != nullptr ? r.make_method(function, object) : function;
+  }
   if (kind == &PyClassMethodDescr_Type) return bind_c_method(r, found, object, type);
   const bool is_tuple_getter = std::string_view(kind->tp_name).ends_with("._tuplegetter");
   const bool known = binds_like_function(kind) || is_tuple_getter || kind == &PyProperty_Type ||

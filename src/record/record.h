@@ -34,6 +34,7 @@ struct Wrappers {
   PyTypeObject* compiled = nullptr;
   PyTypeObject* disabled = nullptr;
   Py_ssize_t target_offset = 0;
+  PyObject* module = nullptr;  // the extension, with its functions
 };
 
 // Call it once, before `watch`; false with an error set.

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <ranges>
 
+#include "bridge/exceptions.h"
 #include "cpython/interruptions.h"
 #include "guards/literal.h"
 #include "record/builder.h"
@@ -56,6 +57,7 @@ Watched Recorder::watch(bool planned, const guards::Program* doubted) {
       watched.trace = std::make_shared<exec::Trace>(std::move(recording_), tape().work(), planned);
       return watched;
     } catch (const std::exception& error) {
+      bridge::count_exceptions();
       recording_ = {};
       refuse(Reason::Interrupted, error.what());
     }
@@ -115,6 +117,8 @@ Task Recorder::run_call() {
   if (call_result_ == nullptr || tape().has_untaken() || !agrees(result, call_result_, true)) {
     co_return diverged();
   }
+  if (shields != 0) refuse(Reason::UnsupportedObject, "leaving __torch_function__ switched off");
+  outliner.finish(recording_);
   Builder builder(*this);
   builder.make_stores();
   recording_.result.value = builder.build(result);
@@ -154,6 +158,7 @@ void Recorder::advance() {
   try {
     Task::run(std::exchange(waiter_, nullptr));
   } catch (const std::exception& error) {
+    bridge::count_exceptions();
     refuse(Reason::Interrupted, error.what());
   }
   tape().mute(false);
@@ -246,6 +251,7 @@ const cpython::Bytecode& Recorder::decode(PyCodeObject* code) {
 
 void Recorder::enter(Frame& frame) {
   frames_.push_back(&frame);
+  outliner.enter(frame);
   if (frames_.size() > kMaxFrames) {
     refuse(Reason::TooDeep, "over " + std::to_string(kMaxFrames) + " frames");
   }
@@ -267,6 +273,11 @@ void Recorder::name_arguments(const Frame& frame) {
   }
 }
 
+void Recorder::leave() {
+  outliner.leave();
+  frames_.pop_back();
+}
+
 Place Recorder::place() {
   Place lines;
   for (const Frame* frame : frames_) {
@@ -280,9 +291,10 @@ Place Recorder::place() {
   return lines;
 }
 
-ir::SiteId Recorder::site() {
+ir::SiteId Recorder::site(std::size_t outward) {
   exec::Site& site = recording_.sites.emplace_back();
-  if (const Frame* top = frame()) {
+  if (outward < frames_.size()) {
+    const Frame* top = frames_[frames_.size() - 1 - outward];
     site = {top->code->code(), top->current->unit, keep(top->globals->real)};
   }
   return static_cast<ir::SiteId>(recording_.sites.size() - 1);
@@ -303,7 +315,7 @@ void Recorder::absorb(const Work& work, const Tail& tail, Value* result) {
 void Recorder::add_barrier(const Work& work, const Tail& tail, Value* result) {
   const auto is_direct = [](const Frame* frame) { return frame->tail.direct; };
   const Tail& outermost = frames_.empty() ? tail : frames_.front()->tail;
-  if (!tail.direct || handled != nullptr || outermost.substitute != nullptr ||
+  if (!tail.direct || handled != nullptr || shields != 0 || outermost.substitute != nullptr ||
       !std::ranges::all_of(frames_, is_direct)) {
     refuse(work.opaque ? Reason::CustomOperator : Reason::CannotResume);
     return;
@@ -317,6 +329,7 @@ void Recorder::add_barrier(const Work& work, const Tail& tail, Value* result) {
   commit.keep_all();
   barrier.commit = commit.finish();
 
+  const Outliner::Reopening ranges(outliner);
   Builder locals(*this);
   for (std::size_t index = 0; index < frames_.size(); ++index) {
     const Frame& frame = *frames_[index];

@@ -9,6 +9,7 @@
 #include "cpython/observer.h"
 #include "record/frame.h"
 #include "record/heap.h"
+#include "record/outliner.h"
 #include "record/record.h"
 
 namespace slipstream::record {
@@ -52,7 +53,7 @@ class Recorder final : public Heap, private cpython::Observer {
   const cpython::Bytecode& decode(PyCodeObject* code);
   [[nodiscard]] Frame* frame() const { return frames_.empty() ? nullptr : frames_.back(); }
   void enter(Frame& frame);
-  void leave() { frames_.pop_back(); }
+  void leave();
 
   // Unfinished generators, by their real frames.
   std::unordered_map<cpython::FrameId, Value*> suspended;
@@ -60,10 +61,13 @@ class Recorder final : public Heap, private cpython::Observer {
   bool grad_enabled;
   // For each ContextVar, the tokens that are not yet reset, oldest first.
   std::unordered_map<Value*, Values> context_tokens;
+  int shields = 0;  // open DisableTorchFunctionSubclass blocks, which a replay does not enter
+  Outliner outliner{*this};
 
   // ---- Tensor work.
 
-  ir::SiteId site();
+  // The current instruction, in the frame that lies so far outward from the innermost one.
+  ir::SiteId site(std::size_t outward = 0);
   // Accounts for operators that the current instruction ran, and whose result is `result`.
   void absorb(const Work& work, const Tail& tail, Value* result);
 

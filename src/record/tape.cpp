@@ -9,6 +9,7 @@
 #include <unordered_map>
 #include <unordered_set>
 
+#include "bridge/exceptions.h"
 #include "bridge/torch_objects.h"
 #include "cpython/observer.h"
 #include "ir/graph.h"
@@ -63,7 +64,6 @@ struct Tape::State final : c10::WarningHandler {
   bool unseen = false;  // it is one that the recorder declared
   bool muted = false;
   Trouble trouble = Trouble::None;
-  at::CallbackHandle callback = 0;
 
   // Where each operator's nodes end: it may have none, or checks after its call.
   std::vector<std::size_t> ends;
@@ -252,8 +252,17 @@ struct Tape::State final : c10::WarningHandler {
     c10::WarningUtils::set_warning_handler(self->outer_handler);
     if (std::uncaught_exceptions() > self->exceptions_at_start) {
       self->trouble = Trouble::OperatorThrew;
+      bridge::count_exceptions();
     } else if (self->trouble == Trouble::None) {
       self->end(call.outputs());
+    }
+  }
+
+  // A task's end restores the callbacks from before it, and so brings back one that it removed.
+  static void remove_callbacks() {
+    const at::RecordFunctionCallbacks all = at::get_record_function_tls_().sorted_tls_callbacks_;
+    for (const at::RecordFunctionCallbacksEntry& entry : all) {
+      if (entry.callback_.start() == on_start) at::removeCallback(entry.handle_);
     }
   }
 
@@ -300,20 +309,23 @@ struct Tape::State final : c10::WarningHandler {
 
 Tape::Tape(bool intercepted) : state_(std::make_unique<State>()) {
   state_->graph.intercepted = intercepted;
-  state_->callback =
-      at::addThreadLocalCallback(at::RecordFunctionCallback(State::on_start, State::on_end)
-                                     .needsInputs(true)
-                                     .needsOutputs(true)
-                                     .scopes({at::RecordScope::FUNCTION}));
+  State::remove_callbacks();
+  at::addThreadLocalCallback(at::RecordFunctionCallback(State::on_start, State::on_end)
+                                 .needsInputs(true)
+                                 .needsOutputs(true)
+                                 .scopes({at::RecordScope::FUNCTION}));
   State::active = state_.get();
 }
 
-Tape::~Tape() { stop(); }
+Tape::~Tape() {
+  stop();
+  if (State::active == nullptr) State::remove_callbacks();
+}
 
 void Tape::stop() {
   if (State::active != state_.get()) return;
   State::active = nullptr;
-  at::removeCallback(state_->callback);
+  State::remove_callbacks();
 }
 
 void Tape::mute(bool muted) { state_->muted = muted; }

@@ -36,6 +36,7 @@ enum class Form : std::uint8_t {
   Items,
   ValuesView,  // of the dict parts[0]
   Token,       // from parts[0].set(...)
+  Future,      // TorchScript's: parts[1] is its value
   // Iterators, from here on.
   Forward,
   Backward,

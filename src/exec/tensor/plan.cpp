@@ -4,6 +4,8 @@
 #include <c10/core/CPUAllocator.h>
 #include <c10/util/SmallVector.h>
 
+#include <algorithm>
+#include <span>
 #include <utility>
 
 #include "exec/tensor/arena.h"
@@ -41,6 +43,11 @@ class Run {
     }
     host_.release_interpreter();
     return true;
+  }
+
+  bool take_steps(std::span<const passes::Step> steps) {
+    return std::ranges::all_of(steps,
+                               [&](const passes::Step& step) { return std::visit(*this, step); });
   }
 
   void give_outputs(at::Tensor* outputs) {
@@ -119,16 +126,34 @@ class PlanProgram final : public Program {
   bool run(const at::Tensor* const* inputs, at::Tensor* outputs, Host& host) const override {
     Run run(plan_, host);
     if (!run.take_inputs(inputs)) return false;
-    for (const passes::Step& step : plan_.steps) {
-      if (!std::visit(run, step)) return false;
-    }
+    if (!(host.profiled ? run_profiled(run) : run.take_steps(plan_.steps))) return false;
     run.give_outputs(outputs);
     return true;
   }
 
   [[nodiscard]] std::string describe() const override { return passes::to_string(plan_); }
 
+  [[nodiscard]] std::vector<std::string> kernels() const override {
+    std::vector<std::string> all;
+    all.reserve(plan_.labels.size());
+    for (const passes::Label& label : plan_.labels) all.push_back(label.text());
+    return all;
+  }
+
  private:
+  // A boxed call makes its own event.
+  [[gnu::noinline]] bool run_profiled(Run& run) const {
+    const std::span<const passes::Step> steps = plan_.steps;
+    std::size_t done = 0;
+    for (const passes::Label& label : plan_.labels) {
+      if (!run.take_steps(steps.subspan(done, label.step - done))) return false;
+      const Event event(label);
+      if (!run.take_steps(steps.subspan(label.step, 1))) return false;
+      done = label.step + 1;
+    }
+    return run.take_steps(steps.subspan(done));
+  }
+
   passes::Plan plan_;
 };
 

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "exec/tensor/profile.h"
 #include "ir/graph.h"
 
 namespace slipstream::exec {
@@ -16,10 +17,16 @@ class Host {
  public:
   // The source line of the operator that is running, to which its warnings belong.
   ir::SiteId site = 0;
+  // Those that a program caught itself, and turned into a failure.
+  int exceptions = 0;
+  bool profiled = false;
+  Events events;  // if it is
 
   // Lets other Python threads run until the program returns. They may then swap the storage of an
   // input, so a program first takes a reference to each storage that it keeps a pointer into.
   virtual void release_interpreter() = 0;
+  // Ends that before the program returns.
+  virtual void regain_interpreter() {}
 
  protected:
   ~Host() = default;

@@ -26,6 +26,7 @@ std::span<const Row> sequence_rows();
 std::span<const Row> dict_rows();
 std::span<const Row> set_rows();
 std::span<const Row> state_rows();
+std::span<const Row> task_rows();
 
 // ---- table.cpp
 

@@ -91,17 +91,23 @@ std::string qualified_name(PyObject* callable) {
 }
 
 PyObject* resolve(std::string_view path) {
-  const std::size_t colon = path.find(':');
-  const std::size_t dot = path.find('.', colon);
-  const Ref module = Ref::steal(PyImport_ImportModule(std::string(path.substr(0, colon)).c_str()));
-  const std::string name(path.substr(colon + 1, dot - colon - 1));
-  const Ref object =
-      Ref::steal(module ? PyObject_GetAttrString(module.get(), name.c_str()) : nullptr);
+  const std::string module(path.substr(0, path.find(':')));
+  // Our own module is still being imported when the rows are loaded.
+  Ref object = module == PyModule_GetName(wrappers.module)
+                   ? Ref::borrow(wrappers.module)
+                   : Ref::steal(PyImport_ImportModule(module.c_str()));
+  for (std::size_t end = module.size(); object && end != std::string_view::npos;) {
+    const std::size_t start = end + 1;
+    end = path.find('.', start);
+    const std::string name(path.substr(start, end - start));
+    object = PyType_Check(object.get())
+                 ? Ref::borrow(PyDict_GetItemString(
+                       cpython::type_dict(as<PyTypeObject>(object.get())), name.c_str()))
+                 : Ref::steal(PyObject_GetAttrString(object.get(), name.c_str()));
+  }
   PyErr_Clear();
-  if (!object || dot == std::string_view::npos) return object.get();
-  if (!PyType_Check(object.get())) return nullptr;
-  return PyDict_GetItemString(cpython::type_dict(as<PyTypeObject>(object.get())),
-                              std::string(path.substr(dot + 1)).c_str());
+  const bool is_wrapped = object && PyInstanceMethod_Check(object.get());  // by pybind11
+  return is_wrapped ? PyInstanceMethod_GET_FUNCTION(object.get()) : object.get();
 }
 
 bool load_models(const Wrappers& own) {
@@ -120,7 +126,7 @@ bool load_models(const Wrappers& own) {
   };
   for (const std::span<const Row> table :
        {builtin_rows(), object_rows(), iterator_rows(), sequence_rows(), dict_rows(), set_rows(),
-        state_rows()}) {
+        state_rows(), task_rows()}) {
     for (const Row& row : table) add(resolve(row.path), row);
   }
   PyObject* call_name = SLIPSTREAM_NAME("__call__");

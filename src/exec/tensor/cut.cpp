@@ -1,0 +1,237 @@
+// From a graph and its marks to frames. A frame waits where the program says, and also before any
+// node that touches what an unfinished task makes, writes or reads. So whatever the schedule, each
+// node sees what it would in program order.
+#include <algorithm>
+#include <unordered_map>
+#include <utility>
+
+#include "exec/tensor/frames.h"
+
+namespace slipstream::exec {
+namespace {
+
+using Op = Instruction::Op;
+
+constexpr std::int32_t kNone = -1;
+
+// The nodes of one piece.
+struct Extent {
+  std::size_t first = 0;
+  std::size_t end = 0;
+  std::int32_t frame = 0;
+  bool writes_older = false;  // each of its nodes writes to what an earlier piece made
+};
+
+class Cutter {
+ public:
+  Cutter(const ir::Graph& graph, const ir::Outline& outline, bool profiled)
+      : graph_(graph),
+        outline_(outline),
+        profiled_(profiled),
+        piece_of_(graph.values.size(), kNone) {}
+
+  Frames cut(bool planned) && {
+    result_.spans = outline_.spans;
+    open_frame("");
+    auto mark = outline_.marks.begin();
+    for (std::size_t node = 0; node <= graph_.nodes.size(); ++node) {
+      for (; mark != outline_.marks.end() && mark->node == node; ++mark) add_mark(*mark);
+      if (node < graph_.nodes.size()) add_node(node);
+    }
+    assign_registers();
+    for (std::size_t piece = 0; piece < extents_.size(); ++piece) lower(piece, planned);
+    return std::move(result_);
+  }
+
+ private:
+  struct Progress {
+    bool open = true;  // it is the current frame, or one that the current frame descends from
+    std::int32_t joined_by = kNone;
+  };
+
+  struct Memory {
+    std::int32_t made_by = kNone;  // a piece
+    std::int32_t writer = kNone;   // a frame, as the readers since that write are
+    std::vector<std::int32_t> readers;
+  };
+
+  void open_frame(const std::string& name) {
+    stack_.push_back(static_cast<std::int32_t>(progress_.size()));
+    progress_.emplace_back();
+    result_.frames.push_back({name});
+  }
+
+  void emit(Op op, std::int32_t operand) {
+    result_.frames[stack_.back()].instructions.push_back({op, operand});
+    in_piece_ = op == Op::Run;
+  }
+
+  void add_mark(const ir::Mark& mark) {
+    const ir::Span& span = (*outline_.spans)[mark.span];
+    const bool is_task = span.kind == ir::Span::Kind::Task;
+    if (mark.kind == ir::Mark::Kind::Wait) {
+      // A task from an earlier stretch has ended.
+      const auto frame = frame_of_span_.find(mark.span);
+      if (frame != frame_of_span_.end()) wait_for(frame->second);
+    } else if (mark.kind == ir::Mark::Kind::Begin) {
+      if (is_task) {
+        emit(Op::Fork, frame_of_span_[mark.span] = static_cast<std::int32_t>(progress_.size()));
+        open_frame(span.name);
+      }
+      if (profiled_) emit(Op::Begin, mark.span);
+    } else {
+      if (profiled_) emit(Op::End, mark.span);
+      if (!is_task) return;
+      progress_[stack_.back()].open = false;
+      stack_.pop_back();
+      in_piece_ = false;
+    }
+  }
+
+  // Does nothing if all that the frame has done so far is known to precede this point.
+  void wait_for(std::int32_t frame) {
+    if (frame == kNone) return;
+    for (std::int32_t link = frame; link != kNone; link = progress_[link].joined_by) {
+      if (progress_[link].open) return;
+    }
+    progress_[frame].joined_by = stack_.back();
+    emit(Op::Wait, frame);
+  }
+
+  void wait_for_operands(const ir::Node& node) {
+    node.for_each_read(graph_, [&](ir::ValueId id) {
+      if (graph_[id].kind != ir::ValueKind::Tensor) return;
+      if (piece_of_[id] != kNone) wait_for(extents_[piece_of_[id]].frame);
+      wait_for(memories_[graph_[id].storage].writer);
+    });
+    for (const ir::ValueId id : node.writes) {
+      for (const std::int32_t reader : memories_[graph_[id].storage].readers) wait_for(reader);
+    }
+  }
+
+  void add_node(std::size_t index) {
+    const ir::Node& node = graph_.nodes[index];
+    const std::int32_t frame = stack_.back();
+    wait_for_operands(node);
+    // A plan writes only to memory that it made, so any other write is a piece apart.
+    const bool writes_older = std::ranges::any_of(node.writes, [&](ir::ValueId id) {
+      return !in_piece_ || extents_.back().writes_older ||
+             memories_[graph_[id].storage].made_by != std::ssize(extents_) - 1;
+    });
+    const bool is_check = node.kind == ir::NodeKind::Check;  // it stays with its operator
+    if (!in_piece_ || (!is_check && writes_older != extents_.back().writes_older)) {
+      emit(Op::Run, static_cast<std::int32_t>(extents_.size()));
+      extents_.push_back({index, index, frame, writes_older});
+    }
+    ++extents_.back().end;
+
+    const auto piece = static_cast<std::int32_t>(extents_.size() - 1);
+    node.for_each_read(graph_, [&](ir::ValueId id) {
+      if (graph_[id].kind != ir::ValueKind::Tensor) return;
+      std::vector<std::int32_t>& readers = memories_[graph_[id].storage].readers;
+      if (readers.empty() || readers.back() != frame) readers.push_back(frame);
+    });
+    for (const ir::ValueId id : node.writes) {
+      Memory& memory = memories_[graph_[id].storage];
+      memory.writer = frame;
+      memory.readers.clear();
+    }
+    for (const ir::ValueId output : node.outputs) {
+      graph_.for_each_leaf(output, [&](ir::ValueId id) {
+        if (graph_[id].kind != ir::ValueKind::Tensor) return;
+        piece_of_[id] = piece;
+        memories_.try_emplace(graph_[id].storage, Memory{.made_by = piece});
+      });
+    }
+  }
+
+  void assign_registers() {
+    exports_.resize(extents_.size());
+    std::vector<bool> exported(graph_.values.size());
+    const auto need = [&](ir::ValueId id, std::int32_t reader) {
+      if (piece_of_[id] == kNone || piece_of_[id] == reader || exported[id]) return;
+      exported[id] = true;
+      exports_[piece_of_[id]].push_back(id);
+    };
+    for (std::int32_t piece = 0; piece < std::ssize(extents_); ++piece) {
+      for (std::size_t node = extents_[piece].first; node < extents_[piece].end; ++node) {
+        graph_.nodes[node].for_each_read(graph_, [&](ir::ValueId id) { need(id, piece); });
+      }
+    }
+    for (const ir::ValueId id : graph_.outputs) need(id, kNone);
+
+    register_of_.assign(graph_.values.size(), kNone);
+    const auto add_register = [&](ir::ValueId id, std::int32_t readers) {
+      register_of_[id] = static_cast<std::int32_t>(result_.readers.size());
+      result_.readers.push_back(readers);
+    };
+    result_.inputs = graph_.inputs.size();
+    for (const ir::ValueId id : graph_.inputs) add_register(id, 1);
+    for (const std::vector<ir::ValueId>& ids : exports_) {
+      result_.pieces.push_back({.first_output = static_cast<std::int32_t>(result_.readers.size())});
+      for (const ir::ValueId id : ids) add_register(id, 0);
+    }
+    for (const ir::ValueId id : graph_.outputs) {
+      result_.outputs.push_back(register_of_[id]);
+      ++result_.readers[register_of_[id]];
+    }
+  }
+
+  void lower(std::size_t index, bool planned) {
+    const Extent& extent = extents_[index];
+    Piece& piece = result_.pieces[index];
+    ir::Graph part{.intercepted = graph_.intercepted};
+    std::unordered_map<ir::ValueId, ir::ValueId> copies;
+    const auto copy = [&](auto& self, ir::ValueId& id) -> void {
+      const ir::ValueId original = id;
+      if (const auto known = copies.find(original); known != copies.end()) {
+        id = known->second;
+        return;
+      }
+      ir::Value value = graph_[original];
+      for (ir::ValueId& item : value.items) self(self, item);
+      id = copies[original] = part.add(std::move(value));
+      if (part[id].kind != ir::ValueKind::Tensor || std::cmp_equal(piece_of_[original], index)) {
+        return;
+      }
+      part.inputs.push_back(id);
+      piece.inputs.push_back(register_of_[original]);
+      ++result_.readers[register_of_[original]];
+    };
+    for (std::size_t position = extent.first; position < extent.end; ++position) {
+      ir::Node node = graph_.nodes[position];
+      for (auto* ids : {&node.inputs, &node.writes, &node.outputs}) {
+        for (ir::ValueId& id : *ids) copy(copy, id);
+      }
+      part.nodes.push_back(std::move(node));
+    }
+    for (const ir::ValueId id : exports_[index]) part.outputs.push_back(copies.at(id));
+    const std::optional<std::string> problem = ir::verify(part);
+    TORCH_INTERNAL_ASSERT(!problem, problem.value_or(""));
+    piece.program = planned && !extent.writes_older ? make_plan(std::move(part))
+                                                    : make_boxed(std::move(part), false);
+  }
+
+  const ir::Graph& graph_;
+  const ir::Outline& outline_;
+  bool profiled_;
+  Frames result_;
+  std::vector<Extent> extents_;
+  bool in_piece_ = false;            // whether the next node may join the last extent
+  std::vector<std::int32_t> stack_;  // the open frames
+  std::vector<Progress> progress_;   // for each frame
+  std::unordered_map<ir::SpanId, std::int32_t> frame_of_span_;
+  std::unordered_map<std::int32_t, Memory> memories_;  // for each storage
+  std::vector<std::int32_t> piece_of_;                 // for each tensor that a node makes
+  std::vector<std::int32_t> register_of_;              // for each value
+  std::vector<std::vector<ir::ValueId>> exports_;      // for each piece
+};
+
+}  // namespace
+
+Frames cut_into_frames(const ir::Graph& graph, const ir::Outline& outline, bool planned,
+                       bool profiled) {
+  return Cutter(graph, outline, profiled).cut(planned);
+}
+
+}  // namespace slipstream::exec

@@ -1,0 +1,41 @@
+#include "passes/labels.h"
+
+#include <c10/util/SmallVector.h>
+
+#include <algorithm>
+#include <string_view>
+
+namespace slipstream::passes {
+
+std::string Label::text() const {
+  std::vector<std::string_view> names;
+  for (const c10::OperatorHandle& op : operators) {
+    const std::string_view name = op.operator_name().name;
+    if (std::ranges::find(names, name) == names.end()) names.push_back(name);
+  }
+  return c10::Join(", ", names);
+}
+
+Label label_of(const ir::Graph& graph, std::span<const Task> tasks, std::size_t step) {
+  c10::SmallVector<std::size_t, 32> nodes;
+  for (const Task& task : tasks) nodes.append(task.nodes.begin(), task.nodes.end());
+  std::ranges::sort(nodes);
+  nodes.erase(std::unique(nodes.begin(), nodes.end()), nodes.end());
+
+  Label label{step};
+  c10::SmallVector<ir::ValueId, 64> seen;
+  for (const std::size_t index : nodes) {
+    const ir::Node& node = graph.nodes[index];
+    label.operators.push_back(*node.op);
+    node.for_each_read(graph, [&](ir::ValueId id) {
+      if (!is_tensor(graph[id]) || std::ranges::find(seen, id) != seen.end()) return;
+      seen.push_back(id);
+      const ir::TensorType& type = graph[id].type;
+      label.inputs.push_back({type.dtype, type.sizes, type.strides});
+    });
+    seen.append(node.outputs.begin(), node.outputs.end());
+  }
+  return label;
+}
+
+}  // namespace slipstream::passes
