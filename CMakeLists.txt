@@ -58,6 +58,8 @@ file(GLOB_RECURSE python_sources CONFIGURE_DEPENDS
 list(REMOVE_ITEM python_sources ${bridging_sources})
 Python_add_library(_core MODULE WITH_SOABI ${python_sources})
 target_link_libraries(_core PRIVATE slipstream_bridging slipstream_tensor torch_python)
+# These files see no class of PyTorch's that NDEBUG changes, so they can have Python's assertions.
+target_compile_options(_core PRIVATE $<$<CONFIG:Debug,Sanitize>:-UNDEBUG>)
 target_precompile_headers(_core PRIVATE
   "$<$<COMPILE_LANGUAGE:CXX>:${PROJECT_SOURCE_DIR}/src/record/precompiled.h>")
 

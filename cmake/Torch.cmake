@@ -23,6 +23,7 @@ set(torch_library_dirs "${CMAKE_MATCH_4}")
 
 add_library(torch INTERFACE)
 target_include_directories(torch SYSTEM INTERFACE ${torch_includes})
-target_compile_definitions(torch INTERFACE _GLIBCXX_USE_CXX11_ABI=${torch_cxx11_abi})
+# PyTorch is built with NDEBUG, and the layout of RecordFunction depends on that.
+target_compile_definitions(torch INTERFACE NDEBUG _GLIBCXX_USE_CXX11_ABI=${torch_cxx11_abi})
 target_link_directories(torch INTERFACE ${torch_library_dirs})
 target_link_libraries(torch INTERFACE c10 torch_cpu)
