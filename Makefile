@@ -3,6 +3,7 @@
 # make lint      run the formatters' checks, the linters and the type checker
 # make format    reformat the code
 # make bench     race eager, Inductor and TorchScript; BENCH_ARGS="--group small" picks workloads
+# make counts    check the workloads' correctness and counts; make counts-update accepts a change
 # make build     only build; afterwards `.venv/bin/python` can import slipstream
 # make debug     build with assertions and symbols; see docs/debugging.md
 # make sanitize  run the guard, parity and tool tests under AddressSanitizer and UBSan
@@ -52,7 +53,7 @@ SANITIZED_TESTS = $(wildcard tests/test_guards*.py) tests/parity \
 	$(addprefix tests/test_,tracers.py tools.py interruptions.py debug.py)
 
 .PHONY: demo test test-cpp test-python test-matrix lint lint-cpp lint-python format bench build
-.PHONY: debug sanitize clean
+.PHONY: counts counts-update debug sanitize clean
 .NOTPARALLEL:
 
 demo: build $(HAS)-demo
@@ -88,7 +89,13 @@ debug:
 	@echo 'To use it: PYTHONPATH=$(BUILD)$(SUFFIX_Debug)/python gdb --args $(VENV)/bin/python SCRIPT'
 
 bench: build $(HAS)-demo
-	$(RUN) benchmarks/race.py $(BENCH_ARGS)
+	$(RUN) benchmarks/race.py --csv build/race.csv --chart build/race.svg $(BENCH_ARGS)
+
+counts: build $(HAS)-demo
+	$(RUN) benchmarks/counts.py
+
+counts-update: build $(HAS)-demo
+	$(RUN) benchmarks/counts.py --update
 
 lint: lint-python lint-cpp
 
