@@ -15,6 +15,9 @@ constexpr int64_t kPrefetchDistance = 1024;
 // How many floats of `right` stay in cache while the rows of `left` pass over them.
 constexpr int64_t kStripFloats = 4096;
 
+// From this many floats on, `right` is taken to come from memory.
+constexpr int64_t kLargeOperand = 1 << 16;
+
 // Adds the dot products over [begin, end) to `totals`.
 template <int Rows>
 SLIPSTREAM_INLINE void add_dots(const float* left, int64_t left_row, const float* const (&right)[4],
@@ -37,8 +40,10 @@ SLIPSTREAM_INLINE void add_dots(const float* left, int64_t left_row, const float
   constexpr int kLine = 16;
   int64_t at = begin;
   for (; at + kLine <= end; at += kLine) {
-    SLIPSTREAM_UNROLL
-    for (const float* row : right) __builtin_prefetch(row + at + ahead, 0, 3);
+    if (ahead != 0) {
+      SLIPSTREAM_UNROLL
+      for (const float* row : right) __builtin_prefetch(row + at + ahead, 0, 3);
+    }
     SLIPSTREAM_UNROLL
     for (int i = 0; i < kLine; i += kLanes) step(at + i, whole);
   }
@@ -89,6 +94,31 @@ void multiply_band(const Dots& dots, int64_t row, int64_t column, int64_t end, L
   }
 }
 
+// One column from each quarter of the first 4 * `quarter`. Memory delivers four distant streams
+// nearly twice as fast as one, and the processor's own prefetcher follows them best.
+template <int Rows = kTallest>
+void multiply_quarters(const Dots& dots, int64_t row, int64_t rows, int64_t column, int64_t quarter) {
+  const float* right[4];
+  SLIPSTREAM_UNROLL
+  for (int c = 0; c < 4; ++c) right[c] = dots.right + (column + c * quarter) * dots.right_row;
+  for (; row + Rows <= rows; row += Rows) {
+    // With several bands, memory would be idle after the first.
+    const int64_t ahead = row > 0 && column + 1 < quarter ? dots.right_row : 0;
+    Quad totals[Rows] = {};
+    for (int64_t at = 0; at < dots.depth; at += kSummedDepth) {
+      add_dots(dots.left + row * dots.left_row, dots.left_row, right, at,
+               min(at + kSummedDepth, dots.depth), ahead, totals);
+    }
+    SLIPSTREAM_UNROLL
+    for (int i = 0; i < 4 * Rows; ++i) {
+      const int64_t at = column + i % 4 * quarter;
+      const float total = totals[i / 4][i % 4];
+      dots.out[(row + i / 4) * dots.out_row + at] = dots.bias != nullptr ? total + dots.bias[at] : total;
+    }
+  }
+  if constexpr (Rows > 1) multiply_quarters<Rows - 1>(dots, row, rows, column, quarter);
+}
+
 template <int Rows = kTallest>
 void multiply_strip(const Dots& dots, int64_t row, int64_t rows, int64_t begin, int64_t end,
                     Lead lead) {
@@ -106,10 +136,12 @@ int64_t rows_holding(int64_t floats, int64_t depth) {
 }  // namespace
 
 void multiply_dots(const Dots& dots, int64_t rows, int64_t columns) {
+  const int64_t quarter = columns * dots.depth >= kLargeOperand ? columns / 4 : 0;
+  for (int64_t column = 0; column < quarter; ++column) multiply_quarters(dots, 0, rows, column, quarter);
   const bool one_band = rows <= kTallest;
   const int64_t lead = rows_holding(one_band ? kPrefetchDistance : kStripFloats / 2, dots.depth);
   const int64_t strip = one_band ? columns : lead;
-  for (int64_t column = 0; column < columns; column += strip) {
+  for (int64_t column = 4 * quarter; column < columns; column += strip) {
     multiply_strip(dots, 0, rows, column, min(column + strip, columns), {lead, columns});
   }
 }

@@ -43,7 +43,7 @@ Destination destination(const MatmulShape& shape, const MatmulOperands& at, int6
 
 void multiply_along_k(const MatmulShape& shape, const MatmulOperands& operands,
                       const MatmulBlock& part, const MatmulEpilogue& epilogue) {
-  constexpr int64_t kWidth = 2048;
+  constexpr int64_t kWidth = 4096;
   const MatmulOperands at = corner(shape, operands, part);
   for (int64_t column = 0; column < part.columns; column += kWidth) {
     const int64_t columns = min(kWidth, part.columns - column);
@@ -79,17 +79,45 @@ struct Stage {
 Stage stage_for(int64_t rows) {
   // Memory is the limit here, and the processor's own prefetcher does best on a few long rows.
   if (rows <= 2) return {8, 4096, false, false};
-  if (rows <= 2 * kCopyingRows) return {32, 2048, true, false};
+  if (rows <= 12) return {32, 2048, true, false};
   return {kSummedDepth, 256, true, true};
+}
+
+// A cache line more than a panel takes, which spreads the panels over the cache's sets.
+constexpr int64_t kCopiedPanel = kSummedDepth * kPanelColumns + 16;
+
+// Rows of B that lie far apart fall in few cache sets, and each on its own page. So they are first
+// copied, one after another, into dense panels.
+void multiply_through_panels(Tile tile, int64_t rows, int64_t columns, float* panels,
+                             Prefetcher& ahead) {
+  for (int64_t k = 0; k < tile.depth; ++k) {
+    const float* from = tile.vectors + k * tile.vector_step;
+    float* to = panels + k * kPanelColumns;
+    int64_t column = 0;
+    for (; column + kPanelColumns <= columns; column += kPanelColumns, to += kCopiedPanel) {
+      SLIPSTREAM_UNROLL
+      for (int i = 0; i < kPanelColumns; i += kLanes) store(to + i, load(from + column + i));
+    }
+    for (; column < columns; column += kLanes, to += kLanes) {
+      store(to, load_up_to(from + column, static_cast<int>(min<int64_t>(columns - column, kLanes))));
+    }
+  }
+  tile.vectors = panels;
+  tile.vector_step = kPanelColumns;
+  for (int64_t column = 0; column < columns; column += kPanelColumns) {
+    multiply_tiles(tile, rows, min<int64_t>(kPanelColumns, columns - column), ahead);
+    tile.vectors += kCopiedPanel;
+    tile.out += kPanelColumns;
+    if (tile.addend != nullptr) tile.addend += kPanelColumns;
+  }
 }
 
 void multiply_along_n(const MatmulShape& shape, const MatmulOperands& operands,
                       const MatmulBlock& part, const MatmulEpilogue& epilogue) {
   const Stage stage = stage_for(part.rows);
   const int64_t width = even_piece(part.columns, stage.width, kPanelColumns);
-  // An odd number of cache lines, which spreads the rows over all cache sets.
-  const int64_t copy_row = round_up(width, 32) + 16;
-  float* copy = stage.copied ? scratch_floats(stage.depth * (copy_row + part.rows)) : nullptr;
+  const int64_t panel_floats = divide_up(width, kPanelColumns) * kCopiedPanel;
+  float* copy = stage.copied ? scratch_floats(panel_floats + stage.depth * part.rows) : nullptr;
   const MatmulOperands at = corner(shape, operands, part);
   Prefetcher ahead;
 
@@ -107,16 +135,19 @@ void multiply_along_n(const MatmulShape& shape, const MatmulOperands& operands,
       const float* a = at.a + k * shape.a.column;
       MatrixStrides a_strides = shape.a;
       if (stage.copied && shape.a.column > 1) {
-        float* dense = copy + stage.depth * copy_row;
+        float* dense = copy + panel_floats;
         transpose_in(a, {shape.a.column, shape.a.row}, depth, part.rows, dense);
         a = dense;
         a_strides = {round_up(depth, kLanes), 1};
       }
       const Destination to = destination(shape, at, k, column);
-      multiply_tiles(
-          {a, a_strides.row, a_strides.column, at.b + k * shape.b.row + column, shape.b.row, depth,
-           to.addend, to.addend_row, to.out, to.out_row, copy, copy_row},
-          part.rows, columns, ahead);
+      const float* b = at.b + k * shape.b.row + column;
+      Tile tile{a, a_strides.row, a_strides.column, b, shape.b.row, depth, to.addend, to.addend_row, to.out, to.out_row};
+      if (stage.copied) {
+        multiply_through_panels(tile, part.rows, columns, copy, ahead);
+      } else {
+        multiply_tiles(tile, part.rows, columns, ahead);
+      }
     }
     finish(epilogue, part, column, columns);
   }

@@ -5,9 +5,10 @@ namespace {
 
 using std::int64_t;
 
-// One tile, whose corner is at `row` and `column`. A ragged one has `lanes` columns.
-template <int Rows, int Vectors, bool Ragged, bool Copying>
-[[gnu::noinline]] void multiply_tile(const Tile& tile, int64_t row, int64_t column, int lanes,
+// One tile, whose corner is at `row` and `column`. A ragged one has `lanes` columns. In a dense
+// one, each step follows the last in both operands, which saves all work on addresses.
+template <int Rows, int Vectors, bool Ragged, bool Dense>
+SLIPSTREAM_INLINE void compute_tile(const Tile& tile, int64_t row, int64_t column, int lanes,
                                      Prefetcher& ahead) {
   const auto read = [lanes](const float* from) {
     return Ragged ? load_first(from, lanes) : load(from);
@@ -22,38 +23,39 @@ template <int Rows, int Vectors, bool Ragged, bool Copying>
   }
 
   const float* vectors = tile.vectors + column;
-  const int64_t scalar_step = tile.scalar_step;
-  const int64_t vector_step = tile.vector_step;
-  float* copy = Copying ? tile.copy + column : nullptr;
-  const int64_t copy_step = tile.copy_step;
+  const int64_t scalar_step = Dense ? 1 : tile.scalar_step;
+  const int64_t vector_step = Dense ? Vectors * kLanes : tile.vector_step;
   int64_t offset = 0;
-  const auto step = [&]() __attribute__((always_inline)) {
+  const auto step = [&](int ahead_by) __attribute__((always_inline)) {
     Vec factors[Vectors];
     SLIPSTREAM_UNROLL
-    for (int v = 0; v < Vectors; ++v) factors[v] = read(vectors + v * kLanes);
+    for (int v = 0; v < Vectors; ++v) factors[v] = read(vectors + ahead_by * vector_step + v * kLanes);
     SLIPSTREAM_UNROLL
     for (int r = 0; r < Rows; ++r) {
-      const Vec scalar = broadcast(scalars[r][offset]);
+      const Vec scalar = broadcast(scalars[r][offset + ahead_by * scalar_step]);
       SLIPSTREAM_UNROLL
       for (int v = 0; v < Vectors; ++v) sums[r][v] = fma(scalar, factors[v], sums[r][v]);
     }
-    if constexpr (Copying) {
-      SLIPSTREAM_UNROLL
-      for (int v = 0; v < Vectors; ++v) store(copy + v * kLanes, factors[v]);
-      copy += copy_step;
-    }
-    vectors += vector_step;
-    offset += scalar_step;
+  };
+  const auto move = [&](int steps) __attribute__((always_inline)) {
+    vectors += steps * vector_step;
+    offset += steps * scalar_step;
     // Left to itself, the compiler keeps more addresses than there are registers.
     asm("" : "+r"(offset), "+r"(vectors));
   };
   int64_t left = tile.depth;
   for (; left >= Prefetcher::kInterval; left -= Prefetcher::kInterval) {
     ahead.advance();
+    if constexpr (Dense) {
+      SLIPSTREAM_UNROLL
+      for (int i = 0; i < Prefetcher::kInterval; ++i) step(i);
+      move(Prefetcher::kInterval);
+    } else {
 #pragma GCC unroll 2
-    for (int i = 0; i < Prefetcher::kInterval; ++i) step();
+      for (int i = 0; i < Prefetcher::kInterval; ++i, move(1)) step(0);
+    }
   }
-  for (; left > 0; --left) step();
+  for (; left > 0; --left, move(1)) step(0);
 
   if (tile.addend != nullptr) {
     const float* addend = tile.addend + row * tile.addend_row + column;
@@ -74,22 +76,37 @@ template <int Rows, int Vectors, bool Ragged, bool Copying>
   }
 }
 
+template <int Rows, int Vectors, bool Ragged>
+[[gnu::noinline]] void multiply_tile(const Tile& tile, int64_t row, int64_t column, int lanes,
+                                     Prefetcher& ahead) {
+  compute_tile<Rows, Vectors, Ragged, false>(tile, row, column, lanes, ahead);
+}
+
+// Takes `count` dense tiles down a whole panel, from `row` on.
+template <int Rows>
+[[gnu::noinline]] void multiply_down(const Tile& tile, int64_t row, int64_t count,
+                                     Prefetcher& ahead) {
+  for (; count > 0; --count, row += Rows) {
+    compute_tile<Rows, kPanelVectors, false, true>(tile, row, 0, kLanes, ahead);
+  }
+}
+
 // One row of tiles from `column` on: the widest that fit, then narrower ones.
-template <int Rows, bool Copying = false, int Vectors = tile_columns(Rows) / kLanes>
+template <int Rows, int Vectors = tile_columns(Rows) / kLanes>
 void multiply_band(const Tile& tile, int64_t row, int64_t column, int64_t columns,
                    Prefetcher& ahead) {
   if constexpr (Vectors == 0) {
-    multiply_tile<Rows, 1, true, Copying>(tile, row, column, static_cast<int>(columns - column),
+    multiply_tile<Rows, 1, true>(tile, row, column, static_cast<int>(columns - column),
                                           ahead);
   } else {
     if constexpr (Rows <= tile_rows(Vectors * kLanes)) {
       for (; column + Vectors * kLanes <= columns; column += Vectors * kLanes) {
-        multiply_tile<Rows, Vectors, false, Copying>(tile, row, column, kLanes, ahead);
+        multiply_tile<Rows, Vectors, false>(tile, row, column, kLanes, ahead);
       }
       if (column == columns) return;
     }
     constexpr int kNarrower = Vectors > kPanelVectors ? Vectors / 2 : Vectors - 1;
-    multiply_band<Rows, Copying, kNarrower>(tile, row, column, columns, ahead);
+    multiply_band<Rows, kNarrower>(tile, row, column, columns, ahead);
   }
 }
 
@@ -98,10 +115,10 @@ constexpr void (*kBands[])(const Tile&, int64_t, int64_t, int64_t, Prefetcher&) 
     multiply_band<5>, multiply_band<6>, multiply_band<7>, multiply_band<8>,
 };
 
-void multiply_bands(const Tile& tile, int64_t row, int64_t rows, int64_t columns,
+void multiply_bands(const Tile& tile, int64_t rows, int64_t columns,
                     Prefetcher& ahead) {
   const int tallest = tile_rows(columns);
-  while (row < rows) {
+  for (int64_t row = 0; row < rows;) {
     // The last two bands share what is left, since a very short one cannot hide its latency.
     const int64_t left = rows - row;
     const int64_t band = left <= tallest ? left : min<int64_t>((left + 1) / 2, tallest);
@@ -127,16 +144,18 @@ void Prefetcher::aim(const float* start, int64_t runs, int64_t length, int64_t s
   burst_ = static_cast<int>(divide_up(runs * length * kInterval, steps * kCacheLineBytes / 4));
 }
 
-void multiply_tiles(const Tile& first, int64_t rows, int64_t columns, Prefetcher& ahead) {
-  if (first.copy == nullptr) {
-    multiply_bands(first, 0, rows, columns, ahead);
-    return;
-  }
-  multiply_band<kCopyingRows, true>(first, 0, 0, columns, ahead);
-  Tile rest = first;
-  rest.vectors = first.copy;
-  rest.vector_step = first.copy_step;
-  multiply_bands(rest, kCopyingRows, rows, columns, ahead);
+void multiply_tiles(const Tile& tile, int64_t rows, int64_t columns, Prefetcher& ahead) {
+  const bool is_dense = columns == kPanelColumns && tile.vector_step == kPanelColumns &&
+                        tile.scalar_step == 1;
+  if (!is_dense || rows < 4 || rows == 7) return multiply_bands(tile, rows, columns, ahead);
+  // Tiles of six rows, then at most two of four and one of five.
+  const int64_t odd = rows % 2;
+  const int64_t even = rows - 5 * odd;
+  const int64_t short_tiles = (6 - even % 6) % 6 / 2;
+  const int64_t tall_tiles = (even - 4 * short_tiles) / 6;
+  multiply_down<6>(tile, 0, tall_tiles, ahead);
+  if (short_tiles != 0) multiply_down<4>(tile, 6 * tall_tiles, short_tiles, ahead);
+  if (odd != 0) multiply_band<5>(tile, even, 0, columns, ahead);
 }
 
 }  // namespace slipstream::kernels::SLIPSTREAM_ISA

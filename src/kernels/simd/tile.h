@@ -56,13 +56,7 @@ struct Tile {
   std::int64_t addend_row;
   float* out;
   std::int64_t out_row;
-  // If set, the first kCopyingRows rows leave the vectors they read here, for the other rows. This
-  // pays when the steps of `vectors` lie far apart, and so fall in few cache sets.
-  float* copy = nullptr;
-  std::int64_t copy_step = 0;
 };
-
-inline constexpr int kCopyingRows = 6;
 
 // The widest panel of `vectors` on which tiles are tall enough to reach the processor's peak.
 inline constexpr int kPanelVectors = kRegisters / 8;
@@ -82,6 +76,6 @@ constexpr std::int64_t tile_count(std::int64_t rows, std::int64_t columns) {
 }
 
 // Computes any number of rows and columns, as a grid of tiles. It touches no other element.
-void multiply_tiles(const Tile& first, std::int64_t rows, std::int64_t columns, Prefetcher& ahead);
+void multiply_tiles(const Tile& tile, std::int64_t rows, std::int64_t columns, Prefetcher& ahead);
 
 }  // namespace slipstream::kernels::SLIPSTREAM_ISA
