@@ -29,7 +29,7 @@ POINTWISE = {
     "alpha": lambda x, y: (x.add(y, alpha=0.3), x.sub(y, alpha=2), torch.rsub(x, y, alpha=3)),
     "ternary": lambda x, y: (x.addcmul(x, y, value=0.5), x.addcdiv(x, y, value=2)),
     "lerp": lambda x, y: (x.lerp(y, 0.25), x.lerp(y, 0.75)),
-    "powers": lambda x, y: [x**p for p in (1, 2, 3, 0.5, -0.5, -1, -2)],
+    "powers": lambda x, y: [x**p for p in (1, 2, 3, 4, 0.5, -0.5, -1, -2)],
     "roots": lambda x, y: (x.sqrt(), x.rsqrt(), x.reciprocal()),
     "exponentials": lambda x, y: (x.exp(), x.expm1(), x.log(), x.log1p(), x.erf()),
     "waves": lambda x, y: (x.sin(), x.cos(), (x * 1e7).sin(), (x * 1e30).cos()),
@@ -40,6 +40,7 @@ POINTWISE = {
     "smooth": lambda x, y: (x.tanh(), x.sigmoid(), F.silu(x), F.mish(x), F.softplus(x, 2, 5)),
     "gelu": lambda x, y: (F.gelu(x.clamp(-50, 50)), F.gelu(x, approximate="tanh")),
     "rectifiers": lambda x, y: (x.relu(), F.relu6(x), F.leaky_relu(x, 0.2), F.elu(x, 1.5)),
+    "units": lambda x, y: (F.selu(x), F.celu(x, 2), F.logsigmoid(x), F.prelu(x, y.flatten()[:1])),
     "hard": lambda x, y: (F.hardtanh(x), F.hardsigmoid(x), F.hardswish(x), F.threshold(x, 1, 7)),
     "comparisons": lambda x, y: (x < y, x <= y, x > y, x >= 1, x == y, x != 0.5),
     "classes": lambda x, y: (x.isnan(), x.isinf(), x.isfinite()),
@@ -75,6 +76,17 @@ ROWS = {
     "sums": lambda x: (x.sum(), x.sum(-1), x.sum(0, keepdim=True), x.mean((1, 2)), x.mean()),
     "extremes": lambda x: (x.amax(-1), x.amin((0, 2)), x.max(), x.min()),
     "places": lambda x: (x.argmax(), x.argmin(1), x.max(-1), x.min(0, True), x.round().argmax(-1)),
+    "spreads": lambda x: (x.var(), x.std(-1), x.var((0, 2), False), torch.std_mean(x[:2], 1)),
+    "norms": lambda x: (x.norm(), x.norm(1, 1), x.norm(INF, (0, 2)), F.normalize(x, dim=-1)),
+    "directions": lambda x: (
+        F.cosine_similarity(x, x.flip(0)),
+        torch._weight_norm(x, x[:, :1, :1].clone()),
+    ),
+    "group_norm": lambda x: (
+        F.group_norm(x, 1),
+        F.group_norm(x.repeat(1, 2, 1), 2, x[0, :, 0].repeat(2), x[1, :, 0].repeat(2)),
+        F.instance_norm(x, weight=x[0, :, 0]),
+    ),
     "running_sums": lambda x: (x.cumsum(-1), x.cumsum(0), (x > 0).cumsum(1)),
     "truths": lambda x: ((x > 3).any(-1), (x > -3).all(1), x.all(), (x > 0).amax(0)),
     "softmax": lambda x: (x.softmax(-1), x.softmax(1), x.log_softmax(-1), x.logsumexp(-1)),
@@ -171,6 +183,10 @@ def test_copies(dtype):
             torch.cat([x, nothing, x[:, 1:]], 1),
             torch.stack([x, x], -1),
             F.pad(x, (1, 2, 0, 3)),
+            x.flip(0, -1),
+            x.roll((1, -37), (1, 2)),
+            F.pixel_shuffle(torch.cat([x, x]), 2),
+            F.pixel_unshuffle(x[:, 1:, 1:], 2),
         )
 
     def make_args():
@@ -218,6 +234,82 @@ def test_pools(memory_format):
         )
 
     check(fn, lambda: (with_edges(2, 3, 9, 14).contiguous(memory_format=memory_format),))
+
+
+@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
+def test_resampling(memory_format):
+    def fn(x):
+        return (
+            [F.pad(x, (2, 1, 0, 3), mode) for mode in ("reflect", "replicate", "circular")],
+            [F.interpolate(x, scale_factor=factor) for factor in (2, 0.5, 1.7)],
+            [F.interpolate(x, size, mode="bilinear") for size in ((4, 30), (5, 9), 1)],
+            F.interpolate(x, scale_factor=2, mode="bilinear", align_corners=True),
+            F.interpolate(x, scale_factor=1.5, mode="bilinear"),
+            F.interpolate(x[0], 21, mode="linear"),
+            F.interpolate(x[None], (2, 7, 3)),
+            F.interpolate(x[None], scale_factor=2, mode="trilinear"),
+        )
+
+    check(fn, lambda: (torch.randn(2, 11, 5, 9).contiguous(memory_format=memory_format),))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64, torch.bool])
+def test_triangles(dtype):
+    def fn(x):
+        return [(x.triu(k), x.mT.tril(k), x.clone().tril_(k)) for k in (-9, -1, 0, 2, 9)]
+
+    check(fn, lambda: (torch.randn(2, 4, 7).mul(9).to(dtype),))
+
+
+def test_gates_along_channels():
+    check(lambda x, w: (F.prelu(x, w), F.glu(x, 1)), lambda: (with_edges(2, 4, 9), torch.randn(4)))
+
+
+@pytest.mark.parametrize("reduction", ["none", "mean", "sum"])
+def test_losses(reduction):
+    def fn(x, y):
+        losses = [F.l1_loss, F.mse_loss, F.smooth_l1_loss, F.huber_loss, F.binary_cross_entropy]
+        return (
+            [loss(x, y, reduction=reduction) for loss in losses],
+            F.smooth_l1_loss(x, y, reduction=reduction, beta=0.2),
+            F.huber_loss(x, y, reduction=reduction, delta=0.2),
+            F.binary_cross_entropy(x.round(), y, y[0], reduction=reduction),
+            F.binary_cross_entropy_with_logits(9 * x - 4, y, y[1], None, None, reduction, y[0]),
+        )
+
+    check(fn, lambda: (torch.rand(3, 19), torch.rand(3, 19)))
+
+
+@pytest.mark.parametrize(
+    ("equation", "left", "right"),
+    [
+        ("bhid,bhjd->bhij", (2, 3, 5, 4), (2, 3, 6, 4)),
+        ("b i h d, b j h d -> h j b i", (2, 5, 3, 4), (2, 6, 3, 4)),
+        ("...ij,jk->...k i", (2, 3, 5, 4), (4, 6)),
+        ("abc,cb->a", (2, 3, 4), (4, 3)),
+        ("i,i->", (7,), (7,)),
+        ("bi,jb->ijb", (2, 3), (4, 2)),
+    ],
+)
+def test_einsum(equation, left, right):
+    check(
+        lambda a, b: torch.einsum(equation, a, b), lambda: (torch.randn(left), torch.randn(right))
+    )
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"num_layers": 2, "bidirectional": True}, {"batch_first": True, "bias": False}]
+)
+@pytest.mark.parametrize("kind", [torch.nn.LSTM, torch.nn.GRU])
+def test_recurrent_layers(kind, options):
+    layer = kind(5, 9, **options).eval().requires_grad_(False)
+    check(lambda x: layer(x, layer(x)[1]), lambda: (torch.randn(4, 3, 5),))
+
+
+@pytest.mark.parametrize("kind", [torch.nn.LSTMCell, torch.nn.GRUCell])
+def test_recurrent_cells(kind):
+    cell = kind(5, 9).requires_grad_(False)
+    check(lambda x: cell(x, cell(x)), lambda: (torch.randn(3, 5),))
 
 
 def test_lookups():

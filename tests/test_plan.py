@@ -100,6 +100,17 @@ def test_routines_leave_errors_to_aten():
         compiled(torch.tensor([[1.0, 2], [2, 4]]), torch.tensor([0]))
 
 
+def test_a_loss_leaves_its_range_check_to_aten():
+    compiled = slipstream.compile(
+        lambda x: F.binary_cross_entropy(x, x.round().abs()), fullgraph=True
+    )
+    warm(compiled, torch.rand(3))
+    assert boxed_calls(compiled) == []
+    for bad in (-0.1, 1.1, float("nan")):
+        with pytest.raises(RuntimeError, match="between 0 and 1"):
+            compiled(torch.tensor([0.5, bad, 0.5]))
+
+
 def test_a_running_total_does_not_keep_its_terms():
     def fn(x, weights):
         total = x

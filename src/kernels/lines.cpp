@@ -1,4 +1,4 @@
-// Reductions, searches and running sums along the middle dimension of a dense array.
+// Reductions, searches, running sums and resampling along the middle dimension of a dense array.
 #include <algorithm>
 #include <cmath>
 #include <type_traits>
@@ -46,21 +46,22 @@ bool with_elements(Format format, const std::byte* data, const Visit& visit) {
   return true;
 }
 
-// In halves, which keeps rounding errors small.
-template <class T>
-Total<T> sum(const T* line, int64_t length, int64_t stride, bool squares) {
-  constexpr int64_t kShort = 16;
+// The sum of `term` of each element. In halves, which keeps rounding errors small.
+template <class T, class Term>
+Total<T> sum(const T* line, int64_t length, int64_t stride, const Term& term) {
+  constexpr int64_t kShort = 32;
   if (length > kShort) {
     const int64_t half = length / 2;
-    return sum(line, half, stride, squares) +
-           sum(line + half * stride, length - half, stride, squares);
+    return sum(line, half, stride, term) + sum(line + half * stride, length - half, stride, term);
   }
-  Total<T> total = 0;
-  for (int64_t i = 0; i < length; ++i) {
-    const auto x = static_cast<Total<T>>(line[i * stride]);
-    total += squares ? x * x : x;
+  Total<T> totals[4] = {};
+  int64_t i = 0;
+  for (; i + 4 <= length; i += 4) {
+#pragma GCC unroll 4
+    for (int j = 0; j < 4; ++j) totals[j] += term(static_cast<Total<T>>(line[(i + j) * stride]));
   }
-  return total;
+  for (; i < length; ++i) totals[0] += term(static_cast<Total<T>>(line[i * stride]));
+  return (totals[0] + totals[1]) + (totals[2] + totals[3]);
 }
 
 template <class T>
@@ -91,11 +92,11 @@ bool run(Isa isa, const Fold& shape, std::byte* const* operands) {
     } else {
       for_each_bundle(lines, 1, [&](int64_t first, int64_t line, int64_t /*count*/) {
         const T* from = data + first;
+        const auto term = [&](auto x) { return reduction == Reduction::Sum ? x : x * x; };
         out[line] = reduction >= Reduction::Max
                         ? from[lines.inner *
                                locate(from, lines.length, lines.inner, reduction == Reduction::Max)]
-                        : static_cast<T>(sum(from, lines.length, lines.inner,
-                                             reduction == Reduction::SumOfSquares));
+                        : static_cast<T>(sum(from, lines.length, lines.inner, term));
       });
     }
   });
@@ -131,6 +132,47 @@ bool run(Isa /*isa*/, const Scan& shape, std::byte* const* operands) {
       }
     });
   });
+}
+
+bool run(Isa /*isa*/, const Spread& shape, std::byte* const* operands) {
+  const Lines& lines = shape.lines;
+  return with_elements(lines.format, operands[0], [&]<class T>(const T* data) {
+    if constexpr (std::is_floating_point_v<T>) {
+      for_each_bundle(lines, 1, [&](int64_t first, int64_t line, int64_t /*count*/) {
+        const auto total = [&](auto term) {
+          return sum(data + first, lines.length, lines.inner, term);
+        };
+        // From the first element, so that equal numbers have no spread at all.
+        const double origin = data[first];
+        const double mean = origin + total([=](double x) { return x - origin; }) /
+                                         static_cast<double>(lines.length);
+        const double variance =
+            total([=](double x) { return (x - mean) * (x - mean); }) / shape.divisor;
+        reinterpret_cast<T*>(operands[1])[line] =
+            static_cast<T>(shape.root ? std::sqrt(variance) : variance);
+      });
+    }
+  });
+}
+
+bool run(Isa isa, const Resample& shape, std::byte* const* operands) {
+  const Lines& lines = shape.lines;
+  const int64_t length = std::ssize(shape.samples);
+  const auto* from = reinterpret_cast<const float*>(operands[0]);
+  auto* to = reinterpret_cast<float*>(operands[1]);
+  const auto resample = SLIPSTREAM_FOR_ISA(isa, resample);
+  parallel_for(lines.outer * length, 1 + kElementsForAThread / lines.inner,
+               [&](int64_t begin, int64_t end) {
+                 for (int64_t outer = begin / length, first = begin % length; begin < end;
+                      ++outer, first = 0) {
+                   const int64_t count = std::min(length - first, end - begin);
+                   resample(&shape.samples[first], count, shape.blends,
+                            from + outer * lines.length * lines.inner, lines.inner,
+                            to + begin * lines.inner);
+                   begin += count;
+                 }
+               });
+  return true;
 }
 
 }  // namespace slipstream::kernels

@@ -15,12 +15,23 @@ constexpr std::int64_t kDirectElements = std::int64_t{1} << 30;
 // Rows shorter than this are staged several at a time, to fill the accumulator.
 constexpr std::int64_t kShortRow = 32;
 
+// An array of this many bytes is taken not to be in the nearer caches.
+constexpr std::int64_t kLargeArray = std::int64_t{1} << 20;
+
 constexpr std::int64_t kFloat = sizeof(float);
 
 // The floats that each kind of slot takes. All keep the next slot aligned.
 constexpr std::int64_t kStageFloats = kStagedElements + kMaxLanes;
 constexpr std::int64_t kUniformFloats = 2 * kMaxLanes;
 constexpr std::int64_t kTemporaryFloats = kAccumulatorVectors * kMaxLanes;
+
+std::int64_t bytes_in(const Stream& stream, const LoopNest& nest) {
+  std::int64_t bytes = 0;
+  for (std::size_t dim = 0; dim < nest.sizes.size(); ++dim) {
+    bytes = std::max(bytes, nest.sizes[dim] * stream.strides[dim]);
+  }
+  return bytes;
+}
 
 }  // namespace
 
@@ -46,6 +57,10 @@ Loop::Loop(Isa isa, Code code, LoopNest nest)
     const bool stored = (code_.stored >> i & 1) != 0;
     if (stream.format == Format::Float && advances_by(kFloat)) {
       routes_[i] = Route::Direct;
+      if (bytes_in(stream, nest_) >= kLargeArray && code_.domain == Format::Float) {
+        code_.instructions.insert(code_.instructions.begin(),
+                                  {kPrefetch, static_cast<std::uint8_t>(i)});
+      }
     } else if (!stored && advances_by(0)) {
       routes_[i] = Route::Uniform;
       scratch_floats_ += kUniformFloats;
@@ -55,6 +70,8 @@ Loop::Loop(Isa isa, Code code, LoopNest nest)
       block_columns_ = kStagedElements;
       stages_stores_ |= stored;
     }
+    has_plain_rows_ &=
+        block_rows_ == 1 && routes_[i] != Route::Staged && stream.format == Format::Float;
   }
 }
 
@@ -105,6 +122,19 @@ inline void Loop::run_block(Workspace& workspace, std::byte* const* data, std::i
   }
 }
 
+// For streams that are all Direct, or Uniform floats. The machine then goes from row to row itself.
+inline void Loop::run_rows(Workspace& workspace, std::byte* const* data, std::int64_t rows) const {
+  RowStep steps[kMaxStreams];
+  const std::size_t streams = nest_.streams.size();
+  for (std::size_t i = 0; i < streams; ++i) {
+    steps[i] = {data[i], nest_.streams[i].strides[1]};
+  }
+  workspace.staged_count = 0;
+  SLIPSTREAM_FOR_ISA(isa_, interpret_rows)(code_.instructions.data(), workspace.slots, steps,
+                                           static_cast<int>(streams), rows,
+                                           static_cast<int>(nest_.sizes[0]));
+}
+
 void Loop::operator()(std::byte* const* data, std::int64_t begin, std::int64_t end) const {
   if (code_.domain != Format::Float) return run_wide_loop(code_, nest_, data, begin, end);
   Workspace workspace;
@@ -134,11 +164,15 @@ void Loop::operator()(std::byte* const* data, std::int64_t begin, std::int64_t e
     const std::int64_t columns = std::min({width - index[0], left, block_columns_});
     const bool whole_rows = columns == width && rank > 1;
     std::int64_t rows = 1;
-    if (whole_rows && block_rows_ > 1) {
-      rows = std::min(block_rows_, nest_.sizes[1] - index[1]);
+    if (whole_rows && (block_rows_ > 1 || has_plain_rows_)) {
+      rows = std::min(has_plain_rows_ ? left : block_rows_, nest_.sizes[1] - index[1]);
       if (rows * width > left) rows = left / width;
     }
-    run_block(workspace, at, rows, columns);
+    if (whole_rows && has_plain_rows_) {
+      run_rows(workspace, at, rows);
+    } else {
+      run_block(workspace, at, rows, columns);
+    }
     left -= rows * columns;
     if (left == 0) return;
     std::size_t dim = whole_rows ? 1 : 0;

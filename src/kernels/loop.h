@@ -77,6 +77,7 @@ class Loop {
   void prepare(Workspace& workspace, float* scratch) const;
   void run_block(Workspace& workspace, std::byte* const* data, std::int64_t rows,
                  std::int64_t columns) const;
+  void run_rows(Workspace& workspace, std::byte* const* data, std::int64_t rows) const;
 
   Isa isa_;
   Code code_;
@@ -86,6 +87,7 @@ class Loop {
   std::int64_t block_columns_ = 0;
   std::int64_t scratch_floats_ = 0;
   bool stages_stores_ = false;
+  bool has_plain_rows_ = true;
 };
 
 }  // namespace slipstream::kernels

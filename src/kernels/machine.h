@@ -21,6 +21,9 @@ inline constexpr int kAccumulatorVectors = 8;
   return static_cast<Op>(opcode / 3);
 }
 inline constexpr std::uint8_t kEndOfCode = opcode(Op::Constant);
+// Asks for the part of a slot's array that the accumulator will reach kPrefetchFloats later.
+inline constexpr std::uint8_t kPrefetch = opcode(Op::Constant, 1);
+inline constexpr int kPrefetchFloats = 2048;
 
 struct Instruction {
   std::uint8_t opcode = kEndOfCode;
@@ -48,6 +51,18 @@ struct Patch {
 
 // Runs `code` on `count` elements, and touches no array beyond them.
 SLIPSTREAM_DECLARE_PER_ISA(void interpret(const Instruction* code, const Slot* slots, int count));
+
+// Where a stream of floats starts, and how many bytes lie between its rows.
+struct RowStep {
+  std::byte* data;
+  std::int64_t stride;
+};
+
+// The same on each of several rows. It points the first `streams` slots at the row, or if they hold
+// one repeated number fills them with the row's first.
+SLIPSTREAM_DECLARE_PER_ISA(void interpret_rows(const Instruction* code, Slot* slots,
+                                               const RowStep* steps, int streams, std::int64_t rows,
+                                               int count));
 
 // These copy between a patch and adjacent floats, after which kMaxLanes more must be free for use.
 SLIPSTREAM_DECLARE_PER_ISA(void gather(const Patch& from, float* to));

@@ -12,6 +12,7 @@
 #include "kernels/matmul.h"
 #include "kernels/pointwise.h"
 #include "kernels/reduce.h"
+#include "kernels/resample.h"
 
 namespace slipstream::kernels {
 
@@ -62,6 +63,23 @@ struct Scan {
   Lines lines;
 };
 
+// Lines of Float or Double, and [outer, inner]: their variances, worked out in float64.
+struct Spread {
+  Lines lines;
+  double divisor = 1;
+  bool root = false;  // for standard deviations
+};
+
+// Lines of Float, and lines as long as the list of samples.
+struct Resample {
+  Lines lines;
+  std::vector<Sample> samples;
+  bool blends = false;
+};
+
+// One float, and a result that is never written. Fails unless the float is zero.
+struct Forbid {};
+
 // A, B and X, of Float or Double, with A @ X = B. A is square, and `shape.inner` is the only batch.
 // Fails if A is so nearly singular that LAPACK might call it so, or is not finite.
 struct Solve {
@@ -77,7 +95,8 @@ struct WideProduct {
   MatmulShape shape;
 };
 
-using Routine = std::variant<Gather, Fold, Locate, Scan, Solve, WideProduct>;
+using Routine =
+    std::variant<Gather, Fold, Locate, Scan, Spread, Resample, Forbid, Solve, WideProduct>;
 
 inline constexpr std::size_t kMaxRoutineOperands = Gather::kMaxIndices + 2;
 
@@ -86,11 +105,17 @@ bool run(Isa isa, const Gather& shape, std::byte* const* operands);
 bool run(Isa isa, const Fold& shape, std::byte* const* operands);
 bool run(Isa isa, const Locate& shape, std::byte* const* operands);
 bool run(Isa isa, const Scan& shape, std::byte* const* operands);
+bool run(Isa isa, const Spread& shape, std::byte* const* operands);
+bool run(Isa isa, const Resample& shape, std::byte* const* operands);
+inline bool run(Isa /*isa*/, Forbid /*shape*/, std::byte* const* operands) {
+  return *reinterpret_cast<const float*>(operands[0]) == 0;
+}
 bool run(Isa isa, const Solve& shape, std::byte* const* operands);
 bool run(Isa isa, const WideProduct& shape, std::byte* const* operands);
 
 inline bool may_fail(const Routine& routine) {
-  return std::holds_alternative<Gather>(routine) || std::holds_alternative<Solve>(routine);
+  return std::holds_alternative<Gather>(routine) || std::holds_alternative<Forbid>(routine) ||
+         std::holds_alternative<Solve>(routine);
 }
 
 }  // namespace slipstream::kernels

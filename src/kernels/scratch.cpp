@@ -1,5 +1,7 @@
 #include "kernels/scratch.h"
 
+#include <sys/mman.h>
+
 #include <memory>
 #include <new>
 
@@ -26,6 +28,14 @@ float* scratch_floats(std::int64_t count) {
     buffer.count = count;
   }
   return buffer.data.get();
+}
+
+void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] std::size_t bytes) {
+#if defined(MADV_HUGEPAGE)
+  constexpr std::size_t kHugePage = std::size_t{2} << 20;
+  if (std::align(kHugePage, kHugePage, data, bytes) == nullptr) return;
+  madvise(data, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
+#endif
 }
 
 }  // namespace slipstream::kernels

@@ -260,6 +260,12 @@ Array Builder::truth(const Array& array) {
   return array.is_truth ? array : map(Op::NotEqual, {array, 0.0});
 }
 
+void Builder::forbid(const Array& truths) {
+  require(domain_ == at::kFloat);
+  const Array any = reduce(kernels::Reduction::Max, truths, Dims().set());
+  add(kernels::Routine(kernels::Forbid()), 1, {any.access(), temporary({}).access()});
+}
+
 void Builder::copy(const Array& from, const Array& to, bool is_piece) {
   if (!accepted_ || to.elements() == 0) return;
   const bool is_wide =

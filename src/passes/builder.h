@@ -69,6 +69,8 @@ class Builder {
   Array truth(const Array& array);
   // Keeps the reduced dimensions, with size 1.
   Array reduce(kernels::Reduction reduction, const Array& array, Dims dims);
+  // Makes the plan give up, and leave the operator to raise, if any of these truths holds.
+  void forbid(const Array& truths);
   // Broadcasts and converts, as `copy_` does. After a copy to a result, `from` may be gone.
   void copy(const Array& from, const Array& to, bool is_piece = false);
   void finish(const Array& array) { copy(array, result()); }
@@ -108,6 +110,9 @@ class Builder {
 // Of arrays with at least two dimensions. `bias` is a dense row, or a number if there is none.
 Array multiply_matrices(Builder& builder, const Array& left, const Array& right, const Array& bias);
 
+void einsum(Builder& builder);
+Array log_sigmoid(Builder& builder, const Array& x);
+
 // An array that is dense in `order`, as lines along `dims`. None if those are not neighbours there.
 std::optional<kernels::Lines> lines_along(const Array& array, const Order& order, Dims dims);
 
@@ -123,5 +128,8 @@ std::span<const Rule> copy_rules();
 std::span<const Rule> index_rules();
 std::span<const Rule> product_rules();
 std::span<const Rule> convolution_rules();
+std::span<const Rule> resample_rules();
+std::span<const Rule> recurrent_rules();
+std::span<const Rule> loss_rules();
 
 }  // namespace slipstream::passes

@@ -65,12 +65,73 @@ void join(Builder& b) {
   }
 }
 
-void pad(Builder& b) {
-  const c10::DimVector widths = b.constant("pad").toDimVector();
-  b.require(!b.has("mode") || b.constant("mode").toStringRef() == "constant");
-  if (b.require(std::ranges::all_of(widths, [](std::int64_t width) { return width >= 0; }))) {
-    b.finish_padded(b.input("self"), widths, b.number("value", 0));
+void flip(Builder& b) {
+  Array x = b.input("self");
+  if (!b.require(x.rank() > 0)) return;
+  for (const std::int64_t dim : b.constant("dims").toDimVector()) x = x.flipped(dim);
+  b.finish(x);
+}
+
+// Each dimension that rolls cuts the pieces in two.
+void roll_from(Builder& b, const Array& from, const Array& to, c10::IntArrayRef shifts,
+               c10::IntArrayRef dims) {
+  if (dims.empty()) return b.copy(from, to, true);
+  const std::int64_t dim = from.wrap(dims[0]);
+  const std::int64_t size = from.sizes[dim];
+  const std::int64_t by = (shifts[0] % size + size) % size;
+  roll_from(b, from.narrow(dim, 0, size - by), to.narrow(dim, by, size - by), shifts.slice(1),
+            dims.slice(1));
+  if (by == 0) return;
+  roll_from(b, from.narrow(dim, size - by, by), to.narrow(dim, 0, by), shifts.slice(1),
+            dims.slice(1));
+}
+
+void roll(Builder& b) {
+  const Array x = b.input("self");
+  const c10::DimVector dims = b.constant("dims").toDimVector();
+  if (!b.require(x.rank() > 0)) return;
+  Dims seen;
+  for (const std::int64_t dim : dims) seen.set(x.wrap(dim));
+  if (!b.require(!dims.empty() && dims.size() <= 3 && seen.count() == dims.size())) return;
+  roll_from(b, x, b.result(), b.constant("shifts").toDimVector(), dims);
+}
+
+// Between [channel * by * by, height, width] and [channel, height * by, width * by].
+template <bool ToPixels>
+void shuffle_pixels(Builder& b) {
+  const auto by =
+      static_cast<std::int64_t>(b.number(ToPixels ? "upscale_factor" : "downscale_factor", 1));
+  Array deep = ToPixels ? b.input("self") : b.result();
+  Array wide = ToPixels ? b.result() : b.input("self");
+  if (!b.require(deep.rank() <= 4)) return;
+  if (deep.rank() == 3) {
+    deep = deep.unsqueeze(0);
+    wide = wide.unsqueeze(0);
   }
+  wide = wide.split(3, deep.sizes[3]).split(2, deep.sizes[2]).permuted({0, 1, 3, 5, 2, 4});
+  deep = deep.split(1, wide.sizes[1]).split(2, by);
+  // In pieces, so that the loop runs along the width and not along `by`.
+  for (std::int64_t column = 0; column < by; ++column) {
+    b.copy((ToPixels ? deep : wide).narrow(3, column, 1),
+           (ToPixels ? wide : deep).narrow(3, column, 1), true);
+  }
+}
+
+// Whether an element stays depends only on its diagonal, so one line of truths serves all rows.
+template <bool Upper>
+void triangle(Builder& b) {
+  const Array x = b.input("self");
+  const std::int64_t rows = x.sizes[x.rank() - 2];
+  const std::int64_t columns = x.sizes.back();
+  const Array line = b.temporary({rows + columns - 1});
+  const auto diagonal = static_cast<std::int64_t>(b.number("diagonal", 0));
+  const std::int64_t lower =
+      std::clamp<std::int64_t>(rows - (Upper ? 1 : 0) + diagonal, 0, line.sizes[0]);
+  b.copy(Upper ? 0.0 : 1.0, line.narrow(0, 0, lower), true);
+  b.copy(Upper ? 1.0 : 0.0, line.narrow(0, lower, line.sizes[0] - lower), true);
+  Array stays = line.narrow(0, rows - 1, columns).expand({rows, columns});
+  stays.strides[0] = -line.item_size();
+  b.finish(b.map(kernels::Op::Where, {stays, x, 0.0}));
 }
 
 constexpr Rule kRules[] = {
@@ -87,6 +148,7 @@ constexpr Rule kRules[] = {
     {"fill", fill},
 
     {"dropout", dropout},
+    {"feature_dropout", dropout},
     {"clone", convert},
     {"contiguous", convert},
     {"to", convert},
@@ -102,8 +164,12 @@ constexpr Rule kRules[] = {
     {"concat", join<false>},
     {"concatenate", join<false>},
     {"stack", join<true>},
-    {"pad", pad},
-    {"constant_pad_nd", pad},
+    {"flip", flip},
+    {"roll", roll},
+    {"pixel_shuffle", shuffle_pixels<true>},
+    {"pixel_unshuffle", shuffle_pixels<false>},
+    {"triu", triangle<true>},
+    {"tril", triangle<false>},
 };
 
 }  // namespace

@@ -35,8 +35,9 @@ Treatment treatment_of(const ir::Node& node, const c10::FunctionSchema& schema) 
   static const auto table = [] {
     std::unordered_map<std::string_view, Treatment> rows;
     for (const std::string_view name : kViews) rows[name].may_be_view = true;
-    for (const auto rules : {pointwise_rules(), reduction_rules(), copy_rules(), index_rules(),
-                             product_rules(), convolution_rules()}) {
+    for (const auto rules :
+         {pointwise_rules(), reduction_rules(), copy_rules(), index_rules(), product_rules(),
+          convolution_rules(), resample_rules(), recurrent_rules(), loss_rules()}) {
       for (const Rule& rule : rules) rows[rule.name].build = rule.build;
     }
     return rows;

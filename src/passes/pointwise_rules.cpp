@@ -125,6 +125,7 @@ Array power(Builder& b, const Array& x) {
   if (exponent == 1) return x;
   if (exponent == 2) return b.map(Square, {x});
   if (exponent == 3) return b.map(Mul, {b.map(Square, {x}), x});
+  if (exponent == 4) return b.map(Square, {b.map(Square, {x})});
   if (exponent == 0.5) return b.map(Sqrt, {x});
   if (exponent == -0.5) return b.map(Div, {1.0, b.map(Sqrt, {x})});
   if (exponent == -1) return b.map(Div, {1.0, x});
@@ -172,11 +173,41 @@ Array times(Builder& b, const Array& x, double factor) {
   return factor == 1 ? x : b.map(Mul, {x, factor});
 }
 
-Array elu(Builder& b, const Array& x) {
-  const double scale = b.number("scale", 1);
-  const Array curve = b.map(Expm1, {times(b, x, b.number("input_scale", 1))});
-  const Array negative = times(b, curve, b.number("alpha", 1) * scale);
+Array exponential_unit(Builder& b, const Array& x, double alpha, double scale, double input_scale) {
+  const Array negative = times(b, b.map(Expm1, {times(b, x, input_scale)}), alpha * scale);
   return b.map(Where, {b.map(Less, {x, 0.0}), negative, times(b, x, scale)});
+}
+
+Array elu(Builder& b, const Array& x) {
+  return exponential_unit(b, x, b.number("alpha", 1), b.number("scale", 1),
+                          b.number("input_scale", 1));
+}
+
+Array selu(Builder& b, const Array& x) {
+  return exponential_unit(b, x, 1.6732632423543772, 1.0507009873554805, 1);
+}
+
+Array celu(Builder& b, const Array& x) {
+  const double alpha = b.number("alpha", 1);
+  return exponential_unit(b, x, alpha, 1, 1 / alpha);
+}
+
+// From one number for each channel to an array that broadcasts to `x`.
+Array along_channels(Array array, const Array& x) {
+  for (std::int64_t dim = 2; dim < x.rank(); ++dim) array = array.unsqueeze(-1);
+  return array;
+}
+
+Array prelu(Builder& b, const Array& x) {
+  const Array weight = b.input("weight");
+  const Array slope = weight.elements() == 1 ? weight.reshaped({}) : along_channels(weight, x);
+  return b.map(Where, {b.map(Less, {0.0, x}), x, b.map(Mul, {x, slope})});
+}
+
+Array glu(Builder& b, const Array& x) {
+  const std::int64_t dim = x.wrap(b.constant("dim").toInt());
+  const std::int64_t half = x.sizes[dim] / 2;
+  return b.map(Mul, {x.narrow(dim, 0, half), b.map(Sigmoid, {x.narrow(dim, half, half)})});
 }
 
 Array softplus(Builder& b, const Array& x) {
@@ -215,12 +246,8 @@ void batch_norm(Builder& b) {
   Array scale = reciprocal(b, deviation);
   if (b.has("weight")) scale = b.map(Mul, {scale, b.input("weight")});
   const Array bias = b.has("bias") ? b.input("bias") : 0.0;
-  Array shift = b.map(MulAdd, {b.map(Neg, {b.input("running_mean")}), scale, bias});
-  for (std::int64_t dim = 2; dim < x.rank(); ++dim) {
-    scale = scale.unsqueeze(-1);
-    shift = shift.unsqueeze(-1);
-  }
-  b.finish(b.map(MulAdd, {x, scale, shift}));
+  const Array shift = b.map(MulAdd, {b.map(Neg, {b.input("running_mean")}), scale, bias});
+  b.finish(b.map(MulAdd, {x, along_channels(scale, x), along_channels(shift, x)}));
 }
 
 constexpr Rule kRules[] = {
@@ -299,6 +326,11 @@ constexpr Rule kRules[] = {
     {"leaky_relu", formula<leaky_relu>},
     {"threshold", formula<threshold>},
     {"elu", formula<elu>},
+    {"selu", formula<selu>},
+    {"celu", formula<celu>},
+    {"prelu", formula<prelu>},
+    {"glu", formula<glu>},
+    {"log_sigmoid", formula<log_sigmoid>},
     {"softplus", formula<softplus>},
     {"mish", formula<mish>},
     {"gelu", formula<gelu>},
@@ -306,6 +338,11 @@ constexpr Rule kRules[] = {
 };
 
 }  // namespace
+
+Array log_sigmoid(Builder& b, const Array& x) {
+  const Array tail = b.map(Log1p, {b.map(Exp, {b.map(Neg, {b.map(Abs, {x})})})});
+  return b.map(Sub, {b.map(AtMost, {x, 0.0}), tail});
+}
 
 std::span<const Rule> pointwise_rules() { return kRules; }
 

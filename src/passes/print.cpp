@@ -9,7 +9,8 @@ namespace slipstream::passes {
 namespace {
 
 constexpr const char* kReductions[] = {"Sum", "SumOfSquares", "Max", "Min"};
-constexpr const char* kRoutines[] = {"gather", "fold", "locate", "scan", "solve", "matmul Double"};
+constexpr const char* kRoutines[] = {"gather",   "fold",   "locate", "scan",         "spread",
+                                     "resample", "forbid", "solve",  "matmul Double"};
 static_assert(std::size(kRoutines) == std::variant_size_v<kernels::Routine>);
 
 class Printer {
@@ -47,7 +48,7 @@ class Printer {
       out_ << (domain == kernels::Format::Double ? " in Double" : " in Long");
     }
     for (const kernels::Instruction& instruction : stage.loop.code().instructions) {
-      if (instruction.opcode == kernels::kEndOfCode) break;
+      if (kernels::op_of(instruction.opcode) == kernels::Op::Constant) continue;
       out_ << ' ' << kernels::info(kernels::op_of(instruction.opcode)).name;
     }
   }

@@ -59,6 +59,10 @@ void finish_product(Builder& b, Array left, Array right, std::string_view addend
 void product(Builder& b) { finish_product(b, b.input(0), b.input(1), ""); }
 void product_added(Builder& b) { finish_product(b, b.input(1), b.input(2), "self"); }
 
+void outer(Builder& b) {
+  b.finish(b.map(kernels::Op::Mul, {b.input(0).unsqueeze(-1), b.input(1)}));
+}
+
 void linear(Builder& b) {
   const Array weight = b.input("weight");
   if (!b.require(weight.rank() == 2)) return;
@@ -164,7 +168,8 @@ constexpr Rule kRules[] = {
     {"addmv", product_added}, {"baddbmm", product_added},
     {"linear", linear},       {"scaled_dot_product_attention", attention},
     {"linalg_solve", solve},  {"linalg_inv", inverse},
-    {"inverse", inverse},
+    {"inverse", inverse},     {"einsum", einsum},
+    {"outer", outer},
 };
 
 }  // namespace

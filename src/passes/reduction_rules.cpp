@@ -1,4 +1,5 @@
 // Reductions, and the normalisations that are made of them.
+#include <algorithm>
 #include <cmath>
 #include <limits>
 
@@ -59,20 +60,82 @@ bool has_lines(const Array& x) {
   return x.dtype == at::kFloat || x.dtype == at::kDouble || x.dtype == at::kLong;
 }
 
+// Adds a routine that makes one element of `dtype` from each line. `make` takes the lines.
+template <class Make>
+Array per_line(Builder& b, const Array& source, Dims dims, c10::ScalarType dtype, Make make) {
+  const Order order = source.order();
+  c10::DimVector sizes = source.sizes;
+  for (std::int64_t dim = 0; dim < source.rank(); ++dim) {
+    if (dims[dim]) sizes[dim] = 1;
+  }
+  const Array out = b.temporary(sizes, order, dtype);
+  b.add(kernels::Routine(make(*lines_along(source, order, dims))), source.elements(),
+        {source.access(order), out.access(order)});
+  return out;
+}
+
 // Positions count in row-major order, if there are several dimensions.
 template <Reduction Kind>
 Array position_of(Builder& b, const Array& x, Dims dims) {
   if (!b.require(has_lines(x))) return x;
   const Array source = dims.count() > 1 ? b.row_major(x) : b.arranged(x, x.order(), x.dtype);
-  const Order order = source.order();
-  c10::DimVector sizes = x.sizes;
-  for (std::int64_t dim = 0; dim < x.rank(); ++dim) {
-    if (dims[dim]) sizes[dim] = 1;
+  return per_line(b, source, dims, at::kLong, [](const kernels::Lines& lines) {
+    return kernels::Locate{lines, Kind == Reduction::Max};
+  });
+}
+
+template <bool Root>
+Array spread(Builder& b, const Array& x, Dims dims) {
+  const double divisor = count_of(x, dims) - b.number("correction", b.number("unbiased", 1));
+  // ATen warns if there are too few elements.
+  if (!b.require(x.dtype == b.domain() && divisor > 0)) return x;
+  Order order = x.order();
+  if (!lines_along(x, order, dims)) {
+    std::ranges::stable_partition(order, [&](std::int64_t dim) { return dims[dim]; });
   }
-  const Array out = b.temporary(sizes, order, at::kLong);
-  const kernels::Locate locate{*lines_along(source, order, dims), Kind == Reduction::Max};
-  b.add(kernels::Routine(locate), x.elements(), {source.access(order), out.access(order)});
-  return out;
+  return per_line(
+      b, b.arranged(x, order, x.dtype), dims, x.dtype,
+      [&](const kernels::Lines& lines) { return kernels::Spread{lines, divisor, Root}; });
+}
+
+template <bool Root>
+void spread_and_mean(Builder& b) {
+  const Array x = b.input("self");
+  const Dims dims = named_dims(b, x);
+  finish_reduced(b, spread<Root>(b, x, dims), dims);
+  if (b.result_count() > 1) finish_reduced(b, mean_of(b, Reduction::Sum, x, dims), dims, 1);
+}
+
+Array norm_of(Builder& b, const Array& x, Dims dims, double order) {
+  b.require(x.dtype == b.domain());
+  if (order == 2 && count_of(x, dims) > 1) {
+    return b.map(Op::Sqrt, {b.reduce(Reduction::SumOfSquares, x, dims)});
+  }
+  b.require(order == 1 || order == 2 || order == HUGE_VAL);
+  return b.reduce(order == HUGE_VAL ? Reduction::Max : Reduction::Sum, b.map(Op::Abs, {x}), dims);
+}
+
+Array norm(Builder& b, const Array& x, Dims dims) {
+  return norm_of(b, x, dims, b.number("ord", b.number("p", 2)));
+}
+
+void cosine_similarity(Builder& b) {
+  const Array x = b.input("x1");
+  const Array y = b.input("x2");
+  if (!b.require(x.sizes == y.sizes)) return;
+  const Dims dims = named_dims(b, x);
+  const auto unit = [&](const Array& v) {
+    return b.map(Op::Div, {v, b.map(Op::AtLeast, {norm_of(b, v, dims, 2), b.input("eps")})});
+  };
+  finish_reduced(b, b.reduce(Reduction::Sum, b.map(Op::Mul, {unit(x), unit(y)}), dims), dims);
+}
+
+void weight_norm(Builder& b) {
+  const Array direction = b.input("v");
+  const std::int64_t kept = b.constant("dim").toInt();
+  if (!b.require(kept >= 0 && kept < direction.rank())) return;
+  const Array length = norm_of(b, direction, last_dims(direction, direction.rank()).reset(kept), 2);
+  b.finish(b.map(Op::Mul, {direction, b.map(Op::Div, {b.input("g"), length})}));
 }
 
 Array running_sum(Builder& b, const Array& x, Dims dims) {
@@ -141,24 +204,48 @@ Array logsumexp(Builder& b, const Array& x, Dims dims) {
   return b.map(Op::Add, {log_sum_exp(b, b.map(Op::Sub, {x, shift}), dims), shift});
 }
 
-// x / sqrt(mean(x^2) + eps) * weight + bias
-void finish_normalised(Builder& b, const Array& x, Dims dims) {
+// x / sqrt(mean(x^2) + eps) * weight + bias, where `x` is first centred if asked. `fit` makes the
+// weight and the bias broadcast.
+template <class Fit>
+Array normalised(Builder& b, Array x, Dims dims, bool centred, Fit fit) {
+  const auto affine = [&](std::string_view name, double otherwise) {
+    // ATen warns of another type, or raises.
+    return b.has(name) && b.require(b.input(name).dtype == x.dtype) ? fit(b.input(name))
+                                                                    : Array(otherwise);
+  };
+  const Array weight = affine("weight", 1);
+  const Array bias = affine("bias", 0);
+  if (centred) x = b.map(Op::Sub, {x, mean(b, x, dims)});
   const double eps =
       b.number("eps", b.domain() == at::kFloat ? std::numeric_limits<float>::epsilon()
                                                : std::numeric_limits<double>::epsilon());
   const Array power = b.map(Op::Add, {mean_of(b, Reduction::SumOfSquares, x, dims), eps});
   const Array y = b.map(Op::Mul, {x, b.map(Op::Div, {1.0, b.map(Op::Sqrt, {power})})});
-  if (!b.has("bias")) return b.finish(b.has("weight") ? b.map(Op::Mul, {y, b.input("weight")}) : y);
-  b.finish(b.map(Op::MulAdd, {y, b.has("weight") ? b.input("weight") : 1.0, b.input("bias")}));
+  if (bias.is_number()) return weight.is_number() ? y : b.map(Op::Mul, {y, weight});
+  return b.map(Op::MulAdd, {y, weight, bias});
 }
 
 template <bool Centred>
 void normalise(Builder& b) {
   const Array x = b.input("input");
-  // ATen warns of a weight of another type.
-  if (!b.require(!b.has("weight") || b.input("weight").dtype == x.dtype)) return;
   const Dims dims = last_dims(x, std::ssize(b.constant("normalized_shape").toListRef()));
-  finish_normalised(b, Centred ? b.map(Op::Sub, {x, mean(b, x, dims)}) : x, dims);
+  b.finish(normalised(b, x, dims, Centred, [](const Array& array) { return array; }));
+}
+
+// An instance norm has a group for each channel.
+void group_norm(Builder& b) {
+  const Array given = b.input("input");
+  if (!b.require(!b.has("running_mean") && !b.has("running_var") && given.rank() >= 2)) return;
+  const auto groups =
+      static_cast<std::int64_t>(b.number("num_groups", static_cast<double>(given.sizes[1])));
+  const Array out = b.result().split(1, groups);
+  const Array x = given.split(1, groups);
+  const auto fit = [&](const Array& channels) {
+    Array array = channels.split(0, groups);
+    while (array.rank() < x.rank() - 1) array = array.unsqueeze(-1);
+    return array;
+  };
+  b.copy(normalised(b, x, last_dims(x, x.rank() - 2), true, fit), out);
 }
 
 constexpr Rule kRules[] = {
@@ -171,6 +258,14 @@ constexpr Rule kRules[] = {
     {"argmax", over_named_dims<position_of<Reduction::Max>>},
     {"argmin", over_named_dims<position_of<Reduction::Min>>},
     {"cumsum", over_named_dims<running_sum>},
+    {"var", spread_and_mean<false>},
+    {"std", spread_and_mean<true>},
+    {"var_mean", spread_and_mean<false>},
+    {"std_mean", spread_and_mean<true>},
+    {"norm", over_named_dims<norm>},
+    {"linalg_vector_norm", over_named_dims<norm>},
+    {"cosine_similarity", cosine_similarity},
+    {"_weight_norm", weight_norm},
     {"any", over_named_dims<of_truths<Reduction::Max>>},
     {"all", over_named_dims<of_truths<Reduction::Min>>},
     {"softmax", over_named_dims<softmax>},
@@ -180,6 +275,8 @@ constexpr Rule kRules[] = {
     {"logsumexp", over_named_dims<logsumexp>},
     {"layer_norm", normalise<true>},
     {"rms_norm", normalise<false>},
+    {"group_norm", group_norm},
+    {"instance_norm", group_norm},
 };
 
 }  // namespace

@@ -273,7 +273,8 @@ class RandomProgram {
       case 5: return trace_("to.dtype", {trace_("gt.Scalar", {x, 0}), at::kFloat});
       case 6: return trace_("amax", {x, Ints{dim}, true});
       case 7: return small(trace_("sum.dim_IntList", {x, Ints{-1}, true}));
-      case 8: return trace_("flip", {x, Ints{dim}});
+      case 8:
+        return below(2) == 0 ? trace_("flip", {x, Ints{dim}}) : trace_("remainder.Scalar", {x, 3});
       case 9: return trace_("zeros_like", {x});
       case 10:
         if (may_grow) return trace_("cat", {std::vector{x, trace_("abs", {x})}, dim});

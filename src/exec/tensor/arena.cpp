@@ -5,6 +5,8 @@
 #include <new>
 #include <utility>
 
+#include "kernels/scratch.h"
+
 namespace slipstream::exec {
 namespace {
 
@@ -30,7 +32,9 @@ Arena::Block* Arena::borrow(std::size_t bytes) {
     if (block->bytes >= bytes) return block;
     c10::free_cpu(block);
   }
-  return new (c10::alloc_cpu(sizeof(Block) + bytes)) Block{bytes, nullptr};
+  void* memory = c10::alloc_cpu(sizeof(Block) + bytes);
+  kernels::prefer_huge_pages(memory, bytes);
+  return new (memory) Block{bytes, nullptr};
 }
 
 void Arena::give_back(Block* block) {

@@ -2,6 +2,7 @@
 #include "kernels/convolution.h"
 #include "kernels/scratch.h"
 #include "kernels/simd/finish.h"
+#include "kernels/simd/quads.h"
 #include "kernels/simd/transpose.h"
 #include "kernels/simd/windows.h"
 
@@ -12,6 +13,8 @@ using std::int64_t;
 
 // Vectors that are worked on side by side, to hide the latency of each step.
 constexpr int kChains = 4;
+// The same for square windows of a known size: as many as fit in registers beside a column of taps.
+constexpr int kRowsTogether = 7;
 
 template <Combine How>
 constexpr float kNeutral = How == Combine::Max ? -__builtin_inff() : 0.0F;
@@ -38,7 +41,8 @@ struct Stage {
       : pitch(round_up(shape.width.padding, kLanes) +
               round_up(extent(shape.width, max<int64_t>(shape.width.output, kLanes)) + 1, kLanes)),
         band(even_piece(shape.height.output,
-                        max<int64_t>(kFloats / pitch / shape.height.step, kChains), kChains)),
+                        round_up(1 + kFloats / pitch / shape.height.step, kRowsTogether),
+                        kRowsTogether)),
         bands(divide_up(shape.height.output, band)) {}
 
   int64_t pitch;
@@ -72,90 +76,153 @@ SLIPSTREAM_INLINE void stage_rows(const ConvolutionShape& shape, const float* pl
   }
 }
 
-// Every `Step`-th float, or for a `Step` of zero every `step`-th.
+// Every `Step`-th float, or for a `Step` of zero every `step`-th. For a `Step` of two the lanes are
+// in the order that is cheapest to reach, and `in_order` puts that right.
 template <int Step>
 SLIPSTREAM_INLINE Vec load_every(const float* from, [[maybe_unused]] int64_t step) {
   if constexpr (Step == 1) return load(from);
-#define SLIPSTREAM_EVEN(i) 2 * (i), 2 * (i) + 2, 2 * (i) + 4, 2 * (i) + 6
-  if constexpr (Step == 2)
-    return SLIPSTREAM_SHUFFLE(load(from), load(from + kLanes), SLIPSTREAM_EVEN);
-#undef SLIPSTREAM_EVEN
+  if constexpr (Step == 2) return shuffle_quads<0, 2, 4, 6>(load(from), load(from + kLanes));
   Vec value;
   SLIPSTREAM_UNROLL
   for (int lane = 0; lane < kLanes; ++lane) value[lane] = from[lane * step];
   return value;
 }
 
-// Computes `rows` rows, which start at `index` in the result. A `Window` other than zero is the
-// window's known height and width, without dilation.
-template <Combine How, int Step, int Window>
-SLIPSTREAM_INLINE void slide(const ConvolutionShape& shape, const float* staged, int64_t pitch,
-                             const float* weights, const Finish& finish, int64_t index,
-                             int64_t rows) {
-  const int64_t width = shape.width.output;
-  const int64_t step = Step != 0 ? Step : shape.width.step;
-  const int64_t down = Window != 0 ? Window : shape.height.window;
-  const int64_t across = Window != 0 ? Window : shape.width.window;
-  const int64_t tap_row = Window != 0 ? pitch : pitch * shape.height.dilation;
-  const int64_t tap_column = Window != 0 ? 1 : shape.width.dilation;
-  const int64_t row_step = shape.height.step * pitch;
-  const int64_t end = index + rows * width;
-  // The last vector of a row overlaps the one before it. A short row's runs on into the next row,
-  // which is written later.
+template <int Step>
+SLIPSTREAM_INLINE Vec in_order(Vec value) {
+#define SLIPSTREAM_PAIR(i) \
+  (i) * 2 % kLanes + (i) * 2 / kLanes * 2, (i) * 2 % kLanes + (i) * 2 / kLanes * 2 + 1
+#define SLIPSTREAM_GROUP(i) SLIPSTREAM_PAIR(i), SLIPSTREAM_PAIR((i) + 2)
+  return Step == 2 ? SLIPSTREAM_SHUFFLE(value, value, SLIPSTREAM_GROUP) : value;
+#undef SLIPSTREAM_GROUP
+#undef SLIPSTREAM_PAIR
+}
+
+// Some staged rows, and where their results go.
+struct Band {
+  const float* staged;
+  int64_t pitch;
+  const float* weights;
+  int64_t rows;
+  int64_t index;  // of the first result
+  int64_t end;    // of the results that this thread has yet to write
+};
+
+// For a square window of weights, with the same step both ways. Each vector that is read serves all
+// the rows whose windows hold it.
+template <int Step, int Window>
+SLIPSTREAM_INLINE void slide_square(int64_t width, const Band& band, const Finish& finish) {
+  const int64_t pitch = band.pitch;
   const int64_t last = max<int64_t>(width - kLanes, 0);
-  const auto compute = [&](const float* const(&from)[kChains],
-                           const int64_t (&to)[kChains]) __attribute__((always_inline)) {
-    Vec totals[kChains];
-    SLIPSTREAM_UNROLL
-    for (Vec& total : totals) total = broadcast(kNeutral<How>);
-#pragma GCC unroll 3
-    for (int64_t y = 0; y < down; ++y) {
-#pragma GCC unroll 3
-      for (int64_t x = 0; x < across; ++x) {
-        const Vec weight = How == Combine::Weighted ? broadcast(weights[y * across + x]) : Vec{};
+  for (int64_t row = 0; row < band.rows; row += kRowsTogether) {
+    const int64_t rows = min<int64_t>(band.rows - row, kRowsTogether);
+    for (int64_t next = 0; next < width; next += kLanes) {
+      const int64_t column = min(next, last);
+      Vec totals[kRowsTogether];
+      SLIPSTREAM_UNROLL
+      for (Vec& total : totals) total = Vec{};
+#pragma GCC unroll 1
+      for (int x = 0; x < Window; ++x) {
+        Vec weights[Window];
         SLIPSTREAM_UNROLL
-        for (int i = 0; i < kChains; ++i) {
-          const Vec value = load_every<Step>(from[i] + y * tap_row + x * tap_column, step);
-          totals[i] = take<How>(totals[i], value, weight);
+        for (int y = 0; y < Window; ++y) weights[y] = broadcast(band.weights[y * Window + x]);
+        const float* from = band.staged + (row * pitch + column) * Step + x;
+        SLIPSTREAM_UNROLL
+        for (int y = 0; y < (kRowsTogether - 1) * Step + Window; ++y) {
+          Vec value = load_every<Step>(from, Step);
+          from += pitch;
+          // One address and one load, where the compiler would keep many of each.
+          asm("" : "+r"(from), SLIPSTREAM_VECTOR_REGISTER(value));
+          SLIPSTREAM_UNROLL
+          for (int i = 0; i < kRowsTogether; ++i) {
+            const int tap = y - i * Step;
+            if (tap >= 0 && tap < Window) totals[i] = fma(value, weights[tap], totals[i]);
+          }
         }
       }
-    }
-    SLIPSTREAM_UNROLL
-    for (int i = 0; i < kChains; ++i) {
-      finish.write(to[i], totals[i], static_cast<int>(min<int64_t>(end - to[i], kLanes)));
-    }
-  };
-  // The chains take neighbouring rows if there are several, and otherwise neighbouring vectors.
-  // Those that have none left repeat the last.
-  const bool by_rows = rows > 1;
-  for (int64_t row = 0; row < rows; row += kChains) {
-    for (int64_t x = 0; x < width; x += by_rows ? kLanes : kChains * kLanes) {
-      const float* from[kChains];
-      int64_t to[kChains];
-      SLIPSTREAM_UNROLL
-      for (int i = 0; i < kChains; ++i) {
-        const int64_t y = min(row + i, rows - 1);
-        const int64_t column = min(by_rows ? x : x + i * kLanes, last);
-        from[i] = staged + y * row_step + column * step;
-        to[i] = index + y * width + column;
+      const int64_t index = band.index + row * width + column;
+      if (rows == kRowsTogether && index + (rows - 1) * width + kLanes <= band.end) {
+        SLIPSTREAM_UNROLL
+        for (int i = 0; i < kRowsTogether; ++i)
+          finish.write(index + i * width, in_order<Step>(totals[i]));
+        continue;
       }
-      compute(from, to);
+      Vec some[kRowsTogether];
+      SLIPSTREAM_UNROLL
+      for (int i = 0; i < kRowsTogether; ++i) some[i] = totals[i];
+      for (int64_t i = 0, at = index; i < rows; ++i, at += width) {
+        finish.write(at, in_order<Step>(some[i]),
+                     static_cast<int>(min<int64_t>(band.end - at, kLanes)));
+      }
     }
   }
 }
 
+// For any window.
+template <Combine How, int Step>
+SLIPSTREAM_INLINE void slide(const ConvolutionShape& shape, const Band& band,
+                             const Finish& finish) {
+  const auto [staged, pitch, weights, rows, index, end] = band;
+  const int64_t width = shape.width.output;
+  const int64_t step = Step != 0 ? Step : shape.width.step;
+  const int64_t down = shape.height.window;
+  const int64_t across = shape.width.window;
+  const int64_t tap_row = pitch * shape.height.dilation;
+  const int64_t tap_column = shape.width.dilation;
+  const int64_t row_step = shape.height.step * pitch;
+  const int64_t last = max<int64_t>(width - kLanes, 0);
+  // The chains take neighbouring rows if there are several, and otherwise neighbouring vectors.
+  // Those that have none left repeat the last.
+  const bool by_rows = rows > 1;
+  for (int64_t row = 0; row < rows; row += kChains) {
+    for (int64_t next = 0; next < width; next += by_rows ? kLanes : kChains * kLanes) {
+      const float* from[kChains];
+      int64_t to[kChains];
+      Vec totals[kChains];
+      SLIPSTREAM_UNROLL
+      for (int i = 0; i < kChains; ++i) {
+        const int64_t y = min(row + i, rows - 1);
+        const int64_t column = min(by_rows ? next : next + i * kLanes, last);
+        from[i] = staged + y * row_step + column * step;
+        to[i] = index + y * width + column;
+        totals[i] = broadcast(kNeutral<How>);
+      }
+      for (int64_t y = 0; y < down; ++y) {
+        for (int64_t x = 0; x < across; ++x) {
+          const Vec weight = How == Combine::Weighted ? broadcast(weights[y * across + x]) : Vec{};
+          SLIPSTREAM_UNROLL
+          for (int i = 0; i < kChains; ++i) {
+            const Vec value = load_every<Step>(from[i] + y * tap_row + x * tap_column, step);
+            totals[i] = take<How>(totals[i], value, weight);
+          }
+        }
+      }
+      SLIPSTREAM_UNROLL
+      for (int i = 0; i < kChains; ++i) {
+        finish.write(to[i], in_order<Step>(totals[i]),
+                     static_cast<int>(min<int64_t>(end - to[i], kLanes)));
+      }
+    }
+  }
+}
+
+// The last vector of a row overlaps the one before it. That of a short row runs on into the next,
+// which is written later. A `Window` other than zero is the known size of a square one.
 template <Combine How, int Step, int Window = 0>
 bool along_rows(const ConvolutionShape& shape, const ConvolutionOperands& operands, int64_t begin,
                 int64_t end) {
   const Stage stage(shape);
   const WindowAxis& height = shape.height;
-  const int64_t floats = extent(height, stage.band) * stage.pitch;
+  const int64_t floats =
+      extent(height, Window != 0 ? round_up(stage.band, kRowsTogether) : stage.band) * stage.pitch;
   float* staged = scratch_floats(floats);
   const Vec neutral = broadcast(kNeutral<How>);
   for (int64_t at = 0; at < floats; at += kLanes) store(staged + at, neutral);
   staged += round_up(shape.width.padding, kLanes);
 
   const int64_t channels = shape.groups * shape.outputs;
+  const int64_t limit =
+      (end / stage.bands * height.output + end % stage.bands * stage.band) * shape.width.output;
   int64_t band = begin % stage.bands;
   int64_t channel = begin / stage.bands % channels;
   int64_t image = begin / stage.bands / channels;
@@ -166,11 +233,19 @@ bool along_rows(const ConvolutionShape& shape, const ConvolutionOperands& operan
     stage_rows(shape, operands.input + image * shape.image_stride + source * shape.channel_stride,
                first * height.step - height.padding, extent(height, rows), neutral, staged,
                stage.pitch);
-    slide<How, Step, Window>(
-        shape, staged - shape.width.padding, stage.pitch,
+    const Band rows_at{
+        staged - shape.width.padding,
+        stage.pitch,
         How == Combine::Weighted ? operands.weight + channel * taps_of(shape) : nullptr,
-        Finish(shape, operands, channel),
-        ((image * channels + channel) * height.output + first) * shape.width.output, rows);
+        rows,
+        ((image * channels + channel) * height.output + first) * shape.width.output,
+        limit};
+    const Finish finish(shape, operands, channel);
+    if constexpr (Window != 0) {
+      slide_square<Step, Window>(shape.width.output, rows_at, finish);
+    } else {
+      slide<How, Step>(shape, rows_at, finish);
+    }
     if (++band < stage.bands) continue;
     band = 0;
     if (++channel < channels) continue;
@@ -261,10 +336,15 @@ ConvolutionMethod method_for(const ConvolutionShape& shape) {
   const int64_t step = shape.width.step;
   auto run = step == 1 ? along_rows<How, 1> : step == 2 ? along_rows<How, 2> : along_rows<How, 0>;
   if constexpr (How == Combine::Weighted) {
-    const auto is_three = [](const WindowAxis& a) { return a.window == 3 && a.dilation == 1; };
-    if (step <= 2 && is_three(shape.height) && is_three(shape.width)) {
-      run = step == 1 ? along_rows<How, 1, 3> : along_rows<How, 2, 3>;
-    }
+    const WindowAxis& down = shape.height;
+    const int64_t window = down.window == shape.width.window && down.step == step &&
+                                   down.dilation == 1 && shape.width.dilation == 1 &&
+                                   2 * down.output > kRowsTogether
+                               ? down.window
+                               : 0;
+    if (window == 3 && step <= 2) run = step == 1 ? along_rows<How, 1, 3> : along_rows<How, 2, 3>;
+    if (window == 5 && step <= 2) run = step == 1 ? along_rows<How, 1, 5> : along_rows<How, 2, 5>;
+    if (window == 7 && step == 1) run = along_rows<How, 1, 7>;
   }
   return {"channelwise", run, shape.images * shape.groups * shape.outputs * Stage(shape).bands};
 }

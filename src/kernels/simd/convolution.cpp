@@ -37,9 +37,8 @@ struct Grid {
   int64_t strips;
 };
 
-void gather_block(const ConvolutionShape& shape, const float* input, int64_t group, int64_t first,
-                  int64_t count, const Panels& panels) {
-  Windows windows(shape, input, first);
+void gather_block(const ConvolutionShape& shape, Windows& windows, int64_t group, int64_t count,
+                  const Panels& panels) {
   for (int64_t pixel = 0; pixel < count; pixel += kLanes) {
     windows.advance(static_cast<int>(min<int64_t>(count - pixel, kLanes)));
     const int64_t width = panels.width_at(pixel);
@@ -67,23 +66,36 @@ bool convolve(const ConvolutionShape& shape, const ConvolutionOperands& operands
   const Grid grid(shape);
   const int64_t widest = round_up(grid.block, kLanes);
   float* sums = scratch_floats((kStrip + grid.depth) * widest);
-  const bool prefetch = shape.outputs * grid.depth > kSmallMatrix;
+  const int64_t pixels = pixels_of(shape);
+  const bool reads_most = shape.inputs * shape.height.step * shape.width.step > shape.outputs;
   Prefetcher ahead;
   while (begin < end) {
     const int64_t group = begin / grid.strips / grid.blocks;
     const int64_t first = begin / grid.strips % grid.blocks * grid.block;
     const int64_t count = min(grid.block, grid.pixels - first);
     const Panels panels{sums + kStrip * widest, round_up(count, kLanes), grid.depth};
-    gather_block(shape, operands.input, group, first, count, panels);
+    const int64_t image = first / pixels;
+    const int64_t pixel = first % pixels;
+    Windows windows(shape, operands.input, first);
+    gather_block(shape, windows, group, count, panels);
     for (int64_t strip = begin % grid.strips; strip < grid.strips && begin < end;
          ++strip, ++begin) {
       const int64_t channel = group * shape.outputs + strip * kStrip;
       const int64_t left = shape.outputs - strip * kStrip;
       const int64_t channels = min(kStrip, left);
       const float* weights = operands.weight + channel * grid.depth;
-      if (prefetch) {
+      const int64_t steps = grid.depth * tile_count(channels, panels.rows);
+      // Of the weights, the input and the result, the most costly is fetched ahead of its use.
+      if (shape.outputs * grid.depth > kSmallMatrix) {
         ahead.aim(weights + channels * grid.depth, min(kStrip, left - channels), grid.depth,
-                  grid.depth, grid.depth * tile_count(kStrip, panels.rows));
+                  grid.depth, steps);
+      } else if (reads_most) {
+        const int64_t share = divide_up(shape.inputs, grid.strips);
+        windows.aim_ahead(ahead, count, group * shape.inputs + strip * share,
+                          min(share, shape.inputs - strip * share), steps);
+      } else if (!shape.channels_last && grid.blocks > 1) {
+        ahead.aim(operands.out + (image * shape.groups * shape.outputs + channel) * pixels + pixel,
+                  channels, min(count, pixels - pixel), pixels, steps);
       }
       multiply_strip(panels, weights, {1, grid.depth}, channels, sums, ahead);
       write_block(shape, operands, {sums, panels.rows, channel, channels}, first, count);

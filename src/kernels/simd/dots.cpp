@@ -97,7 +97,8 @@ void multiply_band(const Dots& dots, int64_t row, int64_t column, int64_t end, L
 // One column from each quarter of the first 4 * `quarter`. Memory delivers four distant streams
 // nearly twice as fast as one, and the processor's own prefetcher follows them best.
 template <int Rows = kTallest>
-void multiply_quarters(const Dots& dots, int64_t row, int64_t rows, int64_t column, int64_t quarter) {
+void multiply_quarters(const Dots& dots, int64_t row, int64_t rows, int64_t column,
+                       int64_t quarter) {
   const float* right[4];
   SLIPSTREAM_UNROLL
   for (int c = 0; c < 4; ++c) right[c] = dots.right + (column + c * quarter) * dots.right_row;
@@ -113,7 +114,8 @@ void multiply_quarters(const Dots& dots, int64_t row, int64_t rows, int64_t colu
     for (int i = 0; i < 4 * Rows; ++i) {
       const int64_t at = column + i % 4 * quarter;
       const float total = totals[i / 4][i % 4];
-      dots.out[(row + i / 4) * dots.out_row + at] = dots.bias != nullptr ? total + dots.bias[at] : total;
+      dots.out[(row + i / 4) * dots.out_row + at] =
+          dots.bias != nullptr ? total + dots.bias[at] : total;
     }
   }
   if constexpr (Rows > 1) multiply_quarters<Rows - 1>(dots, row, rows, column, quarter);
@@ -137,7 +139,8 @@ int64_t rows_holding(int64_t floats, int64_t depth) {
 
 void multiply_dots(const Dots& dots, int64_t rows, int64_t columns) {
   const int64_t quarter = columns * dots.depth >= kLargeOperand ? columns / 4 : 0;
-  for (int64_t column = 0; column < quarter; ++column) multiply_quarters(dots, 0, rows, column, quarter);
+  for (int64_t column = 0; column < quarter; ++column)
+    multiply_quarters(dots, 0, rows, column, quarter);
   const bool one_band = rows <= kTallest;
   const int64_t lead = rows_holding(one_band ? kPrefetchDistance : kStripFloats / 2, dots.depth);
   const int64_t strip = one_band ? columns : lead;

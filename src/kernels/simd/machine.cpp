@@ -100,6 +100,13 @@ struct Accumulator {
     for (std::ptrdiff_t v = 0; v < Vectors; ++v) store(to.data + v * kLanes, held[v]);
   }
 
+  SLIPSTREAM_INLINE void prefetch(int slot) const {
+    constexpr int kLine = 16;
+    const float* ahead = slots[slot].data + position + kPrefetchFloats;
+    SLIPSTREAM_UNROLL
+    for (int i = 0; i < Vectors * kLanes; i += kLine) __builtin_prefetch(ahead + i, 0, 2);
+  }
+
   SLIPSTREAM_INLINE void call(Op function) {
     constexpr int kCount = max(Vectors, kSideBySide);
     Vec values[kCount];
@@ -131,15 +138,16 @@ int advance(const Instruction* start, const Slot* slots, int position, int count
 
   // clang-format off
   static const void* const kHandlers[] = {
-      SLIPSTREAM_SAME_LABEL(fetch) SLIPSTREAM_SAME_LABEL(put) SLIPSTREAM_SAME_LABEL(end)
+      SLIPSTREAM_SAME_LABEL(fetch) SLIPSTREAM_SAME_LABEL(put) &&end, &&prefetch, &&end,
       SLIPSTREAM_BASIC_OPS(SLIPSTREAM_LABELS) SLIPSTREAM_FUNCTIONS(SLIPSTREAM_CALL_LABEL)};
-  static_assert(opcode(Op::Load) == 0 && opcode(Op::Store) == 3 && kEndOfCode == 6);
+  static_assert(opcode(Op::Load) == 0 && opcode(Op::Store) == 3 && kEndOfCode == 6 && kPrefetch == 7);
 
   Accumulator<Vectors, Ragged> accumulator{slots, position, min(kLanes, count - position), {}};
   const Instruction* code = start;
   goto* kHandlers[code->opcode];
   SLIPSTREAM_HANDLER(fetch, accumulator.fetch(code->first))
   SLIPSTREAM_HANDLER(put, accumulator.put(code->first))
+  SLIPSTREAM_HANDLER(prefetch, accumulator.prefetch(code->first))
   SLIPSTREAM_HANDLER(call, accumulator.call(op_of(code->opcode)))
   SLIPSTREAM_BASIC_OPS(SLIPSTREAM_HANDLERS)
   // clang-format on
@@ -160,6 +168,21 @@ void interpret(const Instruction* code, const Slot* slots, int count) {
   if (count - done >= 4 * kLanes) done = advance<4>(code, slots, done, count);
   if (count - done >= 2 * kLanes) done = advance<2>(code, slots, done, count);
   while (done < count) done = advance<1, true>(code, slots, done, count);
+}
+
+void interpret_rows(const Instruction* code, Slot* slots, const RowStep* steps, int streams,
+                    std::int64_t rows, int count) {
+  for (std::int64_t row = 0; row < rows; ++row) {
+    for (int i = 0; i < streams; ++i) {
+      auto* data = reinterpret_cast<float*>(steps[i].data + row * steps[i].stride);
+      if (slots[i].step_mask != 0) {
+        slots[i].data = data;
+      } else {
+        store(slots[i].data, repeat(*data));
+      }
+    }
+    interpret(code, slots, count);
+  }
 }
 
 }  // namespace slipstream::kernels::SLIPSTREAM_ISA

@@ -99,7 +99,8 @@ void multiply_through_panels(Tile tile, int64_t rows, int64_t columns, float* pa
       for (int i = 0; i < kPanelColumns; i += kLanes) store(to + i, load(from + column + i));
     }
     for (; column < columns; column += kLanes, to += kLanes) {
-      store(to, load_up_to(from + column, static_cast<int>(min<int64_t>(columns - column, kLanes))));
+      store(to,
+            load_up_to(from + column, static_cast<int>(min<int64_t>(columns - column, kLanes))));
     }
   }
   tile.vectors = panels;
@@ -142,7 +143,8 @@ void multiply_along_n(const MatmulShape& shape, const MatmulOperands& operands,
       }
       const Destination to = destination(shape, at, k, column);
       const float* b = at.b + k * shape.b.row + column;
-      Tile tile{a, a_strides.row, a_strides.column, b, shape.b.row, depth, to.addend, to.addend_row, to.out, to.out_row};
+      Tile tile{a,     a_strides.row, a_strides.column, b,      shape.b.row,
+                depth, to.addend,     to.addend_row,    to.out, to.out_row};
       if (stage.copied) {
         multiply_through_panels(tile, part.rows, columns, copy, ahead);
       } else {

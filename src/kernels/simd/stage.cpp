@@ -31,11 +31,6 @@ SLIPSTREAM_INLINE void convert(const float* from, float* to, std::int64_t count)
   store(to + count - kLanes, load(from + count - kLanes));
 }
 
-// Unlike arithmetic, this keeps every bit, which copies of other types rely on.
-SLIPSTREAM_INLINE Vec repeat(float value) {
-  return reinterpret_cast<Vec>(IntVec{} + __builtin_bit_cast(std::int32_t, value));
-}
-
 template <class T>
 void gather_as(const Patch from, float* to) {
   for (std::int64_t row = 0; row < from.rows; ++row, to += from.columns) {

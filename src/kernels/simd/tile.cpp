@@ -9,7 +9,7 @@ using std::int64_t;
 // one, each step follows the last in both operands, which saves all work on addresses.
 template <int Rows, int Vectors, bool Ragged, bool Dense>
 SLIPSTREAM_INLINE void compute_tile(const Tile& tile, int64_t row, int64_t column, int lanes,
-                                     Prefetcher& ahead) {
+                                    Prefetcher& ahead) {
   const auto read = [lanes](const float* from) {
     return Ragged ? load_first(from, lanes) : load(from);
   };
@@ -29,7 +29,8 @@ SLIPSTREAM_INLINE void compute_tile(const Tile& tile, int64_t row, int64_t colum
   const auto step = [&](int ahead_by) __attribute__((always_inline)) {
     Vec factors[Vectors];
     SLIPSTREAM_UNROLL
-    for (int v = 0; v < Vectors; ++v) factors[v] = read(vectors + ahead_by * vector_step + v * kLanes);
+    for (int v = 0; v < Vectors; ++v)
+      factors[v] = read(vectors + ahead_by * vector_step + v * kLanes);
     SLIPSTREAM_UNROLL
     for (int r = 0; r < Rows; ++r) {
       const Vec scalar = broadcast(scalars[r][offset + ahead_by * scalar_step]);
@@ -96,8 +97,7 @@ template <int Rows, int Vectors = tile_columns(Rows) / kLanes>
 void multiply_band(const Tile& tile, int64_t row, int64_t column, int64_t columns,
                    Prefetcher& ahead) {
   if constexpr (Vectors == 0) {
-    multiply_tile<Rows, 1, true>(tile, row, column, static_cast<int>(columns - column),
-                                          ahead);
+    multiply_tile<Rows, 1, true>(tile, row, column, static_cast<int>(columns - column), ahead);
   } else {
     if constexpr (Rows <= tile_rows(Vectors * kLanes)) {
       for (; column + Vectors * kLanes <= columns; column += Vectors * kLanes) {
@@ -115,8 +115,7 @@ constexpr void (*kBands[])(const Tile&, int64_t, int64_t, int64_t, Prefetcher&) 
     multiply_band<5>, multiply_band<6>, multiply_band<7>, multiply_band<8>,
 };
 
-void multiply_bands(const Tile& tile, int64_t rows, int64_t columns,
-                    Prefetcher& ahead) {
+void multiply_bands(const Tile& tile, int64_t rows, int64_t columns, Prefetcher& ahead) {
   const int tallest = tile_rows(columns);
   for (int64_t row = 0; row < rows;) {
     // The last two bands share what is left, since a very short one cannot hide its latency.
@@ -145,8 +144,8 @@ void Prefetcher::aim(const float* start, int64_t runs, int64_t length, int64_t s
 }
 
 void multiply_tiles(const Tile& tile, int64_t rows, int64_t columns, Prefetcher& ahead) {
-  const bool is_dense = columns == kPanelColumns && tile.vector_step == kPanelColumns &&
-                        tile.scalar_step == 1;
+  const bool is_dense =
+      columns == kPanelColumns && tile.vector_step == kPanelColumns && tile.scalar_step == 1;
   if (!is_dense || rows < 4 || rows == 7) return multiply_bands(tile, rows, columns, ahead);
   // Tiles of six rows, then at most two of four and one of five.
   const int64_t odd = rows % 2;

@@ -19,6 +19,15 @@
 // Put before a loop over an array of vectors, so that the array can live in registers.
 #define SLIPSTREAM_UNROLL _Pragma("GCC unroll 32")
 
+// An operand of an empty `asm`, which makes the compiler hold a vector in a register.
+#if defined(__x86_64__)
+#define SLIPSTREAM_VECTOR_REGISTER "+v"
+#elif defined(__aarch64__)
+#define SLIPSTREAM_VECTOR_REGISTER "+w"
+#else
+#define SLIPSTREAM_VECTOR_REGISTER "+g"
+#endif
+
 // Picks lanes of `a` and then `b` by constant indices. `group(i)` lists those of lanes i to i + 3.
 #if SLIPSTREAM_LANES == 16
 #define SLIPSTREAM_ALL_GROUPS(group) group(0), group(4), group(8), group(12)
@@ -72,6 +81,11 @@ SLIPSTREAM_INLINE constexpr std::int64_t even_piece(std::int64_t total, std::int
 
 // Subtracting zero keeps the sign of -0, which adding it would not.
 SLIPSTREAM_INLINE Vec broadcast(float value) { return value - Vec{}; }
+
+// Unlike arithmetic, this keeps every bit, which copies of other types rely on.
+SLIPSTREAM_INLINE Vec repeat(float value) {
+  return reinterpret_cast<Vec>(IntVec{} + __builtin_bit_cast(std::int32_t, value));
+}
 
 // {0, 1, 2, ...}
 SLIPSTREAM_INLINE IntVec lane_indices() {

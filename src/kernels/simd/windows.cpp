@@ -22,6 +22,14 @@ SLIPSTREAM_INLINE Vec keep(Vec value, IntVec mask) {
   return reinterpret_cast<Vec>(reinterpret_cast<IntVec>(value) & mask);
 }
 
+template <int Spacing>
+SLIPSTREAM_INLINE Vec load_spaced(const float* from) {
+#define SLIPSTREAM_EVEN(i) 2 * (i), 2 * (i) + 2, 2 * (i) + 4, 2 * (i) + 6
+  return Spacing == 1 ? load(from)
+                      : SLIPSTREAM_SHUFFLE(load(from), load(from + kLanes), SLIPSTREAM_EVEN);
+#undef SLIPSTREAM_EVEN
+}
+
 SLIPSTREAM_INLINE int64_t reach(const WindowAxis& axis) { return (axis.input - 1) * axis.stride; }
 
 }  // namespace
@@ -64,7 +72,7 @@ inline int64_t Windows::next_offset() const {
 void Windows::advance(int count) {
   const WindowAxis& width = shape_.width;
   const int64_t step = width.step * width.stride;
-  adjacent_ = step == 1;
+  spacing_ = step == 1 || step == 2 ? static_cast<int>(step) : 0;
   lowest_ = highest_ = next_offset();
   for (int lane = 0; lane < count;) {
     const int run = static_cast<int>(min<int64_t>(count - lane, width.output - x_));
@@ -76,14 +84,27 @@ void Windows::advance(int count) {
     const IntVec columns = min(max(along, IntVec{}), IntVec{} + (run - 1));
     left_ = fresh ? columns * static_cast<int>(width.step) + start_of(width, x_) : left_;
     for (int i = 0; i < run; ++i) offsets_[lane + i] = offset + i * step;
-    adjacent_ &= offset == offsets_[0] + lane;
+    if (offset != offsets_[0] + lane * step) spacing_ = 0;
     lowest_ = min(lowest_, offset);
     highest_ = max(highest_, offset + (run - 1) * step);
     lane += run;
     step_over(run);
   }
   for (int lane = count; lane < kLanes; ++lane) offsets_[lane] = offsets_[count - 1];
-  if (adjacent_) highest_ = lowest_ + kLanes - 1;
+  if (spacing_ != 0) highest_ = lowest_ + spacing_ * kLanes - 1;
+}
+
+void Windows::aim_ahead(Prefetcher& ahead, int64_t count, int64_t first, int64_t channels,
+                        int64_t steps) const {
+  const WindowAxis& height = shape_.height;
+  const WindowAxis& width = shape_.width;
+  if (image_ == shape_.images || width.stride != 1 || channels <= 0) return;
+  const int64_t skipped = max<int64_t>((height.window - 1) * height.dilation + 1 - height.step, 0);
+  const int64_t start =
+      max<int64_t>(next_offset() + first * shape_.channel_stride + skipped * height.stride, 0);
+  const int64_t length = count * width.step * height.step;
+  if (start + (channels - 1) * shape_.channel_stride + length > span_) return;
+  ahead.aim(input_ + start, channels, length, shape_.channel_stride, steps);
 }
 
 inline bool Windows::may_read(int64_t at, int64_t floats) const {
@@ -99,49 +120,65 @@ Vec Windows::read_lanes(int64_t at, IntVec inside) const {
   return value;
 }
 
-// A tap and a channel at a time.
-inline void Windows::gather_singly(const Row& row) const {
+// Where the lanes are evenly spaced. Up to `Taps` taps are taken from a channel before the next,
+// since the rows of many channels may all fall in one set of the cache.
+template <int Spacing, int Taps>
+SLIPSTREAM_INLINE void Windows::gather_evenly(const Row& row) const {
   const WindowAxis& width = shape_.width;
   const int64_t stride = shape_.channel_stride;
+  const int64_t step = row.to.channel_step;
+  const int64_t tap_stride = width.dilation * width.stride;
+  const int64_t tap_step = row.to.tap_step;
+  for (int64_t tap = 0; tap < width.window; tap += Taps) {
+    const int64_t count = width.window - tap;
+    IntVec masks[Taps];
+    SLIPSTREAM_UNROLL
+    for (int i = 0; i < Taps; ++i) masks[i] = row.inside & inside(width, left_, tap + i);
+    const float* from = input_ + (row.at + lowest_ + tap * tap_stride);
+    float* to = row.to.data + tap * tap_step;
+    for (int64_t c = row.channels; c > 0; --c, from += stride, to += step) {
+      SLIPSTREAM_UNROLL
+      for (int i = 0; i < Taps; ++i) {
+        if (i == count) break;
+        store(to + i * tap_step, keep(load_spaced<Spacing>(from + i * tap_stride), masks[i]));
+      }
+    }
+  }
+}
+
+// From anywhere, reading only the lanes that are inside.
+void Windows::gather_lanes(const Row& row) const {
+  const WindowAxis& width = shape_.width;
   for (int64_t tap = 0; tap < width.window; ++tap) {
     const IntVec mask = row.inside & inside(width, left_, tap);
     int64_t at = row.at + tap * width.dilation * width.stride;
     float* to = row.to.data + tap * row.to.tap_step;
-    const int64_t step = row.to.channel_step;
-    const int64_t last = at + (row.channels - 1) * stride;
-    if (adjacent_ && may_read(at, 1) && may_read(last, 1)) {
-      const float* from = input_ + (at + lowest_);
-      for (int64_t c = row.channels; c > 0; --c, from += stride, to += step) {
-        store(to, keep(load(from), mask));
-      }
-      continue;
-    }
-    for (int64_t c = row.channels; c > 0; --c, at += stride, to += step) {
-      store(to, adjacent_ && may_read(at, 1) ? keep(load(input_ + (at + lowest_)), mask)
-                                             : read_lanes(at, mask));
+    for (int64_t c = row.channels; c > 0;
+         --c, at += shape_.channel_stride, to += row.to.channel_step) {
+      store(to, read_lanes(at, mask));
     }
   }
 }
 
 // Four taps at a time, where they are adjacent.
-inline void Windows::gather_taps(const Row& row) const {
+SLIPSTREAM_INLINE void Windows::gather_taps(const Row& row) const {
+  const int64_t tap_step = row.to.tap_step;
+  const int64_t stride = shape_.channel_stride;
+  const int64_t step = row.to.channel_step;
   for (int64_t tap = 0; tap < shape_.width.window; tap += 4) {
     const int64_t count = shape_.width.window - tap;
     IntVec masks[4];
     SLIPSTREAM_UNROLL
     for (int i = 0; i < 4; ++i) masks[i] = row.inside & inside(shape_.width, left_, tap + i);
-    const int64_t tap_step = row.to.tap_step;
-    for (int64_t c = 0; c < row.channels; ++c) {
-      const int64_t at = row.at + c * shape_.channel_stride + tap;
-      float* to = row.to.data + c * row.to.channel_step + tap * tap_step;
-      if (!may_read(at, 4)) {
-        for (int i = 0; i < min<int64_t>(count, 4); ++i) {
-          store(to + i * tap_step, read_lanes(at + i, masks[i]));
-        }
-        continue;
-      }
+    const float* from = input_ + (row.at + tap + lowest_);
+    int64_t offsets[kLanes];
+    SLIPSTREAM_UNROLL
+    for (int lane = 0; lane < kLanes; ++lane) offsets[lane] = offsets_[lane] - lowest_;
+    float* to = row.to.data + tap * tap_step;
+    for (int64_t c = row.channels; c > 0; --c, from += stride, to += step) {
+      asm("" : "+r"(from));  // or the compiler keeps an address for each lane
       Vec four[4];
-      read_across([&](int lane) { return input_ + (at + offsets_[lane]); }, four);
+      read_across([&](int lane) { return from + offsets[lane]; }, four);
       SLIPSTREAM_UNROLL
       for (int i = 0; i < 4; ++i) {
         if (i < count) store(to + i * tap_step, keep(four[i], masks[i]));
@@ -180,19 +217,39 @@ void Windows::gather(int64_t first, int64_t channels, WindowPanel to) const {
   const WindowAxis& depth = shape_.depth;
   const WindowAxis& height = shape_.height;
   const WindowAxis& width = shape_.width;
+  const int64_t stride = shape_.channel_stride;
+  const int64_t tap_stride = width.dilation * width.stride;
+  // What a row of taps reads in one channel, with room to read four at a time.
+  const int64_t floats = (width.window - 1) * tap_stride + (spacing_ != 0 ? 1 : 4);
   for (int64_t z = 0; z < depth.window; ++z) {
     const IntVec in_depth = inside(depth, front_, z);
     for (int64_t y = 0; y < height.window; ++y, to.data += width.window * to.tap_step) {
-      const Row row{first * shape_.channel_stride + z * depth.dilation * depth.stride +
-                        y * height.dilation * height.stride,
-                    in_depth & inside(height, top_, y), channels, to};
-      if (!adjacent_ && width.dilation * width.stride == 1) {
-        gather_taps(row);
-      } else if (!adjacent_ && shape_.channel_stride == 1) {
-        gather_channels(row);
-      } else {
-        gather_singly(row);
+      Row row{
+          first * stride + z * depth.dilation * depth.stride + y * height.dilation * height.stride,
+          in_depth & inside(height, top_, y), channels, to};
+      if (spacing_ == 0 && tap_stride != 1) {
+        stride == 1 ? gather_channels(row) : gather_lanes(row);
+        continue;
       }
+      // The first and the last channels may be too near the ends of the input.
+      const auto gather_with_care = [&](int64_t channel) {
+        gather_lanes({row.at + channel * stride,
+                      row.inside,
+                      1,
+                      {row.to.data + channel * to.channel_step, to.channel_step, to.tap_step}});
+      };
+      for (; row.channels > 0 && !may_read(row.at, floats); --row.channels) {
+        gather_with_care(0);
+        row.at += stride;
+        row.to.data += to.channel_step;
+      }
+      while (row.channels > 0 && !may_read(row.at + (row.channels - 1) * stride, floats)) {
+        gather_with_care(--row.channels);
+      }
+      if (row.channels == 0) continue;
+      if (spacing_ == 0) gather_taps(row);
+      if (spacing_ == 1) width.window == 1 ? gather_evenly<1, 1>(row) : gather_evenly<1, 4>(row);
+      if (spacing_ == 2) gather_evenly<2, 4>(row);
     }
   }
 }

@@ -4,7 +4,7 @@
 #include <cstdint>
 
 #include "kernels/convolution.h"
-#include "kernels/simd/vec.h"
+#include "kernels/simd/tile.h"
 
 namespace slipstream::kernels::SLIPSTREAM_ISA {
 
@@ -34,6 +34,10 @@ class Windows {
   // Stores the windows in `channels` channels of the input, from `first` on.
   void gather(std::int64_t first, std::int64_t channels, WindowPanel to) const;
 
+  // Aims at the rows of those channels that about `count` more pixels will be the first to read.
+  void aim_ahead(Prefetcher& ahead, std::int64_t count, std::int64_t first, std::int64_t channels,
+                 std::int64_t steps) const;
+
  private:
   struct Row;
 
@@ -43,7 +47,9 @@ class Windows {
   [[nodiscard]] Vec read_lanes(std::int64_t at, IntVec inside) const;
   void gather_taps(const Row& row) const;
   void gather_channels(const Row& row) const;
-  void gather_singly(const Row& row) const;
+  template <int Spacing, int Taps>
+  void gather_evenly(const Row& row) const;
+  void gather_lanes(const Row& row) const;
 
   const ConvolutionShape& shape_;
   const float* input_;
@@ -60,7 +66,7 @@ class Windows {
   std::int64_t offsets_[kLanes] = {};
   std::int64_t lowest_ = 0;
   std::int64_t highest_ = 0;
-  bool adjacent_ = false;  // whether the offsets rise by one
+  int spacing_ = 0;  // 1 or 2 if the offsets rise evenly by that, and otherwise 0
 };
 
 }  // namespace slipstream::kernels::SLIPSTREAM_ISA

@@ -59,11 +59,10 @@ SLIPSTREAM_INLINE void transform_inputs(Vec& a, Vec& b, Vec& c, Vec& d) {
 }
 
 // `panels` are those of the first point, and the others follow `point` floats apart.
-void transform_block(const ConvolutionShape& squares, const float* input, int64_t group,
-                     int64_t first, int64_t count, const Panels& panels, int64_t point) {
+void transform_block(const ConvolutionShape& squares, Windows& windows, int64_t group,
+                     int64_t count, const Panels& panels, int64_t point) {
   constexpr int64_t kChannels = 16;
   Vec patches[kChannels][kPoints];
-  Windows windows(squares, input, first);
   for (int64_t square = 0; square < count; square += kLanes) {
     windows.advance(static_cast<int>(min<int64_t>(count - square, kLanes)));
     const int64_t width = panels.width_at(square);
@@ -216,8 +215,8 @@ bool convolve(const ConvolutionShape& shape, const ConvolutionOperands& operands
     const int64_t first = begin / grid.strips % grid.blocks * grid.block;
     const int64_t count = min(grid.block, grid.count - first);
     const int64_t rows = round_up(count, kLanes);
-    transform_block(squares, operands.input, group, first, count, {inputs, rows, shape.inputs},
-                    input_point);
+    Windows windows(squares, operands.input, first);
+    transform_block(squares, windows, group, count, {inputs, rows, shape.inputs}, input_point);
     for (int64_t strip = begin % grid.strips; strip < grid.strips && begin < end;
          ++strip, ++begin) {
       const int64_t channel = group * shape.outputs + strip * kStrip;
@@ -228,11 +227,13 @@ bool convolve(const ConvolutionShape& shape, const ConvolutionOperands& operands
         const int64_t depth = min(kDepth, shape.inputs - k);
         transform_weights(shape, filters, channels, k, depth, weights);
         const int64_t next = k + depth < shape.inputs ? k + depth : 0;
-        if (!shape.weight_channels_last) {
+        const int64_t steps = kPoints * depth * tile_count(channels, rows);
+        if (next == 0 && channels == left) {
+          windows.aim_ahead(ahead, count, group * shape.inputs, shape.inputs, steps);
+        } else if (!shape.weight_channels_last) {
           ahead.aim(filters + (next > 0 ? 9 * next : channels * filter),
                     next > 0 ? channels : min(kStrip, left - channels),
-                    9 * min(kDepth, shape.inputs - next), filter,
-                    kPoints * depth * tile_count(channels, rows));
+                    9 * min(kDepth, shape.inputs - next), filter, steps);
         }
         for (int point = 0; point < kPoints; ++point) {
           multiply_terms({inputs + point * input_point, rows, shape.inputs}, k, depth,
