@@ -27,6 +27,8 @@ bool class_is_assignable(PyObject* object) {
 // Equal tensor types are shared, to keep them in cache. This many are searched.
 constexpr std::size_t kSharedTypes = 16;
 
+constexpr std::size_t kLookAhead = 24;
+
 }  // namespace
 
 // Writes a proof, one step at a time.
@@ -49,6 +51,7 @@ class Prover {
   void finish(std::span<const Slot> wanted) {
     for (const Slot slot : wanted) fill(slot);
     proof_.legs_.push_back({proof_.words_.size(), proof_.steps_.size()});
+    proof_.words_.resize(proof_.words_.size() + kLookAhead, {&proof_});
     proof_.digests_.assign(digests_.begin(), digests_.end());
     std::ranges::sort(proof_.digests_);
   }
@@ -162,11 +165,12 @@ class Prover {
   bool covers_type(const Step& step) {
     const Standing standing = restless_.contains(own_) ? Standing::Loose : reach(step);
     if (standing == Standing::Loose) return false;
-    PyObject* object = slots_[step.into];
-    if (standing != Standing::Anchored || class_is_assignable(object)) {
-      compare(&object->ob_type, own_);
-    }
     if (step.source != Source::Slot) define(step.into, standing);
+    PyObject* object = slots_[step.into];
+    // Whatever replaces an instance's dict is a dict too, so its tag can be read.
+    const bool same = standing == Standing::Anchored ||
+                      (step.source == Source::InstanceDict && vouch_for_dict(step.into));
+    if (!same || class_is_assignable(object)) compare(&object->ob_type, own_);
     return true;
   }
 
@@ -255,6 +259,8 @@ Proof::Verdict Proof::check(const Call& call, PyObject** slots) const {
   std::size_t steps_done = 0;
   for (const Leg& leg : legs_) {
     for (const Word* end = words_.data() + leg.words_end; word != end; ++word) {
+      // The words lie all over the heap. A prefetch, unlike a read, may name freed memory.
+      __builtin_prefetch(word[kLookAhead].address);
       if (word_at(word->address) != word->value) [[unlikely]] {
         return Verdict::Stale;
       }
