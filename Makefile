@@ -7,6 +7,7 @@
 # make build     only build; afterwards `.venv/bin/python` can import slipstream
 # make debug     build with assertions and symbols; see docs/debugging.md
 # make sanitize  run the guard, parity and tool tests under AddressSanitizer and UBSan
+# make test-samples  compare with eager on all of PyTorch's samples of its operators and modules
 # make test-matrix   run the Python tests on every supported CPython; it needs micromamba
 #
 # Each target installs what it needs into a virtual environment. Another PYTHON= or TORCH= gets an
@@ -53,7 +54,7 @@ SANITIZED_TESTS = $(wildcard tests/test_guards*.py) tests/parity \
 	$(addprefix tests/test_,tracers.py tools.py interruptions.py debug.py)
 
 .PHONY: demo test test-cpp test-python test-matrix lint lint-cpp lint-python format bench build
-.PHONY: counts counts-update debug sanitize clean
+.PHONY: test-samples counts counts-update debug sanitize clean
 .NOTPARALLEL:
 
 demo: build $(HAS)-demo
@@ -67,6 +68,9 @@ test-cpp: $(BUILD)/build.ninja
 
 test-python: build $(HAS)-test $(HAS)-gdb
 	PATH="$$PATH:$(GDB_ENV)/bin" $(RUN) -m pytest -q $(PYTEST_ARGS)
+
+test-samples: build $(HAS)-test
+	$(RUN) tests/samples.py $(SAMPLES_ARGS)
 
 test-matrix:
 	$(MAKE) --keep-going $(addprefix test-python-,$(MATRIX))
@@ -109,9 +113,10 @@ lint-python: $(HAS)-lint
 lint-cpp: $(HAS)-lint $(HAS)-build
 	@"$(BIN)/clang-format" --dry-run --Werror $(NATIVE_SOURCES)
 	$(CONFIGURE) -B $(BUILD)-tidy -DCMAKE_DISABLE_PRECOMPILE_HEADERS=ON --log-level=WARNING
+	ln -sf "$$($(CXX) -print-file-name=include/omp.h)" $(BUILD)-tidy/omp.h
 	"$(BIN)/python" "$(BIN)/run-clang-tidy.py" -clang-tidy-binary "$(BIN)/clang-tidy" \
 		-p $(BUILD)-tidy -j $(JOBS) -quiet -hide-progress \
-		-extra-arg=-idirafter$$($(CXX) -print-file-name=include)
+		-extra-arg=-idirafter"$(abspath $(BUILD))-tidy"
 
 format: $(HAS)-lint
 	"$(BIN)/ruff" check --select I --fix .

@@ -181,7 +181,8 @@ def test_stats_count_each_kind_of_call():
     for leave in (False, False, False, True):
         compiled(X, leave)
     stats = dataclasses.asdict(slipstream.stats(compiled))
-    assert stats == {"calls": 4, "replays": 2, "recordings": 1, "fallbacks": 1, "cpp_exceptions": 0}
+    kinds = {"replays": 2, "recordings": 1, "fallbacks": 1}
+    assert stats == {"calls": 4, **kinds, "side_exits": 0, "cpp_exceptions": 0}
     assert {type(count) for count in stats.values()} == {int}
 
 

@@ -1,5 +1,6 @@
 """Leaving a trace midway: by restarting the call, or by rebuilding its frames and resuming."""
 
+import contextlib
 import contextvars
 import sys
 import traceback
@@ -93,6 +94,103 @@ def test_resuming_anywhere_matches_cpython(flipped):
     assert (stats.replays, stats.recordings, stats.fallbacks) == (1, 1, 1)
 
 
+@pytest.mark.parametrize("leaves_at", [3, 90, None])
+def test_a_list_that_grows_past_many_barriers(leaves_at):
+    def rollout(flags):
+        steps = []
+        for flag in flags:
+            steps.append(torch.rand(2))
+            if flag:
+                steps.reverse()
+        return torch.stack(steps)
+
+    compiled, flags = slipstream.compile(rollout, fullgraph=True), torch.zeros(100, dtype=bool)
+    warm(compiled, flags)
+    if leaves_at:
+        flags[leaves_at] = True
+    results = []
+    for target in (compiled, rollout):
+        torch.manual_seed(0)
+        results.append(target(flags))
+    assert_same(*results)
+    assert slipstream.stats(compiled).side_exits == bool(leaves_at)
+
+
+def steps(x, log, rounds):
+    try:
+        for index in range(rounds):
+            x = x + torch.rand(2)
+            log.append(index)
+            if x[0] < 0:
+                if x[1] < 0:
+                    raise KeyError(index)
+                return
+            if x[1] < 0:
+                x = -x
+            yield x
+    finally:
+        log.append("closed")
+
+
+@contextlib.contextmanager
+def shifting(x, log):
+    x.add_(1)
+    log.append(bool(x[0] < 0))
+    yield x
+    x.sub_(2)
+    log.append(bool(x[1] < 0))
+
+
+def under_a_manager(x, log):
+    with shifting(x, log) as y:
+        return y * 2
+
+
+DRIVERS = {
+    "for": lambda x, log: [y * 2 for y in steps(x, log, 2)],
+    "nested": lambda x, log: [y for y in (z * 2 for z in steps(x, log, 2))],
+    "next": lambda x, log: next(steps(x, log, 2)) * 2,
+    "sum": lambda x, log: sum(steps(x, log, 3)),
+    "sum of draws": lambda x, log: sum(y * torch.rand(()) for y in steps(x, log, 2)),
+    "manager": under_a_manager,
+}
+
+
+@pytest.mark.parametrize("name", DRIVERS)
+@pytest.mark.parametrize("start", [(5, 5), (-5, 5), (5, -5), (-5, -5)])
+def test_resuming_inside_a_generator(name, start):
+    def outcome(target, start):
+        torch.manual_seed(0)
+        x, log = torch.tensor(start, dtype=torch.float32), []
+        try:
+            result = target(x, log)
+        except (KeyError, StopIteration) as error:
+            result = [
+                (each.name, each.lineno) for each in traceback.extract_tb(error.__traceback__)
+            ]
+        return result, x, log, torch.get_rng_state()
+
+    compiled = slipstream.compile(DRIVERS[name], fullgraph=True)
+    outcome(compiled, (5, 5))
+    assert_same(outcome(compiled, start), outcome(DRIVERS[name], start))
+    counts = slipstream.stats(compiled)
+    assert (counts.replays, counts.side_exits) == ((1, 0) if start == (5, 5) else (0, 1))
+
+
+def test_an_operator_that_fails_inside_a_generator_raises_there():
+    def scatter(x, index, log):
+        try:
+            yield x.index_add_(0, index, x[:1].clone())
+        except IndexError:
+            log.append("caught")
+            yield -x
+
+    compiled, log = slipstream.compile(lambda *args: sum(scatter(*args)), fullgraph=True), []
+    compiled(torch.ones(2), torch.tensor([1]), log)
+    assert_same(compiled(torch.ones(2), torch.tensor([7]), log), -torch.ones(2))
+    assert log == ["caught"] and slipstream.stats(compiled).side_exits == 1
+
+
 def test_resuming_leaks_no_reference():
     marker = object()
 
@@ -101,12 +199,11 @@ def test_resuming_leaks_no_reference():
         torch.rand(1)
         return len(kept) if x.sum() > 0 else -1
 
-    f, up, down = slipstream.compile(run), torch.ones(1), -torch.ones(1)
-    warm(f, up, marker)
     before = sys.getrefcount(marker)
     for _ in range(20):
-        assert (f(up, marker), f(down, marker)) == (2, -1)
-    assert slipstream.stats(f).fallbacks == 20
+        f = slipstream.compile(run)
+        assert (f(torch.ones(1), marker), f(-torch.ones(1), marker)) == (2, -1)
+        assert slipstream.stats(f).fallbacks == 1
     assert sys.getrefcount(marker) == before
 
 
@@ -230,3 +327,34 @@ def test_a_custom_operator_with_lists_keywords_and_several_results():
         return blend([x, x.sin()], total, [2, 1], gain=3.0), blend([x], total, x.shape), total * 2
 
     assert_replays_like_eager(run, lambda: (torch.randn(3), torch.zeros(1)))
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_resuming_under_a_context_manager_that_is_a_generator(sign):
+    log = []
+
+    @contextlib.contextmanager
+    def scope(name, *, gain=2):
+        log.append("enter")
+        try:
+            yield gain
+        finally:
+            log.append(name)
+
+    def run(x):
+        later = (x * k for k in (1, 2, 3))
+        first = next(later)
+        with scope("exit") as gain:
+            warnings.warn("looks at the stack")
+            x.add_(1)
+            y = x * gain if x.sum() > 0 else x - gain
+        return y, first, list(later)
+
+    compiled = slipstream.compile(run, fullgraph=True)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        warm(compiled, torch.ones(2))
+        log.clear()
+        assert_same(compiled(torch.full((2,), 5.0 * sign)), run(torch.full((2,), 5.0 * sign)))
+    assert log == ["enter", "exit"] * 2
+    assert slipstream.stats(compiled).side_exits == (sign < 0)

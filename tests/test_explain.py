@@ -163,7 +163,7 @@ def test_another_branch_names_its_line():
 
     compiled = slipstream.compile(pick)
     compiled(X), compiled(X - 5)
-    assert last_cause(compiled).endswith(f"another way, at {__file__}:{line_of(pick, 'if y')}")
+    assert last_cause(compiled).endswith(f"a check failed, at {__file__}:{line_of(pick, 'if y')}")
     assert slipstream.explain(compiled).traces[0].exits == 1
 
 

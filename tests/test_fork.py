@@ -114,7 +114,7 @@ def test_a_recording_that_stops_inside_a_task_leaves_the_next_one_unharmed():
 
     @slipstream.compile
     def outer(x):
-        fork(random.random)
+        fork(lambda: locals())
         return inner(x)
 
     outer(torch.ones(3))
@@ -338,7 +338,7 @@ def test_a_task_that_could_tell_keeps_program_order(task, argument, reason):
     compiled = assert_replays_like_eager(program, square)
     assert runs_on_pool(compiled, task.__name__, *square()) == [False]
     assert runs_on_pool(compiled, "cumsum", *square()) == [True]
-    [advice] = slipstream.explain(compiled).traces[-1].advice
+    advice = slipstream.explain(compiled).traces[-1].advice[-1]
     assert advice.startswith(f"{reason}: a task runs in program order")
     assert "future = fork(task, argument(x))" in advice
 
@@ -623,7 +623,7 @@ def test_interrupts_forks_and_exit_neither_hang_nor_crash():
 
     for _ in range(2):
         threading.Thread(target=forever, daemon=True).start()
-    for _ in range(3):
+    for _ in range(8):
         time.sleep(0.01)
         if (child := os.fork()) == 0:
             signal.alarm(60)
@@ -633,4 +633,4 @@ def test_interrupts_forks_and_exit_neither_hang_nor_crash():
             sys.exit(slipstream.stats(compiled).replays - replays)
         print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), flush=True)
     """)
-    assert printed.split() == ["50"] * 3
+    assert printed.split() == ["50"] * 8

@@ -43,10 +43,10 @@ def test_it_raises_after_each_call_has_run():
         assert_same(x, X * 2**calls)
 
 
-def test_without_it_the_call_runs_in_cpython():
+def test_without_it_the_disabled_function_runs_inside_the_replay():
     compiled = slipstream.compile(uncapturable)
     assert_same([compiled(X.clone()) for _ in range(4)], [X * 2 + 1] * 4)
-    assert slipstream.stats(compiled).fallbacks == 4
+    assert slipstream.stats(compiled).replays == 3
 
 
 @pytest.mark.parametrize("target", [uncapturable, Uncapturable()], ids=["function", "module"])
@@ -112,7 +112,9 @@ def test_side_exits_pass():
     compiled = slipstream.compile(fold, fullgraph=True)
     for _ in range(2):
         compiled(X.clone())
-    assert_same(compiled(-X), fold(-X))
+    for _ in range(2):
+        assert_same(compiled(-X), fold(-X))
+    assert slipstream.stats(compiled).side_exits == 1
     with replaying(compiled):
         assert_same(compiled(X.clone()), fold(X.clone()))
 

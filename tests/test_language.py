@@ -178,7 +178,7 @@ def arithmetic(x):
 def strings(x):
     name = f"{'layer'!r}-{3:03d}-{0.25:.1%}-{x.dtype}-{tuple(x.shape)}-{[1, 'a']}"
     found = PATTERN.match("layer12").group(1)
-    pieces = "-".join(str(i) for i in range(3)), "%s=%d" % ("a", 1), "a.b".split(".")  # noqa: UP031
+    pieces = "-".join(str(i) for i in range(3)), "%s=%d" % ("a", 1), "a.b".split(".")
     return x + len(name), name.upper()[::2], found, pieces, "b" in "abc", list("ab"), repr(type(x))
 
 

@@ -48,7 +48,7 @@ def test_data_that_is_nested_too_deeply():
 
 
 def test_recording_stops_at_the_limit_and_old_traces_still_replay():
-    f = slipstream.compile(lambda x: x + 1, fullgraph=True)
+    f = slipstream.compile(lambda x: x + 1, fullgraph=True, dynamic=False)
     with pytest.warns(UserWarning, match="limit on recordings") as caught:
         for size in range(1, 80):
             assert f(torch.zeros(size)).sum() == size
@@ -59,8 +59,8 @@ def test_recording_stops_at_the_limit_and_old_traces_still_replay():
 
 
 def test_a_value_that_differs_on_every_call_stops_being_recorded():
-    f = slipstream.compile(lambda x: x.sum().item())
-    with pytest.warns(UserWarning, match="another value out of a tensor"):
+    f = slipstream.compile(lambda x: len(range(int(x.sum()))))
+    with pytest.warns(UserWarning, match="another way on nearly every call"):
         assert [f(torch.full((1,), float(n))) for n in range(100)] == list(range(100))
     assert slipstream.stats(f).recordings < 20
 
@@ -68,7 +68,7 @@ def test_a_value_that_differs_on_every_call_stops_being_recorded():
 def test_a_refusal_applies_only_to_calls_that_read_the_same():
     def run(x, noisy):
         if noisy:
-            print(end="")
+            locals()
         return x + 1
 
     f = slipstream.compile(run)

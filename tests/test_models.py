@@ -129,3 +129,35 @@ def test_standard_layers(name):
     with torch.no_grad():
         layer = LAYERS[name]().eval()
         assert_replays_like_eager(layer, lambda: (torch.randn(2, 3, 8),), **TOLERANCES)
+
+
+@torch.no_grad()
+def test_a_llama_serves_many_shapes_with_few_recordings():
+    model = llama().eval()
+    compiled = slipstream.compile(model, fullgraph=True)
+    shapes = [(batch, length) for length in range(1, 16) for batch in (2, 1, 3, 5)][:58]
+    for shape in shapes:
+        ids = torch.randint(3, 64, shape)
+        assert_same(compiled(ids).logits, model(ids).logits, **TOLERANCES)
+    counts = slipstream.stats(compiled)
+    assert counts.recordings <= 5 and counts.fallbacks <= 1
+
+
+SEARCHES = {"greedy": {}, "sampling": {"do_sample": True}, "beams": {"num_beams": 3}}
+
+
+@pytest.mark.parametrize("search", SEARCHES)
+@pytest.mark.parametrize("whole", [False, True], ids=["forward", "generate"])
+def test_generation_with_a_growing_cache(search, whole):
+    model = gpt2().eval()
+    compiled = slipstream.compile(model.generate if whole else model)
+    for length in (3, 5, 4, 3):
+        prompt, results = tokens(length), []
+        for generate in (compiled if whole else compiled.generate, model.generate):
+            torch.manual_seed(length)
+            options = {"min_new_tokens": 8, "max_new_tokens": 8, "pad_token_id": 0}
+            results.append(generate(prompt, **options, **SEARCHES[search]))
+        assert_same(*results)
+    report = slipstream.explain(compiled)
+    assert report.stats.recordings <= 5
+    assert max(each.stats.replays for each in (report, *report.callees)) >= 15

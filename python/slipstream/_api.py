@@ -63,7 +63,8 @@ def compile(
     Args:
         model: What to compile. It is left as it is.
         fullgraph: Raise `NotCaptured` after a call that could not be captured as one trace.
-        dynamic: Accepted as in `torch.compile`. Each shape has its own trace whatever it says.
+        dynamic: When a trace takes sizes and Python numbers as inputs: once they have been seen to
+            change (None), from the first call (True), or never (False).
         backend: What runs the trace. The only one is "native".
         mode: Any of `torch.compile`'s mode names. They all do the same.
         options: Settings for the backend. "native" has none.
@@ -87,7 +88,7 @@ def compile(
         _check_choice("option", option, _OPTIONS)
 
     def decorate(model: AnyCallable) -> AnyCallable:
-        return cast(AnyCallable, _wrap(model, _Compile(bool(fullgraph), bool(disable))))
+        return cast(AnyCallable, _wrap(model, _Compile(bool(fullgraph), bool(disable), dynamic)))
 
     return decorate if model is None else decorate(model)
 
@@ -103,7 +104,12 @@ def reset() -> None:
 
 
 def _rebuild(
-    target: AnyCallable, fullgraph: bool, version: int = 1, disable: bool = False, *_: object
+    target: AnyCallable,
+    fullgraph: bool,
+    version: int = 1,
+    disable: bool = False,
+    dynamic: bool | None = None,
+    *_: object,
 ) -> AnyCallable:
     """Unpickles what `compile` returned. Stored files call this, so its arguments only grow."""
     if version > _PICKLE_VERSION:
@@ -111,7 +117,7 @@ def _rebuild(
             f"this pickle has format {version}, and this Slipstream reads formats up to "
             f"{_PICKLE_VERSION}; upgrade Slipstream to load it"
         )
-    return compile(target, fullgraph=fullgraph, disable=disable)
+    return compile(target, fullgraph=fullgraph, dynamic=dynamic, disable=disable)
 
 
 # Pickles refer to these two by module and name, and must outlive this file's name.
@@ -122,14 +128,15 @@ _rebuild.__module__ = disable.__module__ = "slipstream"
 class _Compile:
     fullgraph: bool
     disable: bool
+    dynamic: bool | None
 
     def entry(self, target: AnyCallable) -> AnyCallable:
         if self.disable or os.environ.get("SLIPSTREAM_DISABLE", "") not in ("", "0"):
             return Uncompiled(target, self)
-        return _core.Compiled(target, fullgraph=self.fullgraph)
+        return _core.Compiled(target, fullgraph=self.fullgraph, dynamic=self.dynamic)
 
     def reduce(self, target: AnyCallable) -> Reduced:
-        return _rebuild, (target, self.fullgraph, _PICKLE_VERSION, self.disable)
+        return _rebuild, (target, self.fullgraph, _PICKLE_VERSION, self.disable, self.dynamic)
 
 
 class _Disable:

@@ -6,16 +6,9 @@ from typing import TYPE_CHECKING, final
 
 from slipstream import _core
 
-
-def _set_max_tags(count: int) -> None:
-    if count < 1:
-        name = "max_saved_pointers_for_recursive_dict_tags_check"
-        raise ValueError(f"config.{name} must be at least 1, not {count}")
-    _core.set_max_tags(min(count, sys.maxsize))
-
-
 _APPLY = {
-    "max_saved_pointers_for_recursive_dict_tags_check": _set_max_tags,
+    "max_saved_pointers_for_recursive_dict_tags_check": _core.set_max_tags,
+    "recompile_limit": _core.set_recompile_limit,
     "use_recursive_dict_tags_for_guards": _core.set_shortcut,
     "yield_to_tracers": _core.set_yield_to_tracers,
 }
@@ -28,6 +21,9 @@ class Config:
 
     yield_to_tracers: bool = True
     """Run compiled code in CPython while a debugger, profiler or coverage tool watches."""
+
+    recompile_limit: int = 64
+    """The most traces and lasting refusals that one callable keeps."""
 
     use_recursive_dict_tags_for_guards: bool = True
     """Skip the guards of dicts and classes that watchers or version tags show to be unchanged."""
@@ -47,7 +43,9 @@ class Config:
                 raise TypeError(
                     f"config.{name} must be of type {kinds[name].__name__}, not {value!r}"
                 )
-            _APPLY[name](value)
+            if kinds[name] is int and value < 1:
+                raise ValueError(f"config.{name} must be at least 1, not {value}")
+            _APPLY[name](min(value, sys.maxsize))
             super().__setattr__(name, value)
 
         def __delattr__(self, name: str) -> None:

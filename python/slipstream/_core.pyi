@@ -27,6 +27,14 @@ class _FallbackData(TypedDict):
     place: _Place
     calls: int
 
+_Counts: TypeAlias = tuple[int, int, int, int, int]
+"""Replays, recordings, fallbacks, side exits and C++ exceptions."""
+
+_Contents: TypeAlias = tuple[
+    list[_TraceData], list[_FallbackData], list[tuple[CodeType, _Counts, _Contents]]
+]
+"""The last part is the callees that were captured on their own."""
+
 class NotCaptured(RuntimeError): ...
 
 @final
@@ -34,7 +42,13 @@ class Compiled:
     """Records and replays calls of `target`. Binds like a function, and has a `__dict__`."""
 
     def __new__(
-        cls, target: Callable[..., Any], /, *, fullgraph: bool = False, planned: bool = True
+        cls,
+        target: Callable[..., Any],
+        /,
+        *,
+        fullgraph: bool = False,
+        planned: bool = True,
+        dynamic: bool | None = None,
     ) -> Self: ...
     def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
     def __get__(self, instance: object, owner: type | None = None, /) -> Any: ...
@@ -54,13 +68,13 @@ def begin_task(future: object, fn: object, /) -> object:
 
 def end_task(settings: object, /) -> None: ...
 def join_task(future: object, /) -> None: ...
-def counts(compiled: Compiled | None, /) -> tuple[int, int, int, int]:
-    """Replays, recordings, fallbacks and C++ exceptions, of one callable or of the process."""
+def counts(compiled: Compiled | None, /) -> _Counts:
+    """Of one callable or of the process."""
 
 def describe(compiled: Compiled, /) -> str:
     """The programs of the callable's traces, as text."""
 
-def contents(compiled: Compiled, /) -> tuple[list[_TraceData], list[_FallbackData]]: ...
+def contents(compiled: Compiled, /) -> _Contents: ...
 def guard_coverage(compiled: Compiled, /) -> dict[str, int]:
     """The `sections` of its guards, their `steps`, the `steps_left` to run, and `full_runs`."""
 
@@ -75,6 +89,7 @@ def set_listener(listener: Callable[[str, Any, Any], object] | None, /) -> None:
     """It is given "trace" or "fallback", the target, and the data of each new one."""
 
 def set_max_tags(count: int, /) -> None: ...
+def set_recompile_limit(count: int, /) -> None: ...
 def set_shortcut(value: bool, /) -> None: ...
 def reset() -> None:
     """Drops every trace, and zeroes every count."""

@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING
 from torch import nn
 
 from slipstream import _core
-from slipstream._stats import Stats, entries_of, stats
+from slipstream._stats import Stats, entries_of, stats, total
 
 if TYPE_CHECKING:
-    from slipstream._core import _FallbackData, _Place, _TraceData
+    from slipstream._core import _Contents, _FallbackData, _Place, _TraceData
 
 _LINES_SHOWN = 24
 
@@ -92,6 +92,8 @@ class Report:
     stats: Stats
     traces: tuple[Trace, ...]
     fallbacks: tuple[Fallback, ...]
+    callees: tuple["Report", ...] = field(repr=False)
+    """The functions that were tried on their own, since a call of theirs stayed in CPython."""
 
     def __str__(self) -> str:
         counts = self.stats
@@ -101,6 +103,7 @@ class Report:
         ]
         parts += [f"Trace {n}:\n{indented(trace)}" for n, trace in enumerate(self.traces)]
         parts += [f"Fallback, {each.calls} calls:\n{indented(each)}" for each in self.fallbacks]
+        parts += [f"Callee:\n{indented(each)}" for each in self.callees if each.stats.replays]
         return "\n\n".join(parts)
 
 
@@ -110,17 +113,21 @@ def explain(compiled: Callable[..., object]) -> Report:
     Raises:
         TypeError: `compiled` is not something that `slipstream.compile` returned.
     """
-    traces: list[Trace] = []
-    fallbacks: list[Fallback] = []
-    for entry in entries_of(compiled):
-        own_traces, own_fallbacks = _core.contents(entry)
-        traces += map(read_trace, own_traces)
-        fallbacks += (read_fallback(data, compiled) for data in own_fallbacks)
+    contents = [_core.contents(entry) for entry in entries_of(compiled)]
+    return _read_report(compiled, stats(compiled), contents)
+
+
+def _read_report(target: object, counts: Stats, contents: Sequence["_Contents"]) -> Report:
     return Report(
-        name=name_of(compiled),
-        stats=stats(compiled),
-        traces=tuple(traces),
-        fallbacks=tuple(fallbacks),
+        name=name_of(target),
+        stats=counts,
+        traces=tuple(read_trace(data) for traces, _, _ in contents for data in traces),
+        fallbacks=tuple(read_fallback(data, target) for _, lines, _ in contents for data in lines),
+        callees=tuple(
+            _read_report(code, total([own_counts]), [own])
+            for _, _, callees in contents
+            for code, own_counts, own in callees
+        ),
     )
 
 
@@ -163,6 +170,8 @@ def read_fallback(data: "_FallbackData", target: object) -> Fallback:
 
 
 def name_of(target: object) -> str:
+    if isinstance(target, CodeType):
+        return target.co_qualname
     name = None if isinstance(target, nn.Module) else getattr(target, "__qualname__", None)
     return name if isinstance(name, str) else type(target).__qualname__
 
@@ -179,7 +188,7 @@ def _read(place: "_Place") -> tuple[Location, ...]:
 
 def _start_of(target: object) -> Location:
     function = target.forward if isinstance(target, nn.Module) else target
-    code = getattr(inspect.unwrap(function), "__code__", None) if callable(function) else None
+    code = getattr(inspect.unwrap(function), "__code__", None) if callable(function) else target
     if isinstance(code, CodeType):
         return _read([(code, code.co_firstlineno)])[0]
     return Location(name=name_of(target), file="", line=0)

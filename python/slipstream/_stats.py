@@ -1,12 +1,16 @@
 """Counts of how calls ran."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from types import MethodType
+from typing import TYPE_CHECKING
 
 from slipstream import _core
 from slipstream._function import Uncompiled
 from slipstream._module import link_of
+
+if TYPE_CHECKING:
+    from slipstream._core import _Counts
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,19 +25,26 @@ class Stats:
     """Calls that ran in CPython and left a trace."""
     fallbacks: int
     """Calls that ran in CPython, wholly or in part, and left no trace."""
+    side_exits: int = 0
+    """Recordings and fallbacks that began as replays, and met what no trace had."""
     cpp_exceptions: int = 0
     """C++ exceptions that operators threw in replays and recordings, on any thread."""
 
 
 def stats(compiled: Callable[..., object] | None = None) -> Stats:
     """Counts the calls of one compiled function, method or module, or of the whole process."""
-    rows = [_core.counts(None)] if compiled is None else map(_core.counts, entries_of(compiled))
-    replays, recordings, fallbacks, exceptions = map(sum, zip((0, 0, 0, 0), *rows, strict=True))
+    return total(map(_core.counts, [None] if compiled is None else entries_of(compiled)))
+
+
+def total(rows: Iterable["_Counts"]) -> Stats:
+    totals = map(sum, zip((0,) * 5, *rows, strict=True))
+    replays, recordings, fallbacks, side_exits, exceptions = totals
     return Stats(
         calls=replays + recordings + fallbacks,
         replays=replays,
         recordings=recordings,
         fallbacks=fallbacks,
+        side_exits=side_exits,
         cpp_exceptions=exceptions,
     )
 

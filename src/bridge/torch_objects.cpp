@@ -66,6 +66,12 @@ bool tensor_matches(PyObject* tensor, const ir::TensorType& type) {
 
 bool same_type(const ir::TensorType& a, const ir::TensorType& b) { return a == b; }
 
+bool differs_only_in_sizes(PyObject* tensor, const ir::TensorType& type) {
+  ir::TensorType loose = type;
+  loose.loose = true;
+  return tensor_matches(tensor, loose);
+}
+
 bool tensors_match(std::span<const TensorCheck> checks) {
   return std::ranges::all_of(
       checks, [](const TensorCheck& check) { return tensor_matches(check.tensor, *check.type); });
@@ -78,8 +84,9 @@ std::string dtype_name(int dtype) {
 std::vector<TensorFact> facts_of(const ir::TensorType& type) {
   const auto truth = [](bool value) { return value ? "True" : "False"; };
   return {{"dtype", dtype_name(static_cast<int>(type.dtype))},
-          {"shape", tuple_text(type.sizes)},
-          {"stride()", tuple_text(type.strides)},
+          type.loose ? TensorFact{"dim()", std::to_string(type.sizes.size())}
+                     : TensorFact{"shape", tuple_text(type.sizes)},
+          {"stride()", type.loose ? "-" : tuple_text(type.strides)},
           {"device", type.device.str()},
           {"requires_grad", truth(type.requires_grad)},
           {"is_inference()", truth(!type.keys.has(c10::DispatchKey::ADInplaceOrView))},
@@ -87,10 +94,12 @@ std::vector<TensorFact> facts_of(const ir::TensorType& type) {
           {"is_neg()", truth(type.keys.has(c10::DispatchKey::Negative))}};
 }
 
-std::vector<TensorFact> facts_of(PyObject* tensor) {
+std::vector<TensorFact> facts_of(PyObject* tensor, const ir::TensorType& model) {
   const at::Tensor& unwrapped = unwrap(tensor);
   if (unwrapped.layout() != c10::kStrided || unwrapped.is_nested()) return {};
-  return facts_of(ir::TensorType::of(unwrapped));
+  ir::TensorType type = ir::TensorType::of(unwrapped);
+  type.loose = model.loose;
+  return facts_of(type);
 }
 
 c10::IValue to_ivalue(PyObject* object, const c10::Argument& argument) {

@@ -55,6 +55,7 @@ PyObject* wrap(at::Tensor tensor);
 // Whether the tensor has that type, and no forward-mode tangent.
 bool tensor_matches(PyObject* tensor, const ir::TensorType& type);
 bool same_type(const ir::TensorType& a, const ir::TensorType& b);
+bool differs_only_in_sizes(PyObject* tensor, const ir::TensorType& type);
 
 struct TensorCheck {
   PyObject* tensor;
@@ -71,8 +72,8 @@ struct TensorFact {
   std::string value;
 };
 std::vector<TensorFact> facts_of(const ir::TensorType& type);
-// Empty if its layout is not strided.
-std::vector<TensorFact> facts_of(PyObject* tensor);
+// As far as `model` has them. Empty if its layout is not strided.
+std::vector<TensorFact> facts_of(PyObject* tensor, const ir::TensorType& model);
 
 // Converts an operator's argument or result as PyTorch would, and throws if it does not fit.
 c10::IValue to_ivalue(PyObject* object, const c10::Argument& argument);

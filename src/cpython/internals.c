@@ -61,6 +61,10 @@ void slipstream_frame_set_depth(Frame* frame, int depth) {
   frame->stackpointer = frame->localsplus + FRAME_CODE(frame)->co_nlocalsplus + depth;
 }
 
+PyObject* slipstream_frame_pop(Frame* frame) {
+  return PyStackRef_AsPyObjectSteal(*--frame->stackpointer);
+}
+
 PyObject* slipstream_common_constant(int index) {
   return PyInterpreterState_Get()->common_consts[index];
 }
@@ -83,9 +87,29 @@ void slipstream_frame_set_depth(Frame* frame, int depth) {
   frame->stacktop = FRAME_CODE(frame)->co_nlocalsplus + depth;
 }
 
+PyObject* slipstream_frame_pop(Frame* frame) { return frame->localsplus[--frame->stacktop]; }
+
 PyObject* slipstream_common_constant(int Py_UNUSED(index)) { return NULL; }
 
 #endif
+
+PyObject* slipstream_frame_function(Frame* frame) {
+#if PY_VERSION_HEX >= 0x030E0000
+  return PyStackRef_AsPyObjectBorrow(frame->f_funcobj);
+#elif PY_VERSION_HEX >= 0x030C0000
+  return frame->f_funcobj;
+#else
+  return (PyObject*)frame->f_func;
+#endif
+}
+
+Frame* slipstream_generator_frame(PyObject* generator) {
+  return (Frame*)&((PyGenObject*)generator)->gi_iframe;
+}
+
+void slipstream_generator_suspend(PyObject* generator) {
+  ((PyGenObject*)generator)->gi_frame_state = FRAME_SUSPENDED;
+}
 
 void slipstream_frame_wait_at(Frame* frame, int unit) {
   INSTRUCTION_POINTER(frame) = _PyCode_CODE(FRAME_CODE(frame)) + unit;
@@ -102,6 +126,7 @@ void slipstream_frame_link(PyThreadState* thread, Frame* frame) {
 
 void slipstream_frame_unlink(PyThreadState* thread, Frame* frame) {
   CURRENT_FRAME(thread) = frame->previous;
+  frame->previous = NULL;
 }
 
 int slipstream_collecting(PyThreadState* thread) { return thread->interp->gc.collecting; }

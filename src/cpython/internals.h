@@ -12,6 +12,7 @@ struct _PyInterpreterFrame;  // NOLINT(bugprone-reserved-identifier)
 
 struct _PyInterpreterFrame* slipstream_current_frame(PyThreadState* thread);
 PyCodeObject* slipstream_frame_code(struct _PyInterpreterFrame* frame);
+PyObject* slipstream_frame_function(struct _PyInterpreterFrame* frame);
 // The code unit that is executing.
 int slipstream_frame_unit(struct _PyInterpreterFrame* frame);
 // Null below the first frame.
@@ -23,11 +24,16 @@ struct _PyInterpreterFrame* slipstream_frame_of(PyFrameObject* object);
 PyObject* slipstream_frame_get(struct _PyInterpreterFrame* frame, int slot);
 // Fills a slot that owns nothing. It steals the reference, which may be null.
 void slipstream_frame_put(struct _PyInterpreterFrame* frame, int slot, PyObject* object);
+// Gives a new reference to what was on top of the stack.
+PyObject* slipstream_frame_pop(struct _PyInterpreterFrame* frame);
 void slipstream_frame_clear_locals(struct _PyInterpreterFrame* frame);
 void slipstream_frame_set_depth(struct _PyInterpreterFrame* frame, int depth);
 // Makes it look as if `unit` is executing: for tracebacks, and to throw from there.
 void slipstream_frame_wait_at(struct _PyInterpreterFrame* frame, int unit);
 void slipstream_frame_continue_at(struct _PyInterpreterFrame* frame, int unit);
+struct _PyInterpreterFrame* slipstream_generator_frame(PyObject* generator);
+// Makes a generator that has not begun seem to have yielded.
+void slipstream_generator_suspend(PyObject* generator);
 // Puts a frame that is not running on top of the thread's chain, and takes it off again.
 void slipstream_frame_link(PyThreadState* thread, struct _PyInterpreterFrame* frame);
 void slipstream_frame_unlink(PyThreadState* thread, struct _PyInterpreterFrame* frame);

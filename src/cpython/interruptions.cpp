@@ -64,6 +64,11 @@ bool starts_finaliser(const Event& event) {
          });
 }
 
+bool words_an_error(const Event& event) {
+  return PY_VERSION_HEX >= 0x030D0000 && event.starts_frame() &&
+         PyUnicode_CompareWithASCIIString(event.code->co_qualname, "ModuleSpec.has_location") == 0;
+}
+
 bool is_collecting() { return slipstream_collecting(PyThreadState_Get()) != 0; }
 
 bool postpone_signal_error() {

@@ -12,6 +12,10 @@ bool starts_signal_handler(const Event& event);
 // that reports their exceptions. A program that calls one of these itself looks the same.
 bool starts_finaliser(const Event& event);
 
+// Whether it is the first of the Python code that the interpreter runs, from Python 3.13, to word
+// the error for an attribute that a module lacks.
+bool words_an_error(const Event& event);
+
 // Whether the cycle collector is running, on any thread.
 bool is_collecting();
 

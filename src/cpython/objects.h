@@ -30,6 +30,8 @@ inline constexpr std::size_t kAnnotateOffset = 0;
 
 // Whether a `functools.partial` that is read from a class binds as a function does.
 inline constexpr bool kPartialsBind = PY_VERSION_HEX >= 0x030E0000;
+// Whether making a tuple of an iterable asks for its length.
+inline constexpr bool kTuplesAskLength = PY_VERSION_HEX < 0x030E0000;
 
 // What a new function of this code has as its `__doc__`.
 PyObject* docstring(PyCodeObject* code);

@@ -29,53 +29,137 @@ void withdraw(PyThreadState* thread) {
   pending = nullptr;
 }
 
+// Gives the number of slots.
+int overwrite(_PyInterpreterFrame* frame, std::span<Ref> slots) {
+  slipstream_frame_clear_locals(frame);
+  int filled = 0;
+  for (Ref& slot : slots) slipstream_frame_put(frame, filled++, slot.release());
+  slipstream_frame_set_depth(frame, filled - slipstream_frame_code(frame)->co_nlocalsplus);
+  return filled;
+}
+
+bool take_stop() {
+  if (PyErr_ExceptionMatches(PyExc_StopIteration) == 0) return false;
+  PyErr_Clear();
+  return true;
+}
+
+Ref finish_sum(Ref total, Ref item, PyObject* generator) {
+  if (!item) return take_stop() ? total : Ref();
+  for (; item && total; item = Ref::steal(total ? PyIter_Next(generator) : nullptr)) {
+    total = Ref::steal(PyNumber_Add(total.get(), item.get()));
+  }
+  return PyErr_Occurred() == nullptr ? total : Ref();
+}
+
+// Runs the frames after the first, and gives the result of the first one's instruction.
+Ref await(std::span<WaitingFrame> frames, const std::function<PyObject*()>& innermost) {
+  Ref result = Ref::steal(resume(frames.subspan(1), innermost));
+  Ref substitute = std::move(frames[0].substitute);
+  if (frames.size() > 1) {
+    const Ref generator = std::move(frames[1].generator);
+    if (frames[0].role == Role::Sums)
+      return finish_sum(std::move(substitute), std::move(result), generator.get());
+  }
+  if (!result || !substitute) return result;
+  if (result.get() == Py_None) return substitute;
+  PyErr_Format(PyExc_TypeError, "__init__() should return None, not '%s'",
+               Py_TYPE(result.get())->tp_name);
+  return {};
+}
+
+// Gives what the first frame, a generator's, yields next.
+PyObject* resume_generator(std::span<WaitingFrame> frames,
+                           const std::function<PyObject*()>& innermost) {
+  PyObject* generator = frames[0].generator.get();
+  PyThreadState* thread = PyThreadState_Get();
+  _PyInterpreterFrame* frame = slipstream_generator_frame(generator);
+  slipstream_frame_wait_at(frame, frames[0].unit);
+  slipstream_frame_link(thread, frame);
+  Ref result = await(frames, innermost);
+  const bool repeats = !result && frames[0].role == Role::Loops && take_stop();
+  slipstream_frame_unlink(thread, frame);
+  if (result || repeats) {
+    slipstream_frame_continue_at(frame, repeats ? frames[0].first_unit : frames[0].next_unit);
+    if (repeats) result = Ref::steal(slipstream_frame_pop(frame));
+    return PyObject_CallMethodOneArg(generator, SLIPSTREAM_NAME("send"), result.get());
+  }
+  PyObject* parts[3] = {};
+  PyErr_Fetch(&parts[0], &parts[1], &parts[2]);
+  PyErr_NormalizeException(&parts[0], &parts[1], &parts[2]);
+  const Ref type = Ref::steal(parts[0]);
+  const Ref error = Ref::steal(parts[1]);
+  if (const Ref traceback = Ref::steal(parts[2]))
+    PyException_SetTraceback(error.get(), traceback.get());
+  return PyObject_CallMethodOneArg(generator, SLIPSTREAM_NAME("throw"), error.get());
+}
+
 PyObject* take_over(PyThreadState* thread, _PyInterpreterFrame* frame, int /*thrown*/) {
   const FrameRequest& request = *pending;
   withdraw(thread);
   WaitingFrame& waiting = request.frames.front();
   const int locals = waiting.code->co_nlocalsplus;
-  slipstream_frame_clear_locals(frame);
-  int filled = 0;
-  for (Ref& slot : waiting.slots) slipstream_frame_put(frame, filled++, slot.release());
-  slipstream_frame_set_depth(frame, filled - locals);
+  const int filled = overwrite(frame, waiting.slots);
   slipstream_frame_wait_at(frame, waiting.unit);
 
   slipstream_frame_link(thread, frame);
-  Ref result = Ref::steal(resume(request.frames.subspan(1), request.innermost));
-  if (result && waiting.substitute && result.get() != Py_None) {
-    PyErr_Format(PyExc_TypeError, "__init__() should return None, not '%s'",
-                 Py_TYPE(result.get())->tp_name);
-    result = {};
-  }
-  const bool failed = !result;
-  if (!failed && waiting.wants_result) {
-    slipstream_frame_put(frame, filled,
-                         (waiting.substitute ? waiting.substitute : result).release());
+  Ref result = await(request.frames, request.innermost);
+  // The loop's head runs again, and finds the generator ended.
+  const bool repeats = !result && waiting.role == Role::Loops && take_stop();
+  const bool failed = !result && !repeats;
+  if (result && waiting.wants_result) {
+    slipstream_frame_put(frame, filled, result.release());
     slipstream_frame_set_depth(frame, filled + 1 - locals);
   }
   result = {};
   slipstream_frame_unlink(thread, frame);
-  if (!failed) slipstream_frame_continue_at(frame, waiting.next_unit);
+  if (!failed)
+    slipstream_frame_continue_at(frame, repeats ? waiting.first_unit : waiting.next_unit);
+  if (!waiting.handles_errors) slipstream_frame_wait_at(frame, waiting.code->_co_firsttraceable);
   return _PyEval_EvalFrameDefault(thread, frame, failed ? 1 : 0);
 }
 
 // A function that enters `code` with the globals of `function`.
 Ref function_running(PyObject* function, PyCodeObject* code) {
   if (PyFunction_GET_CODE(function) == as_object(code)) return Ref::borrow(function);
-  return Ref::steal(PyFunction_New(as_object(code), PyFunction_GET_GLOBALS(function)));
+  const Ref cell = Ref::steal(PyCell_New(nullptr));
+  const Ref one = Ref::steal(cell ? PyTuple_Pack(1, cell.get()) : nullptr);
+  const Ref closure = Ref::steal(one ? PySequence_Repeat(one.get(), code->co_nfreevars) : nullptr);
+  Ref other = Ref::steal(closure ? PyFunction_New(as_object(code), PyFunction_GET_GLOBALS(function))
+                                 : nullptr);
+  return other && PyFunction_SetClosure(other.get(), closure.get()) == 0 ? other : Ref();
 }
+
+// A call of a function that gives each of its parameters a placeholder.
+class BlankCall {
+ public:
+  BlankCall(PyObject* function, PyCodeObject* code)
+      : code_(code),
+        function_(function_running(function, code)),
+        placeholders_(code->co_argcount + code->co_kwonlyargcount, Py_None),
+        keywords_(Ref::steal(PyTuple_GetSlice(code->co_localsplusnames, code->co_argcount,
+                                              std::ssize(placeholders_)))) {}
+
+  [[nodiscard]] bool is_ready() const { return function_ && keywords_; }
+  [[nodiscard]] PyObject* run() const {
+    return PyObject_Vectorcall(function_.get(), placeholders_.data(), code_->co_argcount,
+                               code_->co_kwonlyargcount != 0 ? keywords_.get() : nullptr);
+  }
+
+ private:
+  PyCodeObject* code_;
+  Ref function_;
+  std::vector<PyObject*> placeholders_;
+  Ref keywords_;
+};
 
 }  // namespace
 
 PyObject* resume(std::span<WaitingFrame> frames, const std::function<PyObject*()>& innermost) {
   if (frames.empty()) return innermost();
-  PyCodeObject* code = frames.front().code;
-  const Ref function = function_running(frames.front().function.get(), code);
-  const int parameters = code->co_argcount + code->co_kwonlyargcount;
-  const Ref keywords =
-      Ref::steal(PyTuple_GetSlice(code->co_localsplusnames, code->co_argcount, parameters));
-  if (!function || !keywords) return nullptr;
-  const std::vector<PyObject*> placeholders(parameters, Py_None);
+  if (frames.front().generator) return resume_generator(frames, innermost);
+  const BlankCall call(frames.front().function.get(), frames.front().code);
+  if (!call.is_ready()) return nullptr;
 
   PyThreadState* thread = PyThreadState_Get();
   // A tool has not seen these frames start, and one that keeps a stack must not see them return.
@@ -85,10 +169,44 @@ PyObject* resume(std::span<WaitingFrame> frames, const std::function<PyObject*()
   request.no_finalisers.emplace();
   pending = &request;
   _PyInterpreterState_SetEvalFrameFunc(thread->interp, take_over);
-  PyObject* result = PyObject_Vectorcall(function.get(), placeholders.data(), code->co_argcount,
-                                         code->co_kwonlyargcount != 0 ? keywords.get() : nullptr);
+  PyObject* result = call.run();
   if (pending == &request) withdraw(thread);  // the call failed before it had a frame
   return result;
+}
+
+// An exception pops the frames, each of which seems to be at its start, where it has no handler.
+PyObject* call_within(std::span<WaitingFrame> frames, const std::function<PyObject*()>& body) {
+  for (WaitingFrame& frame : frames) frame.handles_errors = false;
+  PyObject* result = nullptr;
+  std::optional<Unobserved> hidden;  // from a tool that the body starts
+  std::optional<SavedError> outcome;
+  resume(frames, [&]() -> PyObject* {
+    result = body();
+    hidden.emplace();
+    outcome.emplace();
+    PyErr_SetNone(PyExc_GeneratorExit);
+    return nullptr;
+  });
+  return result;
+}
+
+Ref make_generator(PyObject* function, PyCodeObject* code, std::optional<std::span<Ref>> slots,
+                   int next_unit) {
+  const Unobserved hidden;
+  const BlankCall call(function, code);
+  Ref generator = Ref::steal(call.is_ready() ? call.run() : nullptr);
+  if (!generator) return {};
+  if (!slots)
+    return Ref::steal(PyObject_CallMethodNoArgs(generator.get(), SLIPSTREAM_NAME("close")))
+               ? generator
+               : Ref();
+  _PyInterpreterFrame* frame = slipstream_generator_frame(generator.get());
+  overwrite(frame, *slots);
+  if (next_unit != 0) {
+    slipstream_frame_continue_at(frame, next_unit);
+    slipstream_generator_suspend(generator.get());
+  }
+  return generator;
 }
 
 SuspendedFrameHook::SuspendedFrameHook()

@@ -6,6 +6,7 @@
 
 #include "bridge/exceptions.h"
 #include "cpython/observer.h"
+#include "entry/callees.h"
 #include "entry/report.h"
 #include "exec/names.h"
 #include "exec/tensor/profile.h"
@@ -26,6 +27,8 @@ constexpr std::size_t kMaxExitsPerCall = 6;
 constexpr std::uint64_t kFreeExits = 8;
 constexpr std::uint64_t kExitsPerReplay = 4;
 constexpr int kMaxNeverReplayed = 4;
+constexpr std::uint64_t kShortestSearch = 4;
+constexpr std::uint64_t kLongestSearch = 32;
 
 // After this many recordings in a row that teach nothing, each doubles the pause before the next.
 constexpr int kFreeFailures = 4;
@@ -44,6 +47,38 @@ record::Place place_of(const exec::Site* site) {
   return {{cpython::Ref::borrow(cpython::as_object(site->code)), site->line()}};
 }
 
+class Cache::Kin final : public exec::Kin {
+ public:
+  Kin(Cache& cache, const guards::Call& call, std::span<const Leaf> left, Leaf first)
+      : cache_(cache), call_(call), given_(left.begin(), left.end()) {
+    given_.push_back(first);
+  }
+
+  Match next() override {
+    while (true) {
+      const Leaf leaf = cache_.tree_.find(call_, {given_.data(), given_.size()});
+      if (leaf == guards::Tree::kNoLeaf) return {};
+      given_.push_back(leaf);
+      if (cache_.entries_[leaf].has_kin)
+        return {cache_.entries_[leaf].trace.get(), cache_.tree_.slots()};
+    }
+  }
+
+  [[nodiscard]] Leaf leaf_of(const exec::Trace* trace) const {
+    return *std::ranges::find(given_, trace,
+                              [&](Leaf leaf) { return cache_.entries_[leaf].trace.get(); });
+  }
+
+ private:
+  Cache& cache_;
+  const guards::Call& call_;
+  c10::SmallVector<Leaf, 8> given_;
+};
+
+Cache::Cache(Options options, Callees* family) : options_(options), family_(family) {}
+
+Cache::~Cache() = default;
+
 PyObject* Cache::call(const guards::Call& call) {
   if (!exec::is_profiling()) return dispatch(call, false);
   const exec::Event event(exec::event_name(call.target));
@@ -55,16 +90,13 @@ PyObject* Cache::call(const guards::Call& call) {
   PyThreadState* thread = PyThreadState_Get();
   if (cpython::inside_tool(thread)) return fall_back(call, Reason::InsideTool);
   if (process.yield_to_tracers && cpython::tool_is_watching(thread)) return yield_to_tool(call);
-  if (resumes_ >= resumes_before_recording_) {
-    // Calls keep taking a branch that lies past a barrier, and only a whole recording can follow
-    // it.
-    resumes_ = 0;
-    resumes_before_recording_ *= 2;
-    return miss(call, 0);
+  if (searches_left_ > 0) {
+    --searches_left_;
+    if (may_record()) return record(call);
   }
   c10::SmallVector<Leaf, kMaxExitsPerCall> left;
   while (left.size() < kMaxExitsPerCall) {
-    const Leaf leaf = [&] {
+    Leaf leaf = [&] {
       const exec::Event event = profiled ? exec::Event("slipstream::guards") : exec::Event();
       return tree_.find(call, {left.data(), left.size()});
     }();
@@ -75,18 +107,22 @@ PyObject* Cache::call(const guards::Call& call) {
     }
     const exec::Trace& trace = *entries_[leaf].trace;
     if (process.yield_to_tracers && is_watched_locally(thread, trace)) return yield_to_tool(call);
-    const exec::Outcome outcome = trace.replay(call, tree_.slots(), profiled);
+    std::optional<Kin> kin;
+    if (entries_[leaf].has_kin) kin.emplace(*this, call, std::span(left.data(), left.size()), leaf);
+    const exec::Outcome outcome =
+        trace.replay(call, tree_.slots(), changes_, kin ? &*kin : nullptr, profiled);
+    if (kin) leaf = kin->leaf_of(outcome.trace);
     if (outcome.ending == Ending::Returned) {
       count(&Counts::replays);
       ++entries_[leaf].replays;
-      resumes_ = 0;
-      if (!left.empty()) tree_.prefer(leaf);
+      if (!left.empty() || outcome.trace != &trace) tree_.prefer(leaf);
       return outcome.result;
     }
     note_exit(call, leaf, outcome);
     if (outcome.ending == Ending::Resumed) return outcome.result;
     left.push_back(leaf);
   }
+  if (!left.empty()) count(&Counts::side_exits);
   return miss(call, left.size());
 }
 
@@ -98,12 +134,18 @@ void Cache::note_exit(const guards::Call& call, Leaf leaf, const exec::Outcome& 
   claim_exceptions();
   last_exit_ = outcome.site;
   Entry& entry = entries_[leaf];
-  if (++entry.exits > kFreeExits + (kExitsPerReplay * entry.replays)) {
+  if (++entry.exits > kFreeExits + (kExitsPerReplay * entry.replays) &&
+      !std::exchange(entry.retired, true)) {
     tree_.remove(leaf);
     if (entry.replays == 0) ++never_replayed_;
   }
   if (outcome.ending != Ending::Resumed) return;
-  ++resumes_;
+  count(&Counts::side_exits);
+  if (outcome.result != nullptr && ++resumes_ >= resumes_before_search_) {
+    resumes_ = 0;
+    searches_left_ = std::min(kShortestSearch * resumes_before_search_, kLongestSearch);
+    resumes_before_search_ *= 2;
+  }
   count_fallback(call, journal_.line_for({Reason::SideExit, "", place_of(outcome.site)}));
 }
 
@@ -112,8 +154,18 @@ void Cache::count_fallback(const guards::Call& call, std::size_t line) {
   if (journal_.count(line)) announce_fallback(call.target, journal_.lines()[line]);
 }
 
+Callees* Cache::callees_for(Reason reason) {
+  if (options_.fullgraph || !Callees::may_help(reason)) return nullptr;
+  if (family_ == nullptr && !callees_) callees_ = std::make_unique<Callees>(options_);
+  Callees* callees = family_ != nullptr ? family_ : callees_.get();
+  return callees->pays() ? callees : nullptr;
+}
+
 PyObject* Cache::fall_back(const guards::Call& call, std::size_t line) {
   count_fallback(call, line);
+  Callees* callees = callees_for(journal_.lines()[line].cause.reason);
+  if (callees == nullptr) return call.run();
+  const Callees::Watch watch(*callees, call.target, family_ == nullptr);
   return call.run();
 }
 
@@ -133,11 +185,15 @@ PyObject* Cache::yield_to_tool(const guards::Call& call) {
   return fall_back(call, Reason::ToolActive);
 }
 
+bool Cache::may_record() const {
+  return entries_.size() < process.recompile_limit && never_replayed_ < kMaxNeverReplayed;
+}
+
 PyObject* Cache::miss(const guards::Call& call, std::size_t exits) {
-  const bool erratic = never_replayed_ >= kMaxNeverReplayed;
-  if (entries_.size() >= kMaxEntries || erratic) {
-    const Reason reason = erratic ? Reason::Erratic : Reason::TooManyRecordings;
-    if (!std::exchange(warned_of_limit_, true) &&
+  if (!may_record()) {
+    const Reason reason =
+        never_replayed_ >= kMaxNeverReplayed ? Reason::Erratic : Reason::TooManyRecordings;
+    if (family_ == nullptr && !std::exchange(warned_of_limit_, true) &&
         PyErr_WarnFormat(PyExc_UserWarning, 1,
                          "slipstream has stopped recording a callable after %zu recordings: %s. "
                          "Calls that match no recording run in CPython.",
@@ -159,26 +215,69 @@ PyObject* Cache::miss(const guards::Call& call, std::size_t exits) {
 Cache::Entry Cache::explain_miss(const guards::Call& call) const {
   std::vector<const guards::Program*> programs;
   for (const Entry& entry : entries_) {
-    if (entry.trace) programs.push_back(&entry.trace->recording().guards);
+    if (entry.trace) programs.push_back(&entry.trace->recording().guards());
   }
   if (programs.empty()) return {};
   Entry entry{.cause = guards::describe_miss(programs, call)};
   if (!entry.cause.empty()) return entry;
-  return {.cause = "a tensor's data led another way", .place = place_of(last_exit_)};
+  return {.cause = "a check failed", .place = place_of(last_exit_)};
+}
+
+void Cache::learn_changes(const guards::Call& call) {
+  if (options_.dynamic == true) changes_.expect(call);
+  std::vector<PyObject*> slots;
+  for (const Entry& entry : entries_) {
+    if (!entry.trace) continue;
+    slots.resize(entry.trace->recording().guards().slots);
+    changes_.learn(entry.trace->recording().guards(), call, slots.data(), {});
+  }
+}
+
+bool Cache::has_twin(const exec::Trace& trace) const {
+  const exec::Recording& own = trace.recording();
+  const auto same_guards = [](const exec::Epoch& a, const exec::Epoch& b) {
+    return a.state == b.state && a.guards.steps == b.guards.steps;
+  };
+  return own.digest != 0 && std::ranges::any_of(entries_, [&](const Entry& entry) {
+           return entry.trace && !entry.retired && entry.trace->recording().digest == own.digest &&
+                  std::ranges::equal(entry.trace->recording().epochs, own.epochs, same_guards);
+         });
 }
 
 PyObject* Cache::record(const guards::Call& call) {
   const exec::Event event("slipstream::record");
   Entry entry = explain_miss(call);  // now, since the call may change what it has read
   const std::shared_ptr<const record::Failure> doubted = doubted_;
+  const std::vector<Leaf> passing = all_passing(call);
+  learn_changes(call);
+  std::optional<Callees::Watch> rest_of_call;
+  const auto watch_callees = [&](Reason reason) {
+    if (Callees* callees = callees_for(reason))
+      rest_of_call.emplace(*callees, call.target, family_ == nullptr);
+  };
   record::Watched watched =
-      record::watch(call, options_.planned, doubted ? &doubted->guards : nullptr);
+      record::watch(call, {.planned = options_.planned,
+                           .fullgraph = options_.fullgraph,
+                           .inlines_functions = inlines_functions_,
+                           .changes = options_.dynamic == false ? guards::Changes() : changes_,
+                           .doubted = doubted ? &doubted->guards : nullptr,
+                           .on_refusal = watch_callees});
+  rest_of_call.reset();
   claim_exceptions();
   if (watched.failure) return failed(call, *std::move(watched.failure), watched.result);
   count(&Counts::recordings);
   refused_last_time_ = false;
+  if (has_twin(*watched.trace)) {
+    const cpython::SavedError pending;
+    watched.trace.reset();
+    return watched.result;
+  }
+  searches_left_ = 0;
+  resumes_before_search_ = 1;
   entry.trace = std::move(watched.trace);
   add(std::move(entry));
+
+  link_kin(passing);
   announce_trace(call.target, entries_.back());
   return watched.result;
 }
@@ -189,6 +288,7 @@ PyObject* Cache::failed(const guards::Call& call, record::Failure failure, PyObj
   const bool repeats =
       std::exchange(refused_last_time_, result != nullptr) && last_refusal_ == line;
   last_refusal_ = line;
+  inlines_functions_ &= !failure.in_function;
   bool lasts = false;
   {
     const cpython::SavedError pending;
@@ -225,9 +325,29 @@ void Cache::add(Entry entry) {
   if (entry.failure) {
     tree_.insert(std::exchange(entry.failure->guards, {}), {}, leaf, false);
   } else {
-    tree_.insert(entry.trace->recording().guards, entry.trace->recording().held, leaf, true);
+    const exec::Recording& own = entry.trace->recording();
+    tree_.insert(own.guards(), wanted_slots(own.epochs[0]), leaf, true);
   }
   entries_.push_back(std::move(entry));
+}
+
+std::vector<Cache::Leaf> Cache::all_passing(const guards::Call& call) {
+  std::vector<Leaf> found;
+  for (Leaf leaf = 0; (leaf = tree_.find(call, found)) != guards::Tree::kNoLeaf;)
+    found.push_back(leaf);
+  return found;
+}
+
+void Cache::link_kin(std::span<const Leaf> candidates) {
+  const auto first_digest = [](const Entry& entry) {
+    const bool has_one = entry.trace && !entry.trace->recording().barriers.empty();
+    return has_one ? std::optional(entry.trace->recording().barriers[0].digest) : std::nullopt;
+  };
+  const std::optional<std::uint64_t> own = first_digest(entries_.back());
+  for (const Leaf leaf : candidates) {
+    if (own && own == first_digest(entries_[leaf]))
+      entries_.back().has_kin = entries_[leaf].has_kin = true;
+  }
 }
 
 int Cache::traverse(visitproc visit, void* arg) const {
@@ -235,6 +355,10 @@ int Cache::traverse(visitproc visit, void* arg) const {
     Py_VISIT((entry.failure ? entry.failure->constants : entry.trace->recording().constants).get());
   }
   if (doubted_) Py_VISIT(doubted_->constants.get());
+  if (!callees_) return 0;
+  for (const Callees::Callee& callee : callees_->all()) {
+    if (const int status = callee.cache->traverse(visit, arg)) return status;
+  }
   return 0;
 }
 

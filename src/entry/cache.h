@@ -20,18 +20,21 @@ struct Counts {
   std::uint64_t replays = 0;
   std::uint64_t recordings = 0;
   std::uint64_t fallbacks = 0;
+  std::uint64_t side_exits = 0;
   std::uint64_t cpp_exceptions = 0;  // for the process, bridge::cpp_exceptions has them
 };
 
 struct Options {
   bool fullgraph = false;
   bool planned = true;
+  std::optional<bool> dynamic;  // by default, what has been seen to change is generalised
 };
 
 // The state of the whole process. The GIL guards it.
 struct Process {
   Counts counts;
   bool yield_to_tracers = true;
+  std::size_t recompile_limit = 64;  // traces and lasting refusals of one callable, together
   bool warned_of_tracer = false;
   PyObject* not_captured = nullptr;  // the exception class
   PyObject* listener = nullptr;      // is told of each new trace, and each new cause of a fallback
@@ -41,25 +44,30 @@ extern Process process;
 // Empty for a null site, or one that is not in Python code.
 record::Place place_of(const exec::Site* site);
 
+class Callees;
+
 // A call may run any Python code, which may call it again or drop it. So callers share it, and
 // nothing here keeps a reference into it across such code.
 class Cache {
  public:
-  // Traces and lasting refusals, together.
-  static constexpr std::size_t kMaxEntries = 64;
-
   struct Entry {
     std::shared_ptr<exec::Trace> trace;
     std::string cause;    // why the older traces would not do
     record::Place place;  // where the call left one of them, if that is why
     std::uint64_t replays = 0;
     std::uint64_t exits = 0;
+    bool has_kin = false;  // another trace runs the same way up to a barrier
+    bool retired = false;
     // If there is no trace.
     std::optional<record::Failure> failure;
     std::size_t line = 0;  // in the journal
   };
 
-  explicit Cache(Options options) : options_(options) {}
+  // With `family`, it is the cache of one of those callees.
+  explicit Cache(Options options, Callees* family = nullptr);
+  Cache(const Cache&) = delete;
+  Cache& operator=(const Cache&) = delete;
+  ~Cache();
 
   PyObject* call(const guards::Call& call);
 
@@ -68,44 +76,62 @@ class Cache {
   [[nodiscard]] std::span<const Entry> entries() const { return entries_; }
   [[nodiscard]] const Journal& journal() const { return journal_; }
   [[nodiscard]] guards::Coverage coverage() const { return tree_.coverage(); }
+  // Null if no call has stayed in CPython.
+  [[nodiscard]] const Callees* callees() const { return callees_.get(); }
   int traverse(visitproc visit, void* arg) const;
 
  private:
   using Leaf = guards::Tree::Leaf;
+  class Kin;
 
   void count(std::uint64_t Counts::* which) {
     ++(counts_.*which);
-    ++(process.counts.*which);
+    if (family_ == nullptr) ++(process.counts.*which);
   }
   void count_fallback(const guards::Call& call, std::size_t line);
   PyObject* dispatch(const guards::Call& call, bool profiled);
   void claim_exceptions();
+  // Null if a call that stays in CPython for this reason is best left alone.
+  Callees* callees_for(record::Reason reason);
   PyObject* fall_back(const guards::Call& call, std::size_t line);
   PyObject* fall_back(const guards::Call& call, record::Reason reason);
   PyObject* yield_to_tool(const guards::Call& call);
   PyObject* miss(const guards::Call& call, std::size_t exits);
+  [[nodiscard]] bool may_record() const;
   PyObject* record(const guards::Call& call);
   [[nodiscard]] Entry explain_miss(const guards::Call& call) const;
+  void learn_changes(const guards::Call& call);
+  [[nodiscard]] bool has_twin(const exec::Trace& trace) const;
   PyObject* failed(const guards::Call& call, record::Failure failure, PyObject* result);
   PyObject* complain(std::size_t line, PyObject* result) const;
   void note_exit(const guards::Call& call, Leaf leaf, const exec::Outcome& outcome);
   void add(Entry entry);
+  std::vector<Leaf> all_passing(const guards::Call& call);
+  // Of the newest entry.
+  void link_kin(std::span<const Leaf> candidates);
 
   Options options_;
+  Callees* family_;
+  std::unique_ptr<Callees> callees_;
   Counts counts_;
   std::vector<Entry> entries_;  // indexed by leaf; they own the constants that the tree borrows
   guards::Tree tree_;
+  guards::Changes changes_;
   Journal journal_;
   std::optional<std::size_t> last_refusal_;         // a line of the journal
   std::shared_ptr<const record::Failure> doubted_;  // the last one for Reason::Finaliser
   const exec::Site* last_exit_ = nullptr;
+  bool inlines_functions_ = true;
   bool refused_last_time_ = false;
   bool warned_of_limit_ = false;
   int fruitless_ = 0;       // recordings in a row that added no entry
   int pause_ = 0;           // misses to let pass before the next recording
   int never_replayed_ = 0;  // traces that were retired without one replay
-  int resumes_ = 0;         // in a row
-  int resumes_before_recording_ = 2;
+  // Only a whole recording can follow a branch that lies past a barrier. So after some resumes, the
+  // next few calls are recorded, until one takes a new way.
+  std::uint64_t resumes_ = 0;
+  std::uint64_t resumes_before_search_ = 1;
+  std::uint64_t searches_left_ = 0;
 };
 
 }  // namespace slipstream::entry

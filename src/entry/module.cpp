@@ -21,8 +21,7 @@ PyObject* counts(PyObject* /*module*/, PyObject* compiled) {
   if (compiled != Py_None && !expect_compiled(compiled)) return nullptr;
   Counts found = compiled == Py_None ? process.counts : cache_of(compiled)->counts();
   if (compiled == Py_None) found.cpp_exceptions = bridge::cpp_exceptions;
-  return Py_BuildValue("KKKK", found.replays, found.recordings, found.fallbacks,
-                       found.cpp_exceptions);
+  return counts_data(found).release();
 }
 
 PyObject* contents(PyObject* /*module*/, PyObject* compiled) {
@@ -81,6 +80,13 @@ PyObject* set_max_tags(PyObject* /*module*/, PyObject* value) {
   Py_RETURN_NONE;
 }
 
+PyObject* set_recompile_limit(PyObject* /*module*/, PyObject* value) {
+  const std::size_t count = PyLong_AsSize_t(value);
+  if (PyErr_Occurred() != nullptr) return nullptr;
+  process.recompile_limit = count;
+  Py_RETURN_NONE;
+}
+
 PyObject* set_shortcut(PyObject* /*module*/, PyObject* value) {
   guards::settings.shortcut = value == Py_True;
   Py_RETURN_NONE;
@@ -101,6 +107,7 @@ PyMethodDef functions[] = {
     {"reset", reset, METH_NOARGS, nullptr},
     {"set_listener", set_listener, METH_O, nullptr},
     {"set_max_tags", set_max_tags, METH_O, nullptr},
+    {"set_recompile_limit", set_recompile_limit, METH_O, nullptr},
     {"set_shortcut", set_shortcut, METH_O, nullptr},
     {"set_yield_to_tracers", set_yield_to_tracers, METH_O, nullptr},
     {"watch_support", watch_support, METH_NOARGS, nullptr},

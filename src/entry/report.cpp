@@ -4,6 +4,7 @@
 #include <string_view>
 #include <vector>
 
+#include "entry/callees.h"
 #include "guards/wording.h"
 
 namespace slipstream::entry {
@@ -14,6 +15,7 @@ namespace {
 
 // A new reference, for the "N" of Py_BuildValue.
 PyObject* str(std::string_view text) {
+  // NOLINTNEXTLINE(bugprone-suspicious-stringview-data-usage): it is given the size
   return PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "replace");
 }
 
@@ -47,6 +49,20 @@ PyObject* note_data(const exec::Note& note, const exec::Recording& recording) {
                        place_data(place_of(&recording.sites[note.site])));
 }
 
+std::vector<std::string> guard_lines(const exec::Recording& recording) {
+  std::vector<std::string> lines = guards::describe(recording.guards());
+  for (const exec::Barrier& barrier : recording.barriers) {
+    if (barrier.epoch == 0) continue;
+    const exec::Site& site = recording.sites[barrier.site];
+    const std::string after =
+        site.code != nullptr ? "after line " + std::to_string(site.line()) + ": " : "";
+    for (const std::string& line : guards::describe(recording.epochs[barrier.epoch].guards)) {
+      lines.push_back(after + line);
+    }
+  }
+  return lines;
+}
+
 template <class Data>
 void announce(const char* kind, PyObject* target, Data data) {
   if (process.listener == nullptr) return;
@@ -66,7 +82,7 @@ Ref trace_data(const Cache::Entry& entry) {
   return Ref::steal(
       Py_BuildValue("{sN sN sN sN sN sN sN sK sK}", "notes", list(trace.recording().notes, note),
                     "cause", str(entry.cause), "place", place_data(entry.place), "guards",
-                    list(guards::describe(trace.recording().guards), str), "operators",
+                    list(guard_lines(trace.recording()), str), "operators",
                     list(trace.operators(), operator_data), "kernels", list(trace.kernels(), str),
                     "ir", str(trace.describe()), "replays", entry.replays, "exits", entry.exits));
 }
@@ -78,16 +94,27 @@ Ref fallback_data(const Journal::Line& line) {
                                   place_data(line.cause.place), "calls", line.calls));
 }
 
+Ref counts_data(const Counts& counts) {
+  return Ref::steal(Py_BuildValue("KKKKK", counts.replays, counts.recordings, counts.fallbacks,
+                                  counts.side_exits, counts.cpp_exceptions));
+}
+
 Ref cache_data(const Cache& cache) {
   const cpython::PausedCollector no_finalisers;
   std::vector<const Cache::Entry*> traces;
   for (const Cache::Entry& entry : cache.entries()) {
     if (entry.trace) traces.push_back(&entry);
   }
-  return Ref::steal(Py_BuildValue(
-      "NN", list(traces, [](const Cache::Entry* entry) { return trace_data(*entry).release(); }),
-      list(cache.journal().lines(),
-           [](const Journal::Line& line) { return fallback_data(line).release(); })));
+  const auto trace = [](const Cache::Entry* entry) { return trace_data(*entry).release(); };
+  const auto fallback = [](const Journal::Line& line) { return fallback_data(line).release(); };
+  const auto callee = [](const Callees::Callee& each) {
+    return Py_BuildValue("ONN", each.code.get(), counts_data(each.cache->counts()).release(),
+                         cache_data(*each.cache).release());
+  };
+  PyObject* callees =
+      cache.callees() != nullptr ? list(cache.callees()->all(), callee) : PyList_New(0);
+  return Ref::steal(
+      Py_BuildValue("NNN", list(traces, trace), list(cache.journal().lines(), fallback), callees));
 }
 
 Ref reasons_data() { return Ref::steal(list(record::kReasons, reason_data)); }

@@ -11,6 +11,7 @@ namespace slipstream::entry {
 
 cpython::Ref trace_data(const Cache::Entry& entry);
 cpython::Ref fallback_data(const Journal::Line& line);
+cpython::Ref counts_data(const Counts& counts);
 cpython::Ref cache_data(const Cache& cache);
 cpython::Ref reasons_data();
 

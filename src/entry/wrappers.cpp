@@ -1,10 +1,12 @@
 #include "entry/wrappers.h"
 
 #include <exception>
+#include <optional>
 #include <unordered_set>
 
 #include "bridge/exceptions.h"
 #include "bridge/torch_objects.h"
+#include "cpython/interceptor.h"
 #include "cpython/observer.h"
 
 namespace slipstream::entry {
@@ -31,6 +33,7 @@ std::unordered_set<Wrapper*>& all_compiled() {
 
 PyObject* call_disabled(PyObject* self, PyObject* const* args, std::size_t count, PyObject* names) {
   if (Py_EnterRecursiveCall(" in a slipstream callable") != 0) return nullptr;
+  const cpython::Interceptor::Scope unhooked(nullptr);
   PyObject* result = PyObject_Vectorcall(as<Wrapper>(self)->target, args, count, names);
   Py_LeaveRecursiveCall();
   return result;
@@ -40,6 +43,8 @@ PyObject* call_compiled(PyObject* self, PyObject* const* args, std::size_t count
   // The recording in progress takes this call in.
   if (cpython::Observer::current() != nullptr) return call_disabled(self, args, count, names);
   if (Py_EnterRecursiveCall(" in a slipstream callable") != 0) return nullptr;
+  std::optional<cpython::Interceptor::Scope> unhooked;
+  if (cpython::Interceptor::is_in_use()) unhooked.emplace(nullptr);
   PyObject* result = nullptr;
   try {
     const std::shared_ptr<Cache> cache = *as<Wrapper>(self)->cache;
@@ -69,17 +74,20 @@ Wrapper* allocate(PyTypeObject* type, PyObject* target, vectorcallfunc vectorcal
 }
 
 PyObject* new_compiled(PyTypeObject* type, PyObject* args, PyObject* keywords) {
-  static const char* names[] = {"", "fullgraph", "planned", nullptr};
+  static const char* names[] = {"", "fullgraph", "planned", "dynamic", nullptr};
   PyObject* target = nullptr;
   int fullgraph = 0;
   int planned = 1;
-  if (PyArg_ParseTupleAndKeywords(args, keywords, "O|$pp:Compiled", const_cast<char**>(names),
-                                  &target, &fullgraph, &planned) == 0) {
+  PyObject* dynamic = Py_None;
+  if (PyArg_ParseTupleAndKeywords(args, keywords, "O|$ppO:Compiled", const_cast<char**>(names),
+                                  &target, &fullgraph, &planned, &dynamic) == 0) {
     return nullptr;
   }
   Wrapper* self = allocate(type, target, call_compiled);
   if (self == nullptr) return nullptr;
-  self->cache = new std::shared_ptr(std::make_shared<Cache>(Options{fullgraph != 0, planned != 0}));
+  Options options{fullgraph != 0, planned != 0};
+  if (dynamic != Py_None) options.dynamic = dynamic == Py_True;
+  self->cache = new std::shared_ptr(std::make_shared<Cache>(options));
   all_compiled().insert(self);
   return as_object(self);
 }
@@ -157,8 +165,11 @@ PyObject* reduce(PyObject* object, PyObject* /*unused*/) {
   if (self->cache == nullptr) {
     return Py_BuildValue("N(O)", PyObject_GetAttrString(package.get(), "disable"), self->target);
   }
-  return Py_BuildValue("N(OO)", PyObject_GetAttrString(package.get(), "_rebuild"), self->target,
-                       (*self->cache)->options().fullgraph ? Py_True : Py_False);
+  const Options& options = (*self->cache)->options();
+  const auto truth = [](bool value) { return value ? Py_True : Py_False; };
+  return Py_BuildValue("N(OOiOO)", PyObject_GetAttrString(package.get(), "_rebuild"), self->target,
+                       truth(options.fullgraph), 1, Py_False,
+                       options.dynamic ? truth(*options.dynamic) : Py_None);
 }
 
 PyMethodDef methods[] = {{"__reduce__", reduce, METH_NOARGS, nullptr}, {}};

@@ -5,11 +5,15 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "cpython/ref.h"
+#include "cpython/resume.h"
 #include "exec/script.h"
+#include "guards/changes.h"
 #include "guards/step.h"
 #include "ir/ids.h"
 #include "ir/outline.h"
@@ -36,10 +40,13 @@ struct FrameRecipe {
   Operand function;
   PyCodeObject* code = nullptr;
   std::vector<Operand> slots;
+  int first_unit = 0;
   int unit = 0;
   int next_unit = 0;
   bool wants_result = true;
   Operand substitute;
+  cpython::Role role = cpython::Role::Calls;
+  Operand generator;
 };
 
 // A script, and the object that it stands for.
@@ -48,17 +55,46 @@ struct Expression {
   Operand value;
 };
 
-// A run of operators that cannot be undone, all from one instruction. Once it has begun, the call
-// can leave the trace only by resuming at that instruction.
+// A call that a replay makes for real. Its operands need no script.
+struct OpaqueCall {
+  std::vector<Operand> operands;  // the callee first
+  PyObject* keyword_names = nullptr;
+  std::int32_t result = 0;  // a held object
+  bool needs_frames = false;
+};
+
+// An opaque call, or a run of operators from one instruction that cannot be undone. Once it has
+// begun, the call can leave the trace only by resuming at that instruction.
 struct Barrier {
   std::size_t first_node = 0;
   std::size_t end_node = 0;
-  bool opaque = false;  // it may change whatever the guards checked
-  Script commit;        // the stores that precede it
-  Script locals;        // builds what `frames` refer to
+  ir::SiteId site = 0;
+  std::optional<OpaqueCall> call;
+  std::size_t epoch = 0;  // if not zero, it may change anything, and this one follows it
+  Script commit;          // the stores that precede it
+  Script locals;          // builds what `frames` refer to
   std::vector<FrameRecipe> frames;
   Expression result;  // of the instruction
   bool grad_enabled = false;
+
+  // For going on in another trace.
+  std::vector<std::int32_t> kept;  // the held objects that it makes
+  ir::NumberId numbers = 0;        // how many there are by its end
+  std::size_t stage = 0;
+  std::uint64_t digest = 0;
+};
+
+// What is read from the start of the call, or from a barrier that may have changed anything, up to
+// the next such barrier. It is all checked at the epoch's start.
+struct Epoch {
+  using Link = std::pair<std::int32_t, guards::Slot>;
+
+  bridge::ThreadState state;
+  guards::Program guards;
+  std::vector<Link> given;    // held objects, which fill slots before the guards run
+  guards::Routes routes;      // to those slots
+  std::vector<Link> taken;    // held objects, which the guards find
+  std::vector<Link> numbers;  // ints, floats and the lengths of lists, which go into registers
 };
 
 // Something that the user may want to know of a trace, such as why a task keeps program order.
@@ -71,16 +107,29 @@ struct Note {
 struct Recording {
   // A list that owns each object that the rest borrows, so that the collector can see them all.
   cpython::Ref constants;
-  guards::Program guards;
-  std::vector<guards::Slot>
-      held;  // where each held object comes from; kNoSlot if a script keeps it
+  std::vector<Epoch> epochs;  // at least one
+  std::int32_t held = 0;      // how many objects a replay keeps
+  ir::NumberId numbers = 0;
   std::vector<Barrier> barriers;
   Expression result;  // also makes the last stores
   bool grad_enabled = false;
   ir::Outline outline;
   std::vector<Note> notes;
+  std::uint64_t digest = 0;  // if it has barriers
+  std::int64_t gain = 0;     // roughly the nanoseconds that a replay saves; 0 if it has no operator
   std::vector<Site> sites;
   std::vector<PyCodeObject*> codes;  // every function that it stands for
+
+  [[nodiscard]] const guards::Program& guards() const { return epochs[0].guards; }
 };
+
+// The slots that a replay reads once the epoch's guards have passed.
+inline std::vector<guards::Slot> wanted_slots(const Epoch& epoch) {
+  std::vector<guards::Slot> slots;
+  for (const auto* links : {&epoch.taken, &epoch.numbers}) {
+    for (const Epoch::Link& link : *links) slots.push_back(link.second);
+  }
+  return slots;
+}
 
 }  // namespace slipstream::exec

@@ -1,12 +1,15 @@
-// One run of a trace, and the two ways to leave it midway.
+// One run of a trace, and the ways to leave it midway.
 #include <c10/core/GradMode.h>
 #include <c10/util/SmallVector.h>
 
+#include <algorithm>
 #include <exception>
+#include <memory>
 #include <utility>
 #include <vector>
 
 #include "bridge/exceptions.h"
+#include "bridge/numbers.h"
 #include "bridge/torch_objects.h"
 #include "cpython/resume.h"
 #include "exec/tensor/program.h"
@@ -19,45 +22,71 @@ using cpython::Ref;
 
 class Replay final : private Host {
  public:
-  Replay(const Trace& trace, const guards::Call& call, PyObject* const* slots)
-      : trace_(trace), recording_(trace.recording_), call_(call), tensors_(trace.registers_) {
-    held_.reserve(recording_.held.size());
-    for (const guards::Slot slot : recording_.held) {
-      held_.push_back(slot == guards::kNoSlot ? nullptr : Py_NewRef(slots[slot]));
-    }
+  Replay(const Trace& trace, const guards::Call& call, guards::Changes& changes)
+      : trace_(trace),
+        recording_(trace.recording_),
+        call_(call),
+        changes_(changes),
+        held_(recording_.held),
+        tensors_(trace.tensor_of_register_.size()) {
+    numbers_.resize_for_overwrite(recording_.numbers);
+    numbers = numbers_.data();
   }
   Replay(const Replay&) = delete;
   Replay& operator=(const Replay&) = delete;
   ~Replay() {
     // At shutdown, a daemon thread that asks for the GIL is unwound without it.
     if (released_ == nullptr) drop_objects();
+    for (std::unique_ptr<Replay>& spare : spares_) spare->released_ = released_;
   }
 
-  Outcome run_profiled() {
+  // Takes what the trace needs of the objects that an epoch's guards have just found.
+  bool take(const Epoch& epoch, PyObject* const* slots) {
+    for (const auto& [held, slot] : epoch.taken) held_[held] = Py_NewRef(slots[slot]);
+    return std::ranges::all_of(epoch.numbers, [&](const auto& input) {
+      PyObject* object = slots[input.second];
+      const std::optional<ir::Number> number =
+          PyList_Check(object) ? ir::Number::of(std::int64_t{PyList_GET_SIZE(object)})
+                               : bridge::to_number(object);
+      numbers_[input.first] = number.value_or(ir::Number());
+      return number.has_value();
+    });
+  }
+
+  void gather(Kin& kin) {
+    for (Kin::Match match = kin.next(); match.trace != nullptr; match = kin.next()) {
+      auto spare = std::make_unique<Replay>(*match.trace, call_, changes_);
+      if (spare->take(spare->recording_.epochs[0], match.slots))
+        spares_.push_back(std::move(spare));
+    }
+  }
+
+  Outcome run_profiled(std::size_t first_stage) {
     open_events_.resize(recording_.outline.spans->size());
     events = open_events_;
     profiled = true;
-    const Outcome outcome = run();
+    const Outcome outcome = run(first_stage);
     end_events();
     return outcome;
   }
 
-  Outcome run() {
-    for (const Stage& stage : trace_.stages_) {
+  Outcome run(std::size_t first_stage) {
+    for (const Stage& stage : std::span(trace_.stages_).subspan(first_stage)) {
       if (stage.barrier != nullptr) {
-        if (!ScriptRun(held_.data(), tensors_.data()).run(stage.barrier->commit)) return fail();
+        if (!script().run(stage.barrier->commit)) return fail();
         if (!cross(stage)) return resume();
+        if (passed_->epoch != 0 && !follow_epoch()) return branch();
       } else if (!run_stretch(stage)) {
-        return passed_ != nullptr ? resume() : restart();
+        return passed_ != nullptr ? branch() : restart();
       }
       for (const std::int32_t index : stage.retired) tensors_[index].reset();
     }
     c10::GradMode::set_enabled(recording_.grad_enabled);
     const Expression& result = recording_.result;
     if (result.script.empty() && result.value.kind == Operand::Kind::Tensor) {
-      return {Ending::Returned, bridge::wrap(std::move(tensors_[result.value.index]))};
+      return {Ending::Returned, bridge::wrap(std::move(tensors_[result.value.index])), &trace_};
     }
-    return {Ending::Returned, evaluate(result).release()};
+    return {Ending::Returned, evaluate(result).release(), &trace_};
   }
 
  private:
@@ -74,6 +103,8 @@ class Replay final : private Host {
   void end_events() {
     while (!open_events_.empty()) open_events_.pop_back();
   }
+
+  ScriptRun script() { return {held_.data(), tensors_.data(), numbers_.data()}; }
 
   [[nodiscard]] const at::Tensor& tensor(const Operand& operand) const {
     return operand.kind == Operand::Kind::Held ? bridge::unwrap(held_[operand.index])
@@ -96,8 +127,10 @@ class Replay final : private Host {
       ++exceptions;
     }
     regain_interpreter();
-    if (!as_recorded) bridge::count_exceptions(std::exchange(exceptions, 0));
-    return as_recorded;
+    if (as_recorded) return true;
+    bridge::count_exceptions(std::exchange(exceptions, 0));
+    changes_.sizes |= mistyped;
+    return false;
   }
 
   // If a stretch fails in any way, CPython runs it again, and so raises or warns as it always does.
@@ -111,6 +144,8 @@ class Replay final : private Host {
   // A barrier runs exactly once. False if the trace cannot go on, with an error set if it failed.
   bool cross(const Stage& stage) {
     passed_ = stage.barrier;
+    site = passed_->site;
+    if (passed_->call) return call_out(*passed_->call);
     std::exception_ptr thrown;
     const bool as_recorded = run_program(stage, thrown);
     const bool warned = warnings_.issue(recording_.sites);
@@ -118,23 +153,108 @@ class Replay final : private Host {
       PyErr_Clear();
       bridge::raise_in_python(thrown);
     }
-    return as_recorded && warned && (!passed_->opaque || guards_still_hold());
+    return as_recorded && warned;
   }
 
-  [[nodiscard]] bool guards_still_hold() const {
-    std::vector<PyObject*> slots(recording_.guards.slots);
-    if (!guards::run(recording_.guards.steps, call_, slots.data())) return false;
-    for (std::size_t index = 0; index < held_.size(); ++index) {
-      const guards::Slot slot = recording_.held[index];
-      if (slot != guards::kNoSlot && slots[slot] != held_[index]) return false;
+  bool call_out(const OpaqueCall& call) {
+    c10::GradMode::set_enabled(passed_->grad_enabled);
+    const auto perform = [&] { return script().call(call.operands, call.keyword_names).release(); };
+    std::vector<cpython::WaitingFrame> frames;
+    if (!call.needs_frames) {
+      held_[call.result] = perform();
+    } else if (rebuild(frames, false)) {
+      held_[call.result] = cpython::call_within(frames, perform);
     }
+    grad_after_call_ = c10::GradMode::is_enabled();
+    return held_[call.result] != nullptr;
+  }
+
+  [[nodiscard]] std::size_t barriers_passed() const {
+    return passed_ - recording_.barriers.data() + 1;
+  }
+
+  // ---- Epochs, and the traces that ran the same way so far.
+
+  guards::Tree& guards_of_epoch() {
+    guards::Tree& tree = trace_.guards_of(passed_->epoch);
+    for (const auto& [held, slot] : recording_.epochs[passed_->epoch].given) {
+      tree.slots()[slot] = held_[held];
+    }
+    return tree;
+  }
+
+  bool enter_epoch() {
+    const Epoch& epoch = recording_.epochs[passed_->epoch];
+    if (bridge::ThreadState::current() != epoch.state) return false;
+    guards::Tree& tree = guards_of_epoch();
+    return tree.find(call_, {}) != guards::Tree::kNoLeaf && take(epoch, tree.slots());
+  }
+
+  // Each spare looks at the new state now, before the next store changes it.
+  bool follow_epoch() {
+    for (std::unique_ptr<Replay>& spare : spares_) {
+      spare->lost_ = spare->lost_ || !spare->catch_up(*this) || !spare->enter_epoch();
+    }
+    if (enter_epoch()) return true;
+    const Epoch& epoch = recording_.epochs[passed_->epoch];
+    if (std::ranges::all_of(spares_, [](const auto& spare) { return spare->lost_; })) {
+      changes_.learn(epoch.guards, call_, guards_of_epoch().slots(), epoch.routes);
+    }
+    return false;
+  }
+
+  // Takes the objects that the leader's barriers have made, if it has the same barriers.
+  bool catch_up(const Replay& leader) {
+    const std::size_t count = leader.barriers_passed();
+    if (recording_.barriers.size() < count ||
+        recording_.barriers[count - 1].digest != leader.passed_->digest) {
+      return false;
+    }
+    for (std::size_t index = passed_ != nullptr ? barriers_passed() : 0; index < count; ++index) {
+      const std::vector<std::int32_t>& own = recording_.barriers[index].kept;
+      const std::vector<std::int32_t>& theirs = leader.recording_.barriers[index].kept;
+      for (std::size_t i = 0; i < own.size(); ++i)
+        held_[own[i]] = Py_NewRef(leader.held_[theirs[i]]);
+    }
+    passed_ = &recording_.barriers[count - 1];
     return true;
   }
 
+  // Takes the tensors and numbers too. False if the leader has already let go of one.
+  bool take_over(const Replay& leader) {
+    if (lost_ || !catch_up(leader)) return false;
+    const Stage& stage = trace_.stages_[passed_->stage];
+    for (const auto& [index, tensor] : trace_.live_after(stage)) {
+      const std::int32_t source = leader.trace_.register_of_[tensor];
+      if (source < 0 || !leader.tensors_[source].defined()) return false;
+      tensors_[index] = leader.tensors_[source];
+    }
+    grad_after_call_ = leader.grad_after_call_;
+    std::copy_n(leader.numbers_.begin(), passed_->numbers, numbers_.begin());
+    return true;
+  }
+
+  // ---- Leaving.
+
+  // Continues after the last barrier: in another trace, or else in CPython.
+  Outcome branch() {
+    for (auto spare = spares_.begin(); spare != spares_.end(); ++spare) {
+      if (!(*spare)->take_over(*this)) continue;
+      const std::unique_ptr<Replay> heir = std::move(*spare);
+      spares_.erase(spare);
+      heir->spares_ = std::exchange(spares_, {});
+      end_events();
+      drop_objects();
+      const std::size_t next = heir->passed_->stage + 1;
+      return profiled ? heir->run_profiled(next) : heir->run(next);
+    }
+    return resume();
+  }
+
   Ref evaluate(const Expression& expression) {
-    ScriptRun script(held_.data(), tensors_.data());
+    ScriptRun run = script();
     Ref value;
-    if (script.run(expression.script)) script.load(expression.value, value);
+    if (run.run(expression.script)) run.load(expression.value, value);
     return value;
   }
 
@@ -144,28 +264,32 @@ class Replay final : private Host {
 
   [[nodiscard]] Outcome restart() const {
     c10::GradMode::set_enabled(call_.state.grad_enabled);
-    return {Ending::Restart, nullptr, last_site()};
+    return {Ending::Restart, nullptr, &trace_, last_site()};
   }
 
   // Only a lack of memory gets here.
   [[nodiscard]] Outcome fail() const {
     c10::GradMode::set_enabled(call_.state.grad_enabled);
-    return {Ending::Resumed};
+    return {Ending::Resumed, nullptr, &trace_};
   }
 
-  bool rebuild(std::vector<cpython::WaitingFrame>& frames) {
-    ScriptRun script(held_.data(), tensors_.data());
-    if (!script.run(passed_->locals)) return false;
+  bool rebuild(std::vector<cpython::WaitingFrame>& frames, bool to_run) {
+    ScriptRun run = script();
+    if (!to_run) run.end_generators();
+    if (!run.run(passed_->locals)) return false;
     for (const FrameRecipe& recipe : passed_->frames) {
       frames.push_back({.code = recipe.code,
+                        .first_unit = recipe.first_unit,
                         .unit = recipe.unit,
                         .next_unit = recipe.next_unit,
-                        .wants_result = recipe.wants_result});
+                        .wants_result = recipe.wants_result,
+                        .role = recipe.role});
       cpython::WaitingFrame& frame = frames.back();
-      if (!script.load(recipe.function, frame.function)) return false;
-      if (!script.load(recipe.substitute, frame.substitute)) return false;
+      if (!run.load(recipe.function, frame.function)) return false;
+      if (!run.load(recipe.substitute, frame.substitute)) return false;
+      if (!run.load(recipe.generator, frame.generator)) return false;
       for (const Operand& slot : recipe.slots) {
-        if (!script.load(slot, frame.slots.emplace_back())) return false;
+        if (!run.load(slot, frame.slots.emplace_back())) return false;
       }
     }
     return true;
@@ -182,36 +306,45 @@ class Replay final : private Host {
       return fail();
     }
     std::vector<cpython::WaitingFrame> frames;
-    if (!rebuild(frames)) return fail();
-    c10::GradMode::set_enabled(passed_->grad_enabled);
+    if (!rebuild(frames, true)) return fail();
+    c10::GradMode::set_enabled(passed_->call ? grad_after_call_ : passed_->grad_enabled);
     drop_objects();  // from here on, the frames decide how long each object lives
     const auto innermost = [&] {
       error.reset();
       return result.release();
     };
-    return {Ending::Resumed, cpython::resume(frames, innermost), last_site()};
+    return {Ending::Resumed, cpython::resume(frames, innermost), &trace_, last_site()};
   }
 
   void drop_objects() {
     for (PyObject* object : held_) Py_XDECREF(object);
     held_.clear();
     tensors_.clear();
+    spares_.clear();
   }
 
   const Trace& trace_;
   const Recording& recording_;
   const guards::Call& call_;
+  guards::Changes& changes_;
   c10::SmallVector<PyObject*, 32> held_;
   c10::SmallVector<at::Tensor, 8> tensors_;
+  c10::SmallVector<ir::Number, 16> numbers_;
   Warnings warnings_{*this};
   std::vector<Event> open_events_;
+  std::vector<std::unique_ptr<Replay>> spares_;
   const Barrier* passed_ = nullptr;
   PyThreadState* released_ = nullptr;
+  bool grad_after_call_ = false;
+  bool lost_ = false;  // as a spare, it has parted from its leader
 };
 
-Outcome Trace::replay(const guards::Call& call, PyObject* const* slots, bool profiled) const {
-  Replay replay(*this, call, slots);
-  return profiled ? replay.run_profiled() : replay.run();
+Outcome Trace::replay(const guards::Call& call, PyObject* const* slots, guards::Changes& changes,
+                      Kin* kin, bool profiled) const {
+  Replay replay(*this, call, changes);
+  if (!replay.take(recording_.epochs[0], slots)) return {Ending::Restart, nullptr, this};
+  if (kin != nullptr) replay.gather(*kin);
+  return profiled ? replay.run_profiled(0) : replay.run(0);
 }
 
 }  // namespace slipstream::exec

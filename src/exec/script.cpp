@@ -2,8 +2,12 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <span>
+
+#include "bridge/numbers.h"
 #include "bridge/torch_objects.h"
 #include "cpython/objects.h"
+#include "cpython/resume.h"
 
 namespace slipstream::exec {
 namespace {
@@ -12,10 +16,12 @@ using cpython::Ref;
 
 Ref none_unless_failed(int status) { return Ref::borrow(status < 0 ? nullptr : Py_None); }
 
-Ref call(const std::vector<Ref>& operands) {
+Ref call_first(std::span<const Ref> operands, PyObject* keyword_names) {
   c10::SmallVector<PyObject*, 8> objects;
   for (const Ref& operand : operands) objects.push_back(operand.get());
-  return Ref::steal(PyObject_Vectorcall(objects[0], &objects[1], objects.size() - 1, nullptr));
+  const Py_ssize_t keywords = keyword_names != nullptr ? PyTuple_GET_SIZE(keyword_names) : 0;
+  return Ref::steal(PyObject_Vectorcall(objects[0], objects.data() + 1,
+                                        objects.size() - 1 - keywords, keyword_names));
 }
 
 Ref tuple(std::vector<Ref>& items) {
@@ -39,9 +45,20 @@ bool ScriptRun::load(const Operand& operand, Ref& object) const {
     case Operand::Kind::Constant: object = Ref::borrow(operand.constant); break;
     case Operand::Kind::Held: object = Ref::borrow(held_[operand.index]); break;
     case Operand::Kind::Temporary: object = temporaries_[operand.index]; break;
+    case Operand::Kind::Number:
+      object = Ref::steal(bridge::to_object(numbers_[operand.index]));
+      break;
     case Operand::Kind::Tensor: object = Ref::steal(bridge::wrap(tensors_[operand.index])); break;
   }
   return static_cast<bool>(object);
+}
+
+Ref ScriptRun::call(const std::vector<Operand>& operands, PyObject* keyword_names) const {
+  c10::SmallVector<Ref, 8> objects;
+  for (const Operand& operand : operands) {
+    if (!load(operand, objects.emplace_back())) return {};
+  }
+  return call_first(objects, keyword_names);
 }
 
 bool ScriptRun::run(const Script& script) {
@@ -60,11 +77,18 @@ bool ScriptRun::run(const Script& script) {
 Ref ScriptRun::perform(const Statement& statement, std::vector<Ref>& operands) {
   const auto at = [&](std::size_t index) { return operands[index].get(); };
   switch (statement.action) {
-    case Action::Call: return call(operands);
+    case Action::Call: return call_first(operands, nullptr);
     case Action::Tuple: return tuple(operands);
     case Action::List: return Ref::steal(PyList_New(0));
     case Action::Dict: return Ref::steal(PyDict_New());
     case Action::Function: return Ref::steal(PyFunction_New(at(0), at(1)));
+    case Action::Generator: {
+      const bool has_ended = ends_generators_ || statement.number == kEnded;
+      return cpython::make_generator(
+          at(0), cpython::as<PyCodeObject>(at(1)),
+          has_ended ? std::nullopt : std::optional(std::span(operands).subspan(2)),
+          static_cast<int>(statement.number));
+    }
     case Action::InstanceDict: return Ref::steal(PyObject_GenericGetDict(at(0), nullptr));
     case Action::Append: return none_unless_failed(PyList_Append(at(0), at(1)));
     case Action::SetItem: return none_unless_failed(PyDict_SetItem(at(0), at(1), at(2)));

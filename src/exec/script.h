@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "cpython/ref.h"
+#include "ir/number.h"
 
 namespace at {
 class Tensor;
@@ -22,6 +23,7 @@ struct Operand {
     Held,       // an object that the guards found, or that an earlier script kept
     Temporary,  // the result of this script's statement `index`
     Tensor,     // an operator's result
+    Number,     // a register
   };
 
   Kind kind = Kind::Null;
@@ -32,11 +34,12 @@ struct Operand {
 };
 
 enum class Action : std::uint8_t {
-  Call,          // operands[0](*operands[1:])
-  Tuple,         // of the operands
-  List,          // an empty one
-  Dict,          // an empty one
-  Function,      // from code and globals
+  Call,       // operands[0](*operands[1:])
+  Tuple,      // of the operands
+  List,       // an empty one
+  Dict,       // an empty one
+  Function,   // from code and globals
+  Generator,  // from a function, its code and its slots; it goes on at unit `number`, or has ended
   InstanceDict,  // operands[0].__dict__
   Append,        // to a list
   SetItem,       // in a dict that keeps no order of its own
@@ -51,12 +54,18 @@ struct Statement {
   std::vector<Operand> operands;
 };
 
+inline constexpr std::int64_t kEnded = -1;
+
 using Script = std::vector<Statement>;
 
 // One run of a script, with the GIL held.
 class ScriptRun {
  public:
-  ScriptRun(PyObject** held, const at::Tensor* tensors) : held_(held), tensors_(tensors) {}
+  ScriptRun(PyObject** held, const at::Tensor* tensors, const ir::Number* numbers)
+      : held_(held), tensors_(tensors), numbers_(numbers) {}
+
+  // For objects that are only to be looked at: dropping a generator would run its handlers.
+  void end_generators() { ends_generators_ = true; }
 
   // False with an error set.
   bool run(const Script& script);
@@ -64,12 +73,18 @@ class ScriptRun {
   // False with an error set. A Null operand gives a null.
   bool load(const Operand& operand, cpython::Ref& object) const;
 
+  // Calls the first operand with the rest, the last of which go by `keyword_names`.
+  [[nodiscard]] cpython::Ref call(const std::vector<Operand>& operands,
+                                  PyObject* keyword_names) const;
+
  private:
   cpython::Ref perform(const Statement& statement, std::vector<cpython::Ref>& operands);
 
   PyObject** held_;
   const at::Tensor* tensors_;
+  const ir::Number* numbers_;
   std::vector<cpython::Ref> temporaries_;
+  bool ends_generators_ = false;
 };
 
 }  // namespace slipstream::exec

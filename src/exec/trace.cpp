@@ -3,9 +3,11 @@
 
 #include <algorithm>
 #include <iterator>
+#include <span>
 #include <unordered_map>
 #include <utility>
 
+#include "exec/digest.h"
 #include "exec/tensor/frames.h"
 #include "exec/tensor/program.h"
 #include "ir/graph.h"
@@ -29,9 +31,11 @@ void for_each_operand(Barrier& barrier, Visit& visit) {
   for_each_operand(barrier.commit, visit);
   for_each_operand(barrier.locals, visit);
   for_each_operand(barrier.result, visit);
+  if (barrier.call) std::ranges::for_each(barrier.call->operands, std::ref(visit));
   for (FrameRecipe& frame : barrier.frames) {
     visit(frame.function);
     visit(frame.substitute);
+    visit(frame.generator);
     std::ranges::for_each(frame.slots, std::ref(visit));
   }
 }
@@ -39,11 +43,12 @@ void for_each_operand(Barrier& barrier, Visit& visit) {
 // Copies a range of nodes into a graph of their own.
 class Slicer {
  public:
-  explicit Slicer(const TensorWork& work) : work_(work) {
-    slice.intercepted = work.graph.intercepted;
+  Slicer(const TensorWork& work, bool intercepted) : work_(work) {
+    slice.intercepted = intercepted;
   }
 
   void add(ir::Node node) {
+    reshapes_in_place |= node.varies && node.op->hasTag(at::Tag::inplace_view);
     for (ir::ValueId& id : node.inputs) id = copy(id, false);
     for (ir::ValueId& id : node.writes) id = copy(id, false);
     for (ir::ValueId& id : node.outputs) id = copy(id, true);
@@ -91,7 +96,9 @@ class StageBuilder {
         work_(work),
         planned_(planned),
         last_use_(work.held_of_tensor.size(), kUnused),
-        register_of_(work.held_of_tensor.size(), kUnused) {}
+        register_of_(trace.register_of_) {
+    register_of_.assign(work.held_of_tensor.size(), kUnused);
+  }
 
   void build() {
     cut();
@@ -157,7 +164,7 @@ class StageBuilder {
   void lower(int index) {
     const Range& range = ranges_[index];
     Stage& stage = trace_.stages_[index];
-    Slicer slicer(work_);
+    Slicer slicer(work_, trace_.recording_.epochs[epoch_].state.autocast);
     for (std::size_t node = range.first; node < range.end; ++node) {
       slicer.add(work_.graph.nodes[node]);
     }
@@ -170,11 +177,12 @@ class StageBuilder {
     if (index > 0 && range.barrier == nullptr) {
       for (const ir::ValueId id : graph.inputs) stage.input_types.push_back(graph[id].type);
     }
-    stage.first_output = trace_.registers_;
+    stage.first_output = static_cast<std::int32_t>(trace_.tensor_of_register_.size());
     for (const TensorId tensor : slicer.new_tensors) {
       if (last_use_[tensor] <= index) continue;
       graph.outputs.push_back(slicer.latest[tensor]);
-      register_of_[tensor] = trace_.registers_++;
+      register_of_[tensor] = static_cast<std::int32_t>(trace_.tensor_of_register_.size());
+      trace_.tensor_of_register_.push_back(tensor);
       if (std::cmp_less(last_use_[tensor], ranges_.size())) {
         trace_.stages_[last_use_[tensor]].retired.push_back(register_of_[tensor]);
       }
@@ -182,6 +190,10 @@ class StageBuilder {
     const std::optional<std::string> problem = ir::verify(graph);
     TORCH_INTERNAL_ASSERT(!problem, problem.value_or(""));
     stage.barrier = range.barrier;
+    if (range.barrier != nullptr) {
+      range.barrier->stage = index;
+      epoch_ = std::max(epoch_, range.barrier->epoch);
+    }
     const bool plan = planned_ && range.barrier == nullptr && !slicer.reshapes_in_place;
     if (!range.marks.empty()) {
       stage.program =
@@ -196,26 +208,32 @@ class StageBuilder {
   // A tensor of which only the type was read is the guards' business alone.
   void drop_unused_held() {
     Recording& recording = trace_.recording_;
-    const std::vector<guards::Slot> before = std::exchange(recording.held, {});
-    std::vector<std::int32_t> renumbered(before.size(), kUnused);
-    const auto renumber = [&](std::int64_t index) {
-      if (renumbered[index] == kUnused) {
-        renumbered[index] = static_cast<std::int32_t>(recording.held.size());
-        recording.held.push_back(before[index]);
-      }
-      return renumbered[index];
+    std::vector<std::int32_t> renumbered(std::exchange(recording.held, 0), kUnused);
+    const auto renumber = [&](auto& index) {
+      if (renumbered[index] == kUnused) renumbered[index] = recording.held++;
+      index = renumbered[index];
     };
     auto visit = [&](Operand& operand) {
-      if (operand.kind == Operand::Kind::Held) operand.index = renumber(operand.index);
+      if (operand.kind == Operand::Kind::Held) renumber(operand.index);
     };
     for (Stage& stage : trace_.stages_) std::ranges::for_each(stage.inputs, std::ref(visit));
     for (Barrier& barrier : recording.barriers) {
       for_each_operand(barrier, visit);
+      std::ranges::for_each(barrier.kept, renumber);
+      if (barrier.call) renumber(barrier.call->result);
       for (Statement& statement : barrier.commit) {
-        if (statement.action == Action::Keep) statement.number = renumber(statement.number);
+        if (statement.action == Action::Keep) renumber(statement.number);
       }
     }
     for_each_operand(recording.result, visit);
+    for (Epoch& epoch : recording.epochs) {
+      for (Epoch::Link& link : epoch.given) renumber(link.first);
+    }
+    for (Epoch& epoch : recording.epochs) {
+      std::erase_if(epoch.taken,
+                    [&](const auto& link) { return renumbered[link.first] == kUnused; });
+      for (Epoch::Link& link : epoch.taken) renumber(link.first);
+    }
   }
 
   Trace& trace_;
@@ -224,12 +242,15 @@ class StageBuilder {
   std::vector<Range> ranges_;
   std::size_t next_mark_ = 0;
   std::vector<int> last_use_;  // per tensor, a stage; one past the last for the result
-  std::vector<std::int32_t> register_of_;
+  std::vector<std::int32_t>& register_of_;
+  std::size_t epoch_ = 0;
 };
 
 Trace::Trace(Recording recording, const TensorWork& work, bool planned)
     : recording_(std::move(recording)) {
+  write_digests(work.graph, recording_);
   StageBuilder(*this, work, planned).build();
+  trees_.resize(recording_.epochs.size());
   for (const ir::Node& node : work.graph.nodes) {
     if (!node.op) continue;
     bool differentiated = false;
@@ -243,6 +264,29 @@ Trace::Trace(Recording recording, const TensorWork& work, bool planned)
 }
 
 Trace::~Trace() = default;
+
+guards::Tree& Trace::guards_of(std::size_t epoch) const {
+  if (!trees_[epoch]) {
+    trees_[epoch] = std::make_unique<guards::Tree>();
+    trees_[epoch]->insert(recording_.epochs[epoch].guards, wanted_slots(recording_.epochs[epoch]),
+                          0, true);
+  }
+  return *trees_[epoch];
+}
+
+std::vector<std::pair<std::int32_t, TensorId>> Trace::live_after(const Stage& stage) const {
+  const Stage* next = &stage + 1;
+  const bool is_last = next == stages_.data() + stages_.size();
+  std::vector<bool> live(is_last ? tensor_of_register_.size() : next->first_output, true);
+  for (const Stage& earlier : std::span(stages_.data(), next)) {
+    for (const std::int32_t index : earlier.retired) live[index] = false;
+  }
+  std::vector<std::pair<std::int32_t, TensorId>> found;
+  for (std::int32_t index = 0; index < std::ssize(live); ++index) {
+    if (live[index]) found.emplace_back(index, tensor_of_register_[index]);
+  }
+  return found;
+}
 
 std::vector<Operator> Trace::operators() const {
   std::vector<Operator> all;
@@ -264,6 +308,11 @@ std::vector<std::string> Trace::kernels() const {
 std::string Trace::describe() const {
   std::string text;
   for (const Stage& stage : stages_) {
+    if (stage.barrier != nullptr && stage.barrier->call) {
+      text += "opaque call, line " + std::to_string(recording_.sites[stage.barrier->site].line()) +
+              "\n";
+      continue;
+    }
     text += stage.barrier != nullptr ? "barrier:\n" : "stretch:\n";
     text += stage.program->describe();
   }

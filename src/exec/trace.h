@@ -6,9 +6,11 @@
 #include <cstdint>
 #include <memory>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "exec/recording.h"
+#include "guards/tree.h"
 #include "ir/ids.h"
 
 namespace c10 {
@@ -23,6 +25,7 @@ struct TensorType;
 namespace slipstream::exec {
 
 class Program;
+class Trace;
 
 struct TensorWork {
   const ir::Graph& graph;
@@ -49,8 +52,23 @@ enum class Ending : std::uint8_t {
 
 struct Outcome {
   Ending ending = Ending::Restart;
-  PyObject* result = nullptr;  // owned; null with an error set, or for Restart
-  const Site* site = nullptr;  // where it left, if any operator had run
+  PyObject* result = nullptr;    // owned; null with an error set, or for Restart
+  const Trace* trace = nullptr;  // the one that it ended in
+  const Site* site = nullptr;    // where it left, if any operator had run
+};
+
+// Gives the other traces whose guards pass, one at a time. A replay that fails a check after a
+// barrier goes on in one of them, if that has run the same way so far.
+class Kin {
+ public:
+  struct Match {
+    const Trace* trace = nullptr;  // null after the last
+    PyObject* const* slots = nullptr;
+  };
+  virtual Match next() = 0;
+
+ protected:
+  ~Kin() = default;
 };
 
 // One that the recorded call ran.
@@ -69,7 +87,9 @@ class Trace {
   ~Trace();
 
   // `slots` must be as the guards left them, with no Python code run since.
-  Outcome replay(const guards::Call& call, PyObject* const* slots, bool profiled) const;
+  // What makes it leave is noted in `changes`.
+  Outcome replay(const guards::Call& call, PyObject* const* slots, guards::Changes& changes,
+                 Kin* kin, bool profiled) const;
 
   [[nodiscard]] const Recording& recording() const { return recording_; }
   [[nodiscard]] std::vector<Operator> operators() const;
@@ -81,6 +101,10 @@ class Trace {
   friend class Replay;
   friend class StageBuilder;
 
+  guards::Tree& guards_of(std::size_t epoch) const;
+  // The registers that are filled by the end of the stage, and read after it.
+  [[nodiscard]] std::vector<std::pair<std::int32_t, TensorId>> live_after(const Stage& stage) const;
+
   struct Recorded {
     const c10::OperatorName* name;
     ir::SiteId site;
@@ -89,7 +113,10 @@ class Trace {
 
   Recording recording_;  // its Tensor operands are registers, no longer TensorIds
   std::vector<Stage> stages_;
-  std::int32_t registers_ = 0;
+  std::vector<TensorId> tensor_of_register_;
+  std::vector<std::int32_t> register_of_;  // for each tensor; negative if it has none
+  mutable std::vector<std::unique_ptr<guards::Tree>>
+      trees_;  // for each later epoch, once it is met
   std::vector<Recorded> operators_;
 };
 

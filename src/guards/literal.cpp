@@ -31,11 +31,17 @@ bool is_value_type(PyTypeObject* type) {
          type == bridge::torch_types().size || type == bridge::torch_types().device;
 }
 
+bool is_plain_float(PyTypeObject* type) {
+  return type == &PyFloat_Type || (!PyType_HasFeature(type, Py_TPFLAGS_HEAPTYPE) &&
+                                   type->tp_basicsize == PyFloat_Type.tp_basicsize &&
+                                   PyType_IsSubtype(type, &PyFloat_Type) != 0);
+}
+
 bool same_literal(PyObject* a, PyObject* b) {
   if (a == b) return true;
   if (a == nullptr || b == nullptr || Py_TYPE(a) != Py_TYPE(b)) return false;
   PyTypeObject* type = Py_TYPE(a);
-  if (type == &PyFloat_Type) return same_bits(PyFloat_AS_DOUBLE(a), PyFloat_AS_DOUBLE(b));
+  if (is_plain_float(type)) return same_bits(PyFloat_AS_DOUBLE(a), PyFloat_AS_DOUBLE(b));
   if (type == &PyComplex_Type) {
     return same_bits(PyComplex_RealAsDouble(a), PyComplex_RealAsDouble(b)) &&
            same_bits(PyComplex_ImagAsDouble(a), PyComplex_ImagAsDouble(b));

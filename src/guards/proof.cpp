@@ -148,6 +148,7 @@ class Prover {
         return located_if(
             compare_inside(step.from, &cpython::field_at(slots_[step.from], step.number)));
       case Source::Item:
+        if (step.number < 0) break;
         return is_fixed_tuple(step.from) ? Standing::Anchored : located_if(compare_item(step));
       case Source::DictItem: return anchored_if(vouch_for_dict(step.from));
       case Source::InstanceDict: return located_if(compare_dict_pointer(step.from));

@@ -17,6 +17,11 @@ PyObject* dict_item(PyObject* dict, PyObject* key) {
   return item;
 }
 
+PyObject* item_from_end(PyObject* list, Py_ssize_t index) {
+  index += PyList_GET_SIZE(list);
+  return index >= 0 ? PyList_GET_ITEM(list, index) : nullptr;
+}
+
 PyObject* type_attribute(const Step& step) {
   if (step.version == 0 || step.version != cpython::type_version(step.type)) {
     step.found = cpython::type_lookup(step.type, step.after, step.key);
@@ -65,6 +70,7 @@ bool distinct(const std::vector<Slot>& which, PyObject* const* slots) {
     case Source::Constant: return step.key;
     case Source::Field: return cpython::field_at(slots[step.from], step.number);
     case Source::Item:
+      if (step.number < 0) return item_from_end(slots[step.from], step.number);
       return PyList_Check(slots[step.from]) ? PyList_GET_ITEM(slots[step.from], step.number)
                                             : PyTuple_GET_ITEM(slots[step.from], step.number);
     case Source::DictItem: return dict_item(slots[step.from], step.key);

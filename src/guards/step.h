@@ -40,7 +40,7 @@ enum class Source : std::uint8_t {
   Slot,           // `from` itself
   Constant,       // `key`
   Field,          // the pointer `number` bytes into `from`
-  Item,           // item `number` of the list or tuple `from`
+  Item,           // item `number` of the list or tuple `from`; if negative, of a list of any length
   DictItem,       // from[key]
   InstanceDict,   // from.__dict__
   OwnAttribute,   // from.__dict__[key], without making the dict

@@ -35,7 +35,8 @@ class Tree {
   Leaf find(const Call& call, std::span<const Leaf> skipped);
 
   // The objects that the last match found. They are valid until any Python code runs.
-  [[nodiscard]] PyObject* const* slots() const { return slots_.data(); }
+  // Slots that no step fills must be filled here before `find`.
+  [[nodiscard]] PyObject** slots() { return slots_.data(); }
 
   [[nodiscard]] Coverage coverage() const;
 

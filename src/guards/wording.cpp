@@ -118,7 +118,7 @@ std::string violation(const Step& step, const Paths& paths, const Call& call,
     }
     case Test::Tensor:
       return contrast(subject + ".", bridge::facts_of(*step.detail->tensor),
-                      bridge::facts_of(found),
+                      bridge::facts_of(found, *step.detail->tensor),
                       subject + " has another layout, or a forward-mode tangent");
     case Test::Length:
     case Test::Entries:

@@ -35,8 +35,9 @@ bool TensorType::matches(const at::Tensor& tensor) const {
   const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
   // The keys come first: they rule out the layouts that have no sizes or strides to read.
   return impl.key_set() == keys && impl.dtype() == dtype && impl.device() == device &&
-         impl.sizes().size() == sizes.size() && equal(impl.sizes(), sizes) &&
-         equal(impl.strides(), strides) && impl.requires_grad() == requires_grad;
+         impl.sizes().size() == sizes.size() &&
+         (loose || (equal(impl.sizes(), sizes) && equal(impl.strides(), strides))) &&
+         impl.requires_grad() == requires_grad;
 }
 
 std::int64_t TensorType::numel() const { return c10::multiply_integers(sizes); }

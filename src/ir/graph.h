@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "ir/ids.h"
+#include "ir/number.h"
 
 namespace slipstream::ir {
 
@@ -23,6 +24,7 @@ struct TensorType {
   bool requires_grad = false;
   c10::DimVector sizes;
   c10::DimVector strides;
+  bool loose = false;  // any sizes and strides of this rank will do; these are only an example
 
   static TensorType of(const at::Tensor& tensor);
   [[nodiscard]] bool matches(const at::Tensor& tensor) const;
@@ -32,9 +34,9 @@ struct TensorType {
 
 enum class ValueKind : std::uint8_t {
   Tensor,    // a graph input or an operator's result
-  Scalar,    // an operator's result that is not a tensor, such as that of `item`
+  Scalar,    // a number that a node gives, such as the result of `item`
   Constant,  // known while recording, and never written: this includes wrapped numbers
-  List,      // a `Tensor[]` or `Tensor?[]` argument or result, made of other values
+  List,      // an argument or result that is made of other values
 };
 
 struct Value {
@@ -48,11 +50,15 @@ struct Value {
   std::int64_t offset = 0;
   c10::IValue constant;        // Constant: its value. List: an empty list of the right type
   std::vector<ValueId> items;  // List
+  // Scalar: where the replay keeps it, so that any later graph can read it. Without one, it is only
+  // checked.
+  NumberId number = kNoNumber;
 };
 
 enum class NodeKind : std::uint8_t {
-  Call,   // outputs = op(inputs), with one input per schema argument and one output per return
-  Check,  // leave the trace unless the Scalar inputs[0] is the Constant inputs[1]
+  Call,     // outputs = op(inputs), with one input per schema argument and one output per return
+  Check,    // leave the trace unless the Scalar inputs[0] is the Constant inputs[1]
+  Compute,  // outputs[0] = compute(inputs), or leave the trace
 };
 
 struct Node {
@@ -66,6 +72,10 @@ struct Node {
   Effect effect = Effect::Pure;
   bool grad_enabled = false;  // the grad mode that the operator runs under
   SiteId site = 0;            // the source line that ran it
+  Compute compute = Compute::Size;
+  // Its operands' sizes or numbers may change. A result that has a storage of its own is then
+  // checked to be no view of an operand; one that shares an operand's may still be a copy.
+  bool varies = false;
 
   // Calls `visit` on each value that the node reads, with lists opened.
   template <class Graph, class Visit>
@@ -97,6 +107,9 @@ struct Graph {
 
 // Whether two scalars have the same type and the same bits.
 bool same_scalar(const c10::IValue& a, const c10::IValue& b);
+
+// Of its operator, or of what it does instead.
+std::string name_of(const Node& node);
 
 // One line per node, as in `%2: f32[2, 3] = aten::add.Tensor(%0, 1, 1)`.
 std::string to_string(const Graph& graph);

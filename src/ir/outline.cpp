@@ -1,5 +1,6 @@
 #include "ir/outline.h"
 
+#include <algorithm>
 #include <unordered_map>
 
 #include "ir/graph.h"
@@ -9,12 +10,12 @@ namespace slipstream::ir {
 std::optional<Hazard> first_hazard(const Graph& graph, std::size_t first_node,
                                    std::size_t end_node) {
   std::unordered_map<std::int32_t, bool> is_own;  // for each storage
-  const c10::OperatorHandle* latest = nullptr;    // a check is blamed on the operator before it
+
   for (std::size_t index = first_node; index < end_node; ++index) {
     const Node& node = graph.nodes[index];
-    if (node.op) latest = &*node.op;
+    if (!node.op) continue;
     const auto found = [&](Hazard::Kind kind) {
-      return Hazard{kind, latest != nullptr ? latest->operator_name().name : ""};
+      return Hazard{kind, node.op->operator_name().name};
     };
     bool on_cpu = true;
     const auto meet = [&](ValueId id, bool is_result) {
@@ -31,7 +32,8 @@ std::optional<Hazard> first_hazard(const Graph& graph, std::size_t first_node,
     for (const ValueId id : node.writes) {
       if (!is_own[graph[id].storage]) return found(Hazard::Kind::WritesOlder);
     }
-    if (node.kind == NodeKind::Check) return found(Hazard::Kind::Checks);
+    const auto is_number = [&](ValueId id) { return graph[id].kind == ValueKind::Scalar; };
+    if (node.op && std::ranges::any_of(node.outputs, is_number)) return found(Hazard::Kind::Checks);
     if (!on_cpu) return found(Hazard::Kind::OtherDevice);
   }
   return std::nullopt;

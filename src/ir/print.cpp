@@ -35,7 +35,9 @@ class Printer {
 
   void type(const TensorType& type) {
     out_ << c10::toString(type.dtype) << c10::IntArrayRef(type.sizes);
-    if (c10::contiguous_strides(type.sizes) != type.strides) {
+    if (type.loose) {
+      out_ << " or other sizes";
+    } else if (c10::contiguous_strides(type.sizes) != type.strides) {
       out_ << " strides" << c10::IntArrayRef(type.strides);
     }
     if (!type.device.is_cpu()) out_ << ' ' << type.device;
@@ -82,7 +84,7 @@ class Printer {
     out_ << "  ";
     list(node.outputs, &Printer::definition);
     if (!node.outputs.empty()) out_ << " = ";
-    out_ << (node.op ? c10::toString(node.op->operator_name()) : "check") << '(';
+    out_ << name_of(node) << '(';
     list(node.inputs, &Printer::use);
     out_ << ')';
     switch (node.effect) {
@@ -99,6 +101,12 @@ class Printer {
 };
 
 }  // namespace
+
+std::string name_of(const Node& node) {
+  if (node.op) return c10::toString(node.op->operator_name());
+  if (node.kind == NodeKind::Check) return "check";
+  return std::string(kComputeNames[static_cast<std::size_t>(node.compute)]);
+}
 
 std::string to_string(const Graph& graph) { return Printer(graph).print(); }
 

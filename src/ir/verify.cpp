@@ -49,7 +49,9 @@ class Verifier {
 
   Problem use(ValueId id) {
     if (is(id, ValueKind::List)) return each(graph_[id].items, &Verifier::use);
-    if (is(id, ValueKind::Constant) || defined_[id]) return std::nullopt;
+    if (is(id, ValueKind::Constant) || defined_[id] || graph_[id].number != kNoNumber) {
+      return std::nullopt;
+    }
     return c10::str('%', id, " is used before it is defined");
   }
 
@@ -67,7 +69,10 @@ class Verifier {
 
   Problem node(const Node& node) {
     if (Problem problem = each(node.inputs, &Verifier::use)) return problem;
-    if (Problem problem = node.kind == NodeKind::Check ? check(node) : call(node)) return problem;
+    Problem problem = node.kind == NodeKind::Check  ? check(node)
+                      : node.kind == NodeKind::Call ? call(node)
+                                                    : compute(node);
+    if (problem) return problem;
     return each(node.outputs, &Verifier::define);
   }
 
@@ -77,6 +82,15 @@ class Verifier {
       return std::nullopt;
     }
     return "a check takes a scalar and a constant, and has no result";
+  }
+
+  [[nodiscard]] Problem compute(const Node& node) const {
+    const bool wraps = node.compute == Compute::Wrap;
+    if (node.inputs.size() == (wraps ? 1 : 2) && node.outputs.size() == 1 &&
+        is(node.outputs[0], wraps ? ValueKind::Tensor : ValueKind::Scalar)) {
+      return std::nullopt;
+    }
+    return "a computation takes two operands and gives a number, or wraps one in a tensor";
   }
 
   [[nodiscard]] Problem call(const Node& node) const {

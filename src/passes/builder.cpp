@@ -19,6 +19,8 @@ constexpr std::int64_t kLargestWideLoop = 2048;
 constexpr std::int64_t kLargestWideFunction = 128;
 // How many tasks may lie between a padding and a convolution that looks through it.
 constexpr std::size_t kFarthestPadding = 64;
+// Each tensor of a list is a task, which takes time in the length of the list to plan.
+constexpr std::size_t kLongestList = 128;
 
 bool gives_truth(Op op) { return op >= Op::Less && op <= Op::Or; }
 static_assert(static_cast<int>(Op::Or) - static_cast<int>(Op::Less) == 5);
@@ -113,6 +115,7 @@ std::vector<Array> Builder::inputs(std::string_view name) {
   std::vector<Array> arrays;
   const std::optional<ir::ValueId> id = find(name);
   if (!id || !require(schedule_.graph[*id].kind == ir::ValueKind::List)) return arrays;
+  if (!require(schedule_.graph[*id].items.size() <= kLongestList)) return arrays;
   for (const ir::ValueId item : schedule_.graph[*id].items) {
     if (schedule_.graph[item].type.numel() != 0) arrays.push_back(array_of(item));
   }

@@ -10,15 +10,9 @@
 namespace slipstream::passes {
 namespace {
 
-// These begin by converting a wrapped number to the other operand's type, in a new tensor.
-constexpr std::string_view kArithmetic[] = {"aten::add", "aten::sub", "aten::mul", "aten::div"};
-
-// Does that conversion once. It takes as long as the rest of a small operation.
+// Converts a wrapped number once. That takes as long as the rest of a small operation.
 void convert_number(ir::Graph& graph, ir::Node& node) {
-  if (!node.op || node.op->schema().overload_name() != "Tensor" ||
-      std::ranges::count(kArithmetic, node.op->schema().name()) == 0) {
-    return;
-  }
+  if (!node.op || !converts_number(node.op->schema())) return;
   const ir::Value& self = graph[node.inputs[0]];
   const ir::Value& other = graph[node.inputs[1]];
   if (!is_tensor(self) || !is_plain(self.type) || self.type.dtype != at::kFloat) return;

@@ -138,10 +138,10 @@ class Layout {
     }
   }
 
-  // Does nothing for a value that has no register, or whose tensor exists already.
+  // Does nothing for a number, for a value that has no register, or if its tensor exists already.
   void allocate(ir::ValueId value) {
     const ir::ValueId target = registers_[value];
-    if (target == kNone || filled_[target]) return;
+    if (target == kNone || filled_[target] || buffer_of_[value] == kNone) return;
     filled_[target] = true;
     const BufferId buffer = buffer_of_[value];
     plan_.steps.emplace_back(

@@ -117,5 +117,7 @@ struct Plan {
 
 // One line for each step.
 std::string to_string(const Plan& plan);
+// For each kernel, the operators that it stands for and its own text.
+std::vector<std::string> kernels_of(const Plan& plan);
 
 }  // namespace slipstream::passes

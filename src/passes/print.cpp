@@ -2,6 +2,7 @@
 #include <cmath>
 #include <iterator>
 #include <sstream>
+#include <utility>
 
 #include "passes/plan.h"
 
@@ -29,6 +30,16 @@ class Printer {
     return out_.str();
   }
 
+  std::string print(const Label& label) {
+    const char* separator = "";
+    for (const c10::OperatorHandle& op : label.operators) {
+      out_ << std::exchange(separator, ", ") << op.operator_name().name;
+    }
+    out_ << ": ";
+    std::visit(*this, plan_.steps[label.step]);
+    return out_.str();
+  }
+
   void operator()(const ReleaseStep& /*step*/) {}
 
   void operator()(const AllocateStep& step) {
@@ -38,7 +49,7 @@ class Printer {
 
   void operator()(const CallStep& step) {
     const ir::Node& node = plan_.calls.nodes[step.node];
-    out_ << (node.op ? "call " + c10::toString(node.op->operator_name()) : "check");
+    out_ << (node.op ? "call " : "") << ir::name_of(node);
   }
 
   void operator()(const LoopStage& stage) {
@@ -105,5 +116,12 @@ class Printer {
 }  // namespace
 
 std::string to_string(const Plan& plan) { return Printer(plan).print(); }
+
+std::vector<std::string> kernels_of(const Plan& plan) {
+  std::vector<std::string> kernels;
+  kernels.reserve(plan.labels.size());
+  for (const Label& label : plan.labels) kernels.push_back(Printer(plan).print(label));
+  return kernels;
+}
 
 }  // namespace slipstream::passes

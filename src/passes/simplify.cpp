@@ -56,7 +56,7 @@ class Simplifier {
 
   [[nodiscard]] bool always_holds(const ir::Node& check) const {
     const ir::Value& actual = graph_[check.inputs[0]];
-    return actual.kind == ir::ValueKind::Constant &&
+    return check.kind == ir::NodeKind::Check && actual.kind == ir::ValueKind::Constant &&
            ir::same_scalar(actual.constant, graph_[check.inputs[1]].constant);
   }
 
@@ -64,9 +64,10 @@ class Simplifier {
   [[nodiscard]] bool is_replaceable(const ir::Node& node) const {
     if (node.effect != ir::Effect::Pure || node.outputs.size() != 1) return false;
     const ir::Value& result = graph_[node.outputs[0]];
-    bool steady = is_tensor(result) ? !storages_[result.storage].written && is_plain(result.type) &&
-                                          !result.type.requires_grad
-                                    : result.kind == ir::ValueKind::Scalar;
+    bool steady = is_tensor(result)
+                      ? !storages_[result.storage].written && is_plain(result.type) &&
+                            !result.type.requires_grad
+                      : result.kind == ir::ValueKind::Scalar && result.number == ir::kNoNumber;
     node.for_each_read(graph_, [&](ir::ValueId id) {
       steady &= !is_tensor(graph_[id]) || !storages_[graph_[id].storage].written;
     });

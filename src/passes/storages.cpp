@@ -89,11 +89,16 @@ c10::Scalar number_in(const at::Tensor& wrapped) {
   }
 }
 
+bool converts_number(const c10::FunctionSchema& schema) {
+  constexpr std::string_view kArithmetic[] = {"aten::add", "aten::sub", "aten::mul", "aten::div"};
+  return schema.overload_name() == "Tensor" && std::ranges::count(kArithmetic, schema.name()) != 0;
+}
+
 bool is_plain(const ir::TensorType& type) {
   constexpr c10::DispatchKeySet kOrdinary{c10::DispatchKey::CPU, c10::DispatchKey::AutogradCPU,
                                           c10::DispatchKey::ADInplaceOrView,
                                           c10::DispatchKey::AutocastCPU};
-  return type.device.is_cpu() && type.keys.has(c10::DispatchKey::CPU) &&
+  return !type.loose && type.device.is_cpu() && type.keys.has(c10::DispatchKey::CPU) &&
          kOrdinary.isSupersetOf(type.keys);
 }
 

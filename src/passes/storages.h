@@ -26,7 +26,11 @@ inline bool is_tensor(const ir::Value& value) { return value.storage >= 0; }
 // The Python number that a wrapped number stands for.
 c10::Scalar number_in(const at::Tensor& wrapped);
 
-// Whether a tensor is ordinary CPU memory, whose bytes mean what its dtype says.
+// Whether the operator begins by converting a wrapped number, as its second operand, to the type of
+// its first.
+bool converts_number(const c10::FunctionSchema& schema);
+
+// Whether a tensor is ordinary CPU memory of known sizes, whose bytes mean what its dtype says.
 bool is_plain(const ir::TensorType& type);
 
 }  // namespace slipstream::passes

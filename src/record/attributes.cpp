@@ -54,6 +54,14 @@ Task super_attribute(Recorder& r, Value* proxy, PyObject* name) {
   return bind(r, found, on_class ? nullptr : object, type);
 }
 
+// `int | None` and `list[int]` take their other attributes from a class.
+bool is_own_to_type_expression(const Value* object, PyObject* name) {
+  if (cpython::is_union_type(object->type)) return name != SLIPSTREAM_NAME("__module__");
+  return object->type == &Py_GenericAliasType &&
+         (name == SLIPSTREAM_NAME("__origin__") || name == SLIPSTREAM_NAME("__args__") ||
+          name == SLIPSTREAM_NAME("__class__"));
+}
+
 Task with_fallback(Recorder& r, Task first, Value* fallback, Value* object, PyObject* name) {
   Value* value = co_await attempt(std::move(first));
   if (value != nullptr || !r.caught(PyExc_AttributeError)) co_return value;
@@ -69,6 +77,7 @@ Task builtin_get_attribute(Recorder& r, PyObject* slot, Value* object, PyObject*
   if (wraps(slot, PyModule_Type.tp_getattro)) return module_attribute(r, object, name);
   if (wraps(slot, PyMethod_Type.tp_getattro)) return method_attribute(r, object, name);
   if (wraps(slot, PySuper_Type.tp_getattro)) return super_attribute(r, object, name);
+  if (is_own_to_type_expression(object, name)) return instance_attribute(r, object, name);
   return r.unsupported("reading an attribute", object);
 }
 

@@ -1,5 +1,10 @@
 #include "record/builder.h"
 
+#include <algorithm>
+#include <iterator>
+
+#include "record/frame.h"
+
 #include "cpython/objects.h"
 
 namespace slipstream::record {
@@ -28,7 +33,12 @@ Operand Builder::method(PyTypeObject* type, PyObject* name) {
 Operand Builder::build(Value* value) {
   if (value == nullptr || heap_.refused()) return {};
   if (value->origin == Origin::Constant) return Operand::of(heap_.keep(value->real));
-  if (value->form == Form::Tensor) return {Operand::Kind::Tensor, value->tensor};
+  if (value->origin == Origin::Made && value->pinned) return Operand::of(heap_.keep(value->real));
+  if (value->form == Form::Number) return {Operand::Kind::Number, value->number};
+  if (value->form == Form::Tensor) {
+    if (mode_ == Mode::Escapes) heap_.note_escape(value);
+    return {Operand::Kind::Tensor, value->tensor};
+  }
   if (const auto known = built_.find(value); known != built_.end()) return known->second;
   if (value->is_shared()) return {Operand::Kind::Held, heap_.hold(value)};
   const Heap::Nested nested(heap_);
@@ -64,6 +74,7 @@ Operand Builder::create(Value* value) {
     add(Action::Call, {method(&PyContextVar_Type, SLIPSTREAM_NAME("reset")), variable, token});
     return token;
   }
+  if (value->form == Form::Generator) return create_generator(*value->frame);
   if (value->maker != nullptr) return create_by_maker(value);
   heap_.refuse(Reason::CannotRebuild, std::string("a ") + value->type->tp_name);
   return {};
@@ -81,6 +92,22 @@ Operand Builder::create_by_maker(Value* value) {
   const Operand object = add(Action::Call, std::move(operands));
   if (value->position != 0) add(Action::Advance, {object}, value->position);
   return object;
+}
+
+Operand Builder::create_generator(const Frame& frame) {
+  std::vector<Operand> operands{build(frame.function),
+                                Operand::of(heap_.keep(cpython::as_object(frame.code->code())))};
+  if (frame.state == Frame::State::Finished)
+    return add(Action::Generator, std::move(operands), exec::kEnded);
+  const bool has_begun = frame.current->op != cpython::Op::MakeGenerator;
+  if (frame.current->op == cpython::Op::Yield &&
+      (*frame.code)[frame.next - 2].op == cpython::Op::Send) {
+    heap_.refuse(Reason::CannotRebuild, "a generator that is in a `yield from`");
+  }
+  for (const Values* slots : {&frame.locals, &frame.stack}) {
+    for (Value* slot : *slots) operands.push_back(build(slot));
+  }
+  return add(Action::Generator, std::move(operands), has_begun ? frame.current->next_unit : 0);
 }
 
 void Builder::fill(Value* value) {
@@ -139,7 +166,22 @@ void Builder::keep_all() {
     if (cpython::has_instance_dict(value->type)) build(heap_.instance_dict(value));
     fill_pending();
   }
-  for (Value* value : order_) add(Action::Keep, {built_.at(value)}, heap_.hold(value));
+  for (Value* value : order_) keep(value);
+}
+
+void Builder::keep(Value* value) {
+  const Operand operand = build(value);
+  add(Action::Keep, {operand}, kept_.emplace_back(heap_.hold(value)));
+}
+
+Values Builder::containers_of(std::size_t items) const {
+  Values found;
+  std::ranges::copy_if(order_, std::back_inserter(found), [&](const Value* value) {
+    return value->form == Form::Plain && value->owner == nullptr &&
+           ((value->sequence && value->sequence->items.size() >= items) ||
+            (value->table && value->table->entries.size() >= items));
+  });
+  return found;
 }
 
 exec::Script Builder::finish() {

@@ -10,7 +10,10 @@ namespace slipstream::record {
 
 class Builder {
  public:
-  explicit Builder(Heap& heap) : heap_(heap) {}
+  // Whether other code gets what is built while the trace goes on.
+  enum class Mode : std::uint8_t { Stays, Escapes };
+
+  explicit Builder(Heap& heap, Mode mode = Mode::Stays) : heap_(heap), mode_(mode) {}
 
   // Where the script will leave the value. Null gives the Null operand.
   exec::Operand build(Value* value);
@@ -20,12 +23,17 @@ class Builder {
 
   // Lets everything built so far outlive the script. From then on, writes to it are stores.
   void keep_all();
+  void keep(Value* value);
+  [[nodiscard]] const std::vector<std::int32_t>& kept() const { return kept_; }
 
   exec::Script finish();
+  // The lists, tuples, dicts and sets with at least so many items that it has built.
+  [[nodiscard]] Values containers_of(std::size_t items) const;
 
  private:
   exec::Operand create(Value* value);
   exec::Operand create_by_maker(Value* value);
+  exec::Operand create_generator(const Frame& frame);
   void fill(Value* value);
   void fill_table(Value* value);
   void fill_pending();
@@ -35,6 +43,8 @@ class Builder {
   exec::Operand method(PyTypeObject* type, PyObject* name);
 
   Heap& heap_;
+  Mode mode_;
+  std::vector<std::int32_t> kept_;
   exec::Script script_;
   std::unordered_map<Value*, exec::Operand> built_;
   Values order_;

@@ -95,6 +95,7 @@ const Values& Heap::items(Value* sequence) {
 }
 
 void Heap::append(Value* list, Value* item) {
+  touch(list);
   sequence(list).items.push_back(item);
   if (!list->is_shared()) return;
   list->written = true;
@@ -102,6 +103,7 @@ void Heap::append(Value* list, Value* item) {
 }
 
 void Heap::replace_items(Value* list, Values items) {
+  touch(list);
   size(list);
   if (list->is_shared()) {
     for (Value* old : this->items(list)) check_droppable(old);
@@ -194,6 +196,7 @@ Value* Heap::find(Value* table, Value* key) {
 }
 
 void Heap::assign(Value* table, Value* key, Value* value) {
+  touch(table);
   Table& own = this->table(table);
   if (key->form == Form::Identity) {
     // Equal literals may or may not be one object on replay.
@@ -253,10 +256,14 @@ void Heap::complete(Value* value) {
   const Table partial = std::exchange(own, {.positions = checked(PyDict_New())});
   const std::vector<Ref> before = partial.writes.empty() ? real_entries(value) : partial.original;
   const std::size_t width = value->is_dict() ? 2 : 1;
-  const guards::Slot first = recording_.guards.slots;
+  if (refused()) return;
+  const guards::Slot first = epoch().guards.slots;
   const bool guarded = value->origin == Origin::Outside;
   if (guarded) {
-    for (const Ref& object : before) new_slot(object.get());
+    for (const Ref& object : before) {
+      const guards::Slot slot = new_slot(object.get());
+      if (unsteady_.contains(value->slot)) unsteady_.insert(slot);
+    }
     emit({.test = Test::Entries,
           .from = value->slot,
           .into = first,

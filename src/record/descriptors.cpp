@@ -181,6 +181,8 @@ Task builtin_set(Recorder& r, PyTypeObject* kind, Value* descriptor, Value* obje
     if (function == nullptr) return r.raise(PyExc_AttributeError);
     return call(r, function, args(object, value));
   }
+  if (kind == &PyGetSetDescr_Type && is_only_for_backward(descriptor->real, object))
+    return r.none();
   std::optional<Py_ssize_t> offset;
   cpython::ObjectMember member;
   const bool own_function = object->form == Form::Function && !object->is_shared();

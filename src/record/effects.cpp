@@ -36,6 +36,13 @@ bool draws_random_numbers(const c10::OperatorHandle& op, Arguments arguments) {
   return !is_dropout || !switched_off(schema, arguments, {"p"});
 }
 
+bool ignores_layout(const c10::OperatorHandle& op, c10::function_ref<bool(std::size_t)> is_none) {
+  const c10::FunctionSchema& schema = op.schema();
+  if (schema.name() == "aten::to") return is_none(schema.arguments().size() - 1);  // the format
+  return schema.name() == "aten::type_as" || schema.name() == "aten::flatten" ||
+         schema.name().ends_with("dropout");
+}
+
 std::vector<std::size_t> written_arguments(const c10::OperatorHandle& op, Arguments arguments) {
   const c10::FunctionSchema& schema = op.schema();
   std::vector<std::size_t> written;

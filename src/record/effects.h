@@ -2,6 +2,7 @@
 #pragma once
 
 #include <ATen/core/function_schema.h>
+#include <c10/util/FunctionRef.h>
 
 #include <cstddef>
 #include <vector>
@@ -17,6 +18,9 @@ using Arguments = c10::ArrayRef<const c10::IValue>;
 bool is_custom(const c10::OperatorHandle& op);
 
 bool draws_random_numbers(const c10::OperatorHandle& op, Arguments arguments);
+
+// Whether sizes and strides have no say in whether the operator gives back its argument.
+bool ignores_layout(const c10::OperatorHandle& op, c10::function_ref<bool(std::size_t)> is_none);
 
 // The positions of the arguments that the call writes to.
 std::vector<std::size_t> written_arguments(const c10::OperatorHandle& op, Arguments arguments);

@@ -8,6 +8,15 @@
 
 namespace slipstream::record {
 
+// The call that would do the work of an instruction, should its model give up.
+struct Offer {
+  const cpython::Instruction* instruction = nullptr;
+  Value* callee = nullptr;
+  Args arguments;
+  std::int64_t events = 0;
+  std::size_t first_new_value = 0;
+};
+
 struct Frame {
   enum class State : std::uint8_t { Suspended, Running, Finished };
 
@@ -21,10 +30,23 @@ struct Frame {
   PyObject* keyword_names = nullptr;  // for the next call
   State state = State::Suspended;
   Value* returned = nullptr;
+  Value* generator = nullptr;  // whose frame it is
 
   Tail tail;                        // how its result reaches the instruction that called it
   bool top_is_comparable = false;   // the real stack's top should be the same object as ours
   cpython::FrameId real = nullptr;  // tells the real frame from others that run this code
+
+  Offer offer;
+  // As they were when a `while` loop last went round.
+  std::size_t operators_at_turn = 0;
+  std::size_t data_reads_at_turn = 0;
+  bool has_turned = false;
+
+  void add_values(Values& values) const {
+    values.insert(values.end(), {function, globals, returned, tail.substitute});
+    values.insert(values.end(), locals.begin(), locals.end());
+    values.insert(values.end(), stack.begin(), stack.end());
+  }
 
   void push(Value* value) { stack.push_back(value); }
   [[nodiscard]] Value* peek(int depth) const { return stack[stack.size() - depth]; }

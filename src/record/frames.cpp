@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "cpython/objects.h"
+#include "record/models/models.h"
 #include "record/protocols.h"
 
 namespace slipstream::record {
@@ -106,11 +107,13 @@ Task run_frame(Recorder& r, std::shared_ptr<Frame> shared) {
     } else if (instruction.op == Op::MakeGenerator) {
       result = r.make(&PyGen_Type, Form::Generator);
       result->frame = shared;
+      frame.generator = result;
       frame.state = Frame::State::Suspended;
     } else {
       Task task = perform(r, frame, instruction);
       Task linked = instruction.last ? as_instruction(std::move(task)) : std::move(task);
       Value* value = co_await attempt(std::move(linked));
+      if (r.can_call_opaquely()) value = co_await attempt(r.call_opaquely());
       if (value == nullptr && (r.refused() || !unwind(r, frame))) break;
       if (value == nullptr || value == r.nothing() || frame.is_storing()) continue;
       frame.push(value);
@@ -125,6 +128,7 @@ Task run_frame(Recorder& r, std::shared_ptr<Frame> shared) {
 }  // namespace
 
 Task call_function(Recorder& r, Value* function, Args arguments) {
+  if (std::optional<Task> model = python_model(r, function)) return *std::move(model);
   Value* code_value = r.field(function, offsetof(PyFunctionObject, func_code));
   auto* code = cpython::as<PyCodeObject>(code_value->real);
   if ((code->co_flags & (CO_COROUTINE | CO_ASYNC_GENERATOR | CO_ITERABLE_COROUTINE)) != 0 ||
@@ -167,7 +171,7 @@ Task resume_generator(Recorder& r, Value* generator, Value* sent) {
   r.suspended.erase(frame.real);
   frame.push(sent);
   Value* const handled = r.handled;
-  Value* result = co_await attempt(run_frame(r, generator->frame));
+  Value* result = co_await attempt(tail(run_frame(r, generator->frame)));
   if (r.handled != handled) co_return r.unsupported("yielding inside a handler", generator);
   if (result == nullptr) {
     co_return r.caught(PyExc_StopIteration) ? r.raise(PyExc_RuntimeError) : nullptr;

@@ -11,7 +11,9 @@ namespace slipstream::record {
 using cpython::as_object;
 using cpython::Ref;
 
-Heap::Heap(bool intercepted) : tape_(intercepted) {
+Heap::Heap(const guards::Call& call, guards::Changes changes)
+    : changes_(std::move(changes)), tape_(changes_.sizes, [this] { return current_site(); }) {
+  recording_.epochs.push_back({.state = call.state});
   recording_.constants = Ref::steal(PyList_New(0));
   if (!recording_.constants) throw std::bad_alloc();
 }
@@ -22,8 +24,15 @@ Value* Heap::refuse(Reason reason, std::string culprit) {
     culprit = "a signal handler raised";
   }
   PyErr_Clear();
-  if (!refusal_) refusal_ = {reason, std::move(culprit), place()};
+  if (refusal_) return nullptr;
+  refusal_ = {reason, std::move(culprit), place()};
+  steps_at_refusal_ = recording_.guards().steps.size();
   return nullptr;
+}
+
+Refusal Heap::forgive() {
+  steps_at_refusal_.reset();
+  return std::exchange(refusal_, std::nullopt).value_or(Refusal());
 }
 
 Value* Heap::unsupported(const char* use, const Value* value) {
@@ -73,6 +82,7 @@ Value* Heap::constant(PyObject* object) {
 
 Value* Heap::make(PyTypeObject* type, Form form, PyObject* maker, Values parts) {
   Value& value = values_.emplace_back();
+  value.serial = values_.size() - 1;
   value.type = type;
   value.form = form;
   value.maker = maker;
@@ -111,17 +121,20 @@ Value* Heap::make_method(Value* function, Value* self) {
 }
 
 void Heap::emit(guards::Step step) {
-  // What a refused recording reads afterwards must not narrow where the refusal applies.
-  if (refused()) return;
+  routes_.follow(step);
   for (PyObject* object : {step.key, step.expected, as_object(step.type), as_object(step.after)}) {
     if (object != nullptr) keep(object);
   }
-  recording_.guards.steps.push_back(std::move(step));
+  epoch().guards.steps.push_back(std::move(step));
 }
 
 guards::Slot Heap::new_slot(PyObject* object) {
   slots_.push_back(object);
-  return recording_.guards.slots++;
+  return epoch().guards.slots++;
+}
+
+void Heap::note_escape(Value* tensor) {
+  if (!std::exchange(tensor->escaped, true)) escaped_.push_back(tensor);
 }
 
 PyObject* Heap::keep(PyObject* object) {
@@ -133,8 +146,10 @@ PyObject* Heap::keep(PyObject* object) {
 
 std::int32_t Heap::hold(Value* value) {
   if (value->held < 0) {
-    value->held = static_cast<std::int32_t>(recording_.held.size());
-    recording_.held.push_back(value->slot);
+    value->held = add_held();
+    if (value->slot != guards::kNoSlot) {
+      recording_.epochs[value->epoch].taken.emplace_back(value->held, value->slot);
+    }
   }
   return value->held;
 }
@@ -146,6 +161,7 @@ void Heap::forget() {
 
 void Heap::store(Store store) {
   has_stored_ = true;
+  oldest_touched_ = 0;
   stores_.push_back(std::move(store));
 }
 

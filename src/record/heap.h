@@ -5,6 +5,7 @@
 // and gives a harmless answer, so its caller need not check.
 #pragma once
 
+#include <algorithm>
 #include <deque>
 #include <map>
 #include <optional>
@@ -33,7 +34,7 @@ class Heap {
   static constexpr std::int64_t kMaxSteps = 2'000'000;
   static constexpr int kMaxNesting = 200;
 
-  explicit Heap(bool intercepted);
+  Heap(const guards::Call& call, guards::Changes changes);
   Heap(const Heap&) = delete;
   Heap& operator=(const Heap&) = delete;
 
@@ -105,6 +106,26 @@ class Heap {
   // An int or a bool that fits.
   std::optional<Py_ssize_t> index(Value* value);
 
+  // ---- Literals that vary between replays (numbers.cpp).
+
+  // Whether it is one, and not yet pinned, or is a tuple or a list that has one.
+  bool varies(Value* value);
+  // Nothing unless it is a bool, a float, or an int of 64 bits.
+  std::optional<Term> term(Value* value);
+  // A bool is checked, and becomes a constant.
+  Value* number(const Term& term);
+  // Nothing if the trace cannot compute it as Python does.
+  std::optional<Term> compute(ir::Compute op, const Term& a, const Term& b);
+  // For `maker(*parts)`, which in this call is `now`.
+  Value* derive(const cpython::Ref& now, PyObject* maker, Values parts);
+  Value* make_size(Values sizes);
+  // As `concrete`, but what varies is left so. It gives a list as a tuple.
+  cpython::Ref present(Value* value);
+  // These two leave open the length of a list that keeps growing. The second gives null if it
+  // cannot.
+  Value* length(Value* container);
+  Value* item_from_end(Value* list, Py_ssize_t index);
+
   // ---- Reading and writing objects (outside.cpp). A null Value is an absent one.
 
   // Performs the step's read now, and emits it with the test that fits what it found.
@@ -153,15 +174,39 @@ class Heap {
   std::int32_t hold(Value* value);
   void store(Store store);
   std::vector<Store>& stores() { return stores_; }
+  // Or has made an opaque call.
   [[nodiscard]] bool has_stored() const { return has_stored_; }
   Tape& tape() { return tape_; }
+  void note_escape(Value* tensor);
+  // The call is about to change it.
+  void touch(const Value* value) { oldest_touched_ = std::min(oldest_touched_, value->serial); }
+  [[nodiscard]] std::size_t epochs() const { return recording_.epochs.size(); }
 
  protected:
   ~Heap() = default;
 
   // Where the program is, for a refusal.
   virtual Place place() = 0;
+  virtual ir::SiteId current_site() = 0;
+  exec::Epoch& epoch() { return recording_.epochs.back(); }
   guards::Slot new_slot(PyObject* object);
+  std::int32_t add_held() { return recording_.held++; }
+
+  // Gives the serial of the next value. The other tells whether all before it are as they were
+  // then.
+  std::size_t begin_attempt() { return oldest_touched_ = values_.size(); }
+  [[nodiscard]] bool left_alone(std::size_t serial) const { return oldest_touched_ >= serial; }
+  // Takes the refusal back.
+  Refusal forgive();
+
+  // ---- Opaque calls (epochs.cpp).
+
+  // The objects that other code can change, as far as the program can still reach them.
+  Values exposed_from(Values roots);
+  // Refuses unless the tape will see the operators as they run in eager.
+  void check_thread();
+  void begin_epoch(const Values& exposed);
+  Value* load_result(PyObject* result, std::int32_t held);
   // Emits the guard that no store is visible under a name that the recording took for another's.
   void guard_aliases();
 
@@ -179,6 +224,8 @@ class Heap {
 
   exec::Recording recording_;
   std::optional<Refusal> refusal_;
+  // What a refused recording reads afterwards must not narrow where the refusal applies.
+  std::optional<std::size_t> steps_at_refusal_;
 
  private:
   Value* loaded(guards::Step step, PyObject* object);
@@ -186,6 +233,11 @@ class Heap {
   // commit, too late for the reads that follow the store.
   void check_droppable(Value* old);
   void check_droppable(guards::Step step);
+  void note_slotted(Value* value);
+  guards::Slot give_slot(PyObject* object, std::int32_t held, guards::Route route);
+  Value* make_variable(const cpython::Ref& now, Form form);
+  ir::NumberId add_number_input(Value* value);
+  bool is_open_ended(Value* list);
   Sequence& sequence(Value* value);
   Table& table(Value* value);
   void complete(Value* value);
@@ -196,6 +248,7 @@ class Heap {
   void put(Table& table, Value* key, Value* value);
   bool may_see_store(Value* reader, Value* written);
 
+  const guards::Changes changes_;
   Tape tape_;
   std::deque<Value> values_;
   Value nothing_{.type = &PyBaseObject_Type};
@@ -203,6 +256,11 @@ class Heap {
   std::unordered_map<PyObject*, Value*> known_;
   std::vector<cpython::Ref> alive_;
   std::vector<PyObject*> slots_;
+  guards::Routes routes_;
+  std::unordered_set<guards::Slot> unsteady_;  // an opaque call's result, and what lies in it
+  Values slotted_;                             // in this epoch
+  Values escaped_;                             // tensors, in this epoch
+  std::size_t oldest_touched_ = 0;
   std::unordered_set<PyObject*> kept_;
   std::map<std::tuple<PyTypeObject*, PyObject*, PyTypeObject*>, Value*> type_attributes_;
   std::map<std::pair<Value*, PyObject*>, Value*> tensor_attributes_;

@@ -7,7 +7,6 @@ namespace slipstream::record {
 
 using cpython::Instruction;
 using cpython::Op;
-using cpython::Ref;
 
 namespace {
 
@@ -39,9 +38,10 @@ Value* set_function_attribute(Recorder& r, Frame& frame, int offset) {
 Task finish_call(Recorder& r, Frame& frame, Args arguments) {
   Value* upper = frame.pop();
   Value* lower = frame.pop();
-  if (lower == nullptr) return call(r, upper, std::move(arguments));
-  return call(r, lower,
-              upper != nullptr ? std::move(arguments).after(upper) : std::move(arguments));
+  if (lower != nullptr && upper != nullptr) arguments = std::move(arguments).after(upper);
+  Value* callee = lower != nullptr ? lower : upper;
+  r.offer(callee, arguments);
+  return call(r, callee, std::move(arguments));
 }
 
 Task plain_call(Recorder& r, Frame& frame, int count) {
@@ -66,7 +66,7 @@ Task unpacked_call(Recorder& r, Frame& frame, bool has_keywords) {
     Value* mapping = std::exchange(keywords, r.make_dict());
     co_await update_dict(r, keywords, mapping);
   }
-  if (positional->type != &PyTuple_Type) positional = co_await collect(r, positional);
+  if (positional->type != &PyTuple_Type) positional = co_await collect_for_tuple(r, positional);
   Args arguments;
   arguments.positional = r.items(positional);
   for (const Table::Entry& entry : r.entries(keywords)) {
@@ -120,10 +120,9 @@ Task build_set(Recorder& r, Values members) {
   co_return set;
 }
 
-Value* build_string(Recorder& r, Values pieces) {
-  const Ref all = r.concrete(r.make_tuple(std::move(pieces)));
-  if (!all) return r.refuse(Reason::UnsupportedObject, "joining a subclass of str");
-  return r.adopt(Ref::steal(PyUnicode_Join(SLIPSTREAM_NAME(""), all.get())));
+Task build_string(Recorder& r, Values pieces) {
+  return call_special(r, r.constant(SLIPSTREAM_NAME("")), SLIPSTREAM_NAME("join"),
+                      args(r.make_tuple(std::move(pieces))));
 }
 
 Task without_result(Recorder& r, Task task) {
@@ -157,7 +156,11 @@ Task unpack(Recorder& r, Frame& frame, int before, int after) {
 }
 
 Value* jump_if(Recorder& r, Frame& frame, bool taken) {
-  if (taken) frame.next = frame.current->arg;
+  if (!taken) return r.nothing();
+  const int target = frame.current->arg;
+  const Op op = (*frame.code)[target].op;
+  if (target < frame.next && op != Op::ForIter && op != Op::Send) r.note_turn(frame);
+  frame.next = target;
   return r.nothing();
 }
 
@@ -173,7 +176,7 @@ Task branch(Recorder& r, Frame& frame, bool wanted) {
 }
 
 Task for_iter(Recorder& r, Frame& frame) {
-  Value* item = co_await next_item(r, frame.peek(1));
+  Value* item = co_await next_directly(r, frame.peek(1));
   if (item != r.nothing()) co_return item;
   frame.pop();
   co_return jump_if(r, frame, true);
@@ -284,6 +287,7 @@ Task with_one_operand(Recorder& r, Frame& frame, const Instruction& instruction)
 }  // namespace
 
 Task perform(Recorder& r, Frame& frame, const Instruction& instruction) {
+  offer_equivalent(r, frame, instruction);
   const int arg = instruction.arg;
   switch (instruction.op) {
     case Op::Nop: break;

@@ -26,7 +26,7 @@ Heap::Fingerprint Heap::fingerprint(const guards::Call& call) {
     print.words.push_back(reinterpret_cast<std::uintptr_t>(address));
   };
   std::vector<PyObject*> entries;
-  for (const guards::Step& step : recording_.guards.steps) {
+  for (const guards::Step& step : epoch().guards.steps) {
     if (step.test == Test::Signature || step.test == Test::Distinct) continue;
     const bool past_end = step.source == Source::Item && step.number >= Py_SIZE(slots_[step.from]);
     PyObject* object = past_end ? nullptr : guards::fetch(step, slots_.data());
@@ -57,6 +57,10 @@ bool Recorder::closes_older_generator(const cpython::Event& event) {
 bool Recorder::set_aside(const cpython::Event& event) {
   if (!cpython::starts_signal_handler(event)) {
     if (frame() != nullptr && frame()->code->code() == event.code) return false;
+    if (cpython::words_an_error(event)) {
+      look_away(event);
+      return true;
+    }
     const bool closes = closes_older_generator(event);
     if (!closes && !event.starts_frame()) return false;
     if (began_in_collector_ || !cpython::is_collecting()) {
@@ -73,7 +77,7 @@ bool Recorder::set_aside(const cpython::Event& event) {
 }
 
 void Recorder::check_interruptions() {
-  steps_compared_ += recording_.guards.steps.size();
+  steps_compared_ += epoch().guards.steps.size();
   if (std::exchange(before_interruption_, std::nullopt) != fingerprint(call_)) {
     refuse(Reason::Interrupted, "a signal handler or a finaliser changed what the call had read");
   } else if (steps_compared_ > kMaxStepsCompared) {
@@ -85,8 +89,9 @@ void Recorder::check_interruptions() {
 // what the finaliser left, so it takes a second recording to show that this is also what it found.
 void Recorder::check_finalisers(const guards::Program* doubted) {
   if (!finalised_at_) return;
-  if (tape().uses_unobserved_write() ||
-      (doubted != nullptr && doubted->steps != recording_.guards.steps)) {
+  const auto reads_numbers = [](const exec::Epoch& each) { return !each.numbers.empty(); };
+  if (tape().uses_unobserved_write() || std::ranges::any_of(recording_.epochs, reads_numbers) ||
+      (doubted != nullptr && doubted->steps != recording_.guards().steps)) {
     refusal_ = {Reason::UnsupportedObject,
                 "dropping an object whose finaliser changes what the call reads", *finalised_at_};
   } else if (doubted == nullptr) {

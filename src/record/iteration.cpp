@@ -211,6 +211,7 @@ Task get_iterator(Recorder& r, Value* iterable) {
 
 Task next_item(Recorder& r, Value* iterator) {
   if (!r.spend()) return nullptr;
+  r.touch(iterator);
   switch (iterator->form) {
     case Form::Forward:
     case Form::Backward: return next_in_sequence(r, iterator);
@@ -226,13 +227,18 @@ Task next_item(Recorder& r, Value* iterator) {
   }
 }
 
-Task extend_list(Recorder& r, Value* list, Value* iterable) {
+Task next_directly(Recorder& r, Value* iterator, Value* total) {
+  Task next = next_item(r, iterator);
+  return iterator->form == Form::Generator ? tail(std::move(next), total) : std::move(next);
+}
+
+Task extend_list(Recorder& r, Value* list, Value* iterable, bool asks_length) {
   if (iterable->type == &PyList_Type || iterable->type == &PyTuple_Type || iterable == list) {
     for (Value* item : Values(r.items(iterable))) r.append(list, item);
     co_return r.none();
   }
   Value* iterator = co_await get_iterator(r, iterable);
-  co_await ask_length(r, iterable);
+  if (asks_length) co_await ask_length(r, iterable);
   while (true) {
     Value* item = co_await next_item(r, iterator);
     if (item == r.nothing()) co_return r.none();
@@ -243,6 +249,12 @@ Task extend_list(Recorder& r, Value* list, Value* iterable) {
 Task ask_length(Recorder& r, Value* iterable) {
   Value* method = r.lookup(iterable->type, SLIPSTREAM_NAME("__len__"));
   return method != nullptr && method->origin != Origin::Constant ? length(r, iterable) : r.none();
+}
+
+Task collect_for_tuple(Recorder& r, Value* iterable) {
+  Value* list = r.make_list(Values());
+  co_await extend_list(r, list, iterable, cpython::kTuplesAskLength);
+  co_return list;
 }
 
 Task collect(Recorder& r, Value* iterable) {

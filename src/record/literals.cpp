@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <string_view>
 
+#include "bridge/numbers.h"
 #include "cpython/interruptions.h"
 #include "cpython/objects.h"
 #include "guards/literal.h"
@@ -80,9 +81,14 @@ bool Heap::is_scalar_subclass(const Value* value) {
 
 PyObject* Heap::pin(Value* value) {
   if (value->origin == Origin::Outside && !std::exchange(value->pinned, true)) {
-    emit({.test = guards::is_value_type(value->type) ? guards::Test::Equals : guards::Test::Is,
+    const bool by_value = guards::is_value_type(value->type) || guards::is_plain_float(value->type);
+    emit({.test = by_value ? guards::Test::Equals : guards::Test::Is,
           .from = value->slot,
           .expected = value->real});
+  } else if (value->variable && !std::exchange(value->pinned, true)) {
+    for (Value* part : value->parts) concrete(part);
+    if (const std::optional<ir::Number> now = bridge::to_number(value->real))
+      tape_.check({*now, value->number});
   }
   if (value->real != nullptr) return value->real;
   unsupported("using the address of a new object", value);

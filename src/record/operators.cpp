@@ -84,7 +84,8 @@ Task check_classes(Recorder& r, Value* subject, Value* classes, PyObject* check)
     co_return r.boolean(true);
   }
   if (cpython::is_union_type(classes->type)) {
-    classes = co_await Task(r.adopt(Ref::steal(PyObject_GetAttrString(classes->real, "__args__"))));
+    classes =
+        co_await Task(r.adopt(Ref::steal(PyObject_GetAttrString(r.pin(classes), "__args__"))));
   }
   if (!classes->is_tuple()) {
     Value* answer = co_await call_special(r, classes, check, args(subject));
@@ -97,13 +98,31 @@ Task check_classes(Recorder& r, Value* subject, Value* classes, PyObject* check)
   co_return r.boolean(false);
 }
 
+// Whether it is an int in a register, which is now checked not to be negative.
+bool is_variable_length(Recorder& r, Value* answer) {
+  const std::optional<Term> length =
+      answer->type == &PyLong_Type && r.varies(answer) ? r.term(answer) : std::nullopt;
+  if (!length) return false;
+  const std::optional<Term> negative =
+      r.compute(ir::Compute::Less, *length, {ir::Number::of(std::int64_t{0})});
+  return negative && !r.number(*negative)->is_true();
+}
+
 Task truth_by_method(Recorder& r, Value* method, Value* value) {
   Value* answer = co_await call_special(r, method, value, args());
+  if (is_variable_length(r, answer)) co_return co_await truth(r, answer);
   const std::optional<Py_ssize_t> number = r.index(answer);
   co_return number ? r.boolean(*number != 0) : r.unsupported("as a truth value", answer);
 }
 
 }  // namespace
+
+PyObject* binary_method(int op) {
+  const Methods& names = binary_methods()[op % kBinaryOperators];
+  return op < kBinaryOperators ? names.forward : names.in_place;
+}
+
+PyObject* comparison_method(int op) { return comparison_methods()[op].forward; }
 
 bool is_binary_method(PyObject* name) {
   const auto names_it = [&](const Methods& row) {
@@ -146,6 +165,11 @@ Task compare(Recorder& r, int op, Value* left, Value* right) {
 Task truth(Recorder& r, Value* value) {
   if (value->type == &PyBool_Type) return value;
   if (value->is_view()) return r.boolean(r.size(value->parts[0]) != 0);
+  // It has only two instances, and before Python 3.13 a branch could not make this call for real.
+  if (std::string_view(value->type->tp_name).starts_with("numpy.bool") &&
+      value->has_flag(Py_TPFLAGS_IMMUTABLETYPE)) {
+    return r.boolean(PyObject_IsTrue(r.pin(value)) == 1);
+  }
   Value* method = r.lookup(value->type, SLIPSTREAM_NAME("__bool__"));
   if (method == nullptr) method = r.lookup(value->type, SLIPSTREAM_NAME("__len__"));
   return method != nullptr ? truth_by_method(r, method, value) : r.boolean(true);
@@ -189,6 +213,7 @@ Task is_subclass(Recorder& r, Value* type, Value* classes) {
 Task length(Recorder& r, Value* value) {
   if (value->is_view()) co_return r.integer(r.size(value->parts[0]));
   Value* answer = co_await call_special(r, value, SLIPSTREAM_NAME("__len__"), args());
+  if (is_variable_length(r, answer)) co_return answer;
   const std::optional<Py_ssize_t> number = r.index(answer);
   co_return number ? r.integer(*number) : r.unsupported("as a length", answer);
 }

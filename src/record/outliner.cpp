@@ -97,7 +97,8 @@ void Outliner::leave() {
 
 void Outliner::begin_task(Value* future, Value* callee, ir::SiteId site) {
   const ir::SpanId span = futures_[future] = begin({.span = {.name = name_of(callee)}});
-  tasks_.push_back({span, callee, site, heap_.tape().taken_nodes(), heap_.stores().size()});
+  tasks_.push_back(
+      {span, callee, site, heap_.tape().taken_nodes(), heap_.stores().size(), heap_.epochs()});
 }
 
 std::optional<exec::Note> Outliner::reason_for_order(const OpenTask& task) {
@@ -105,6 +106,9 @@ std::optional<exec::Note> Outliner::reason_for_order(const OpenTask& task) {
   if (const std::optional<ir::Hazard> hazard = ir::first_hazard(
           heap_.tape().work().graph, task.first_node, heap_.tape().taken_nodes())) {
     return exec::Note{reason_for(hazard->kind), hazard->op + " in " + name, task.site};
+  }
+  if (heap_.epochs() != task.epochs) {
+    return exec::Note{Reason::TaskHasEffects, "an opaque call in " + name, task.site};
   }
   const auto is_excused = [&](Value* operand) { return excused_.contains(operand); };
   const std::vector<Store>& stores = heap_.stores();
@@ -189,7 +193,7 @@ void Outliner::finish(exec::Recording& recording) {
     recording.outline.marks.push_back({mark.kind, renumbered[mark.span], mark.node});
   }
   recording.outline.spans = std::make_shared<const std::vector<Span>>(std::move(spans));
-  recording.notes = std::move(notes_);
+  recording.notes.insert(recording.notes.end(), notes_.begin(), notes_.end());
 }
 
 }  // namespace slipstream::record

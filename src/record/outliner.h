@@ -69,6 +69,7 @@ class Outliner {
     ir::SiteId site;
     std::size_t first_node;
     std::size_t first_store;
+    std::size_t epochs;
   };
 
   struct OpenRange {

@@ -21,7 +21,18 @@ bool has_one_value(PyTypeObject* type) {
          type != &PyFrozenSet_Type && type != &PyMethod_Type;
 }
 
+// Each evaluation of `int | None` or `list[int]` makes another object.
+bool is_type_expression(PyObject* object) {
+  return Py_IS_TYPE(object, &Py_GenericAliasType) || cpython::is_union_type(Py_TYPE(object));
+}
+
 }  // namespace
+
+void Heap::note_slotted(Value* value) {
+  value->epoch = recording_.epochs.size() - 1;
+  slotted_.push_back(value);
+  if (has_one_value(value->type)) known_[value->real] = value;
+}
 
 Value* Heap::load(guards::Step step) {
   PyObject* object = guards::fetch(step, slots_.data());
@@ -32,7 +43,7 @@ Value* Heap::loaded(guards::Step step, PyObject* object) {
   Value* value = nullptr;
   if (object == nullptr) {
     step.test = Test::Absent;
-  } else if (is_static(object)) {
+  } else if (is_static(object) && !(unsteady_.contains(step.from) && is_type_expression(object))) {
     value = constant(object);
     step.test = Test::Is;
     step.expected = object;
@@ -47,9 +58,18 @@ Value* Heap::loaded(guards::Step step, PyObject* object) {
     value->origin = Origin::Outside;
     value->real = object;
     value->slot = step.into = step.source == Source::Slot ? step.from : new_slot(object);
-    if (has_one_value(value->type)) known_[object] = value;
+    note_slotted(value);
     step.test = Test::HasType;
     step.expected = as_object(value->type);
+    routes_.follow(step);
+    value->route = routes_[value->slot];
+    const bool is_number = value->type == &PyLong_Type || value->type == &PyFloat_Type;
+    if (unsteady_.contains(step.from)) {
+      unsteady_.insert(value->slot);
+      value->variable = is_number || value->type == &PyUnicode_Type;
+    } else if (is_number || value->type == &PyList_Type) {
+      value->variable = changes_.numbers.contains(value->route);
+    }
   }
   emit(std::move(step));
   return value;
@@ -83,6 +103,7 @@ Value* Heap::load_global(PyObject* object) {
 guards::Slot Heap::slot_of(Value* value) {
   if (value->slot == guards::kNoSlot) {
     value->slot = new_slot(value->real);
+    slotted_.push_back(value);
     emit({.source = Source::Constant,
           .test = Test::HasType,
           .into = value->slot,
@@ -143,7 +164,19 @@ bool Heap::is_subtype(PyTypeObject* type, PyTypeObject* base) {
 bool Heap::same(Value* a, Value* b) {
   if (a == b) return true;
   if (a->type != b->type) return false;
-  if (a->origin == Origin::Made || b->origin == Origin::Made) {
+  if ((a->variable || b->variable) && is_literal_type(a->type)) {
+    pin(a);
+    pin(b);
+  }
+  const bool is_new = a->origin == Origin::Made || b->origin == Origin::Made;
+  if (is_new && a->real != nullptr && b->real != nullptr) return a->real == b->real;
+  if (is_new && a->is_tensor() && tape_.is_general()) {  // an operator may give back its argument
+    const TensorId first = tensor_id(a);
+    const TensorId second = tensor_id(b);
+    if (!refused())
+      tape_.check({ir::Number::of(false), tape_.measure(ir::Compute::Same, first, second)});
+  }
+  if (is_new) {
     return a->type == &PyTuple_Type && size(a) == 0 && size(b) == 0;  // there is only one
   }
   const bool result = a->real == b->real;
@@ -166,7 +199,9 @@ Value* Heap::field(Value* object, Py_ssize_t offset) {
 }
 
 void Heap::set_field(Value* object, Py_ssize_t offset, Value* value) {
-  if (object->origin == Origin::Constant) unsupported("storing an attribute", object);
+  if (object->origin == Origin::Constant)
+    return static_cast<void>(unsupported("storing an attribute", object));
+  touch(object);
   const auto known = std::ranges::find(object->fields, offset, &Field::offset);
   if (known != object->fields.end()) {
     if (object->is_shared()) check_droppable(known->value);
@@ -238,7 +273,7 @@ bool Heap::may_see_store(Value* reader, Value* written) {
   if (written->is_tensor()) return reader->tensor != kNoTensor;
   if (reader->type != written->type) return false;
   if (!reader->fields.empty() && !written->fields.empty()) return true;
-  if (reader->sequence && written->sequence) return reader->sequence->measured;
+  if (reader->sequence && written->sequence) return reader->sequence->measured || reader->variable;
   if (!reader->table || !written->table) return false;
   if (reader->table->measured || written->table->complete) return true;
   return std::ranges::any_of(written->table->writes, [&](const Table::Entry& write) {
@@ -248,8 +283,8 @@ bool Heap::may_see_store(Value* reader, Value* written) {
 
 void Heap::guard_aliases() {
   Values outside;
-  for (Value& value : values_) {
-    if (value.origin == Origin::Outside && has_one_value(value.type)) outside.push_back(&value);
+  for (Value* value : slotted_) {
+    if (value->origin == Origin::Outside && has_one_value(value->type)) outside.push_back(value);
   }
   for (Value* written : outside) {
     if (!written->written) continue;

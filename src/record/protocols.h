@@ -34,6 +34,11 @@ Task close_generator(Recorder& r, Value* generator);
 // Performs one instruction that stays in its frame. Gives the value to push, or `nothing()`.
 Task perform(Recorder& r, Frame& frame, const cpython::Instruction& instruction);
 
+// ---- equivalents.cpp
+
+// Offers the function that does what the instruction does, if there is one and it is not a call.
+void offer_equivalent(Recorder& r, const Frame& frame, const cpython::Instruction& instruction);
+
 // ---- imports.cpp
 
 Task import_name(Recorder& r, Frame& frame, PyObject* name, Value* level, Value* from_list);
@@ -68,6 +73,9 @@ Py_ssize_t member_offset(PyTypeObject* type, const char* name);
 // `op` is an NB_ constant.
 Task binary(Recorder& r, int op, Value* left, Value* right);
 Task compare(Recorder& r, int op, Value* left, Value* right);
+// The names of their methods, such as `__iadd__` and `__lt__`.
+PyObject* binary_method(int op);
+PyObject* comparison_method(int op);
 // Whether it is the name of a binary operator's or a comparison's method.
 bool is_binary_method(PyObject* name);
 // These give True or False.
@@ -91,11 +99,16 @@ Task format(Recorder& r, Value* value, Value* spec);
 Task get_iterator(Recorder& r, Value* iterable);
 // Gives `nothing()` when the iterator is exhausted.
 Task next_item(Recorder& r, Value* iterator);
-Task extend_list(Recorder& r, Value* list, Value* iterable);
+// The same, for a caller with which a rebuilt generator can go on: `next`, a `for` loop, or with
+// its `total` so far, `sum`.
+Task next_directly(Recorder& r, Value* iterator, Value* total = nullptr);
+Task extend_list(Recorder& r, Value* list, Value* iterable, bool asks_length = true);
 // CPython does this to size a list, and it shows if `__len__` is Python code.
 Task ask_length(Recorder& r, Value* iterable);
 // Gives a new list.
 Task collect(Recorder& r, Value* iterable);
+// The same, where CPython makes a tuple.
+Task collect_for_tuple(Recorder& r, Value* iterable);
 // An iterator over a built-in sequence, a set or a view, whatever its class overrides.
 Value* builtin_iterator(Recorder& r, Value* container);
 Value* reverse_iterator(Recorder& r, Value* container);

@@ -3,6 +3,7 @@
 
 #include <Python.h>
 
+#include <functional>
 #include <memory>
 #include <optional>
 
@@ -15,9 +16,10 @@ namespace slipstream::record {
 // A call that left no trace.
 struct Failure {
   Refusal refusal;
-  guards::Program guards;  // what it had read by then
-  cpython::Ref constants;  // owns what the guards borrow
-  bool read_data = false;  // tensor data, which no guard sees, may have chosen its path
+  guards::Program guards;    // what it had read by then
+  cpython::Ref constants;    // owns what the guards borrow
+  bool in_function = false;  // it was in the forward of an `autograd.Function`
+  bool read_data = false;    // tensor data, which no guard sees, may have chosen its path
 };
 
 struct Watched {
@@ -26,8 +28,18 @@ struct Watched {
   std::optional<Failure> failure;  // if there is no trace
 };
 
-// `doubted` are the guards of the callable's last failure for Reason::Finaliser, if it has one.
-Watched watch(const guards::Call& call, bool planned, const guards::Program* doubted);
+struct Options {
+  bool planned = true;
+  bool fullgraph = false;  // no Python function may be an opaque call, and slowness is no objection
+  bool inlines_functions = true;  // else each `autograd.Function` is an opaque call
+  guards::Changes changes;
+  // The guards of the callable's last failure for Reason::Finaliser, if it has one.
+  const guards::Program* doubted = nullptr;
+  // Is told if the recording is given up while the call goes on. It must run no Python code.
+  std::function<void(Reason)> on_refusal;
+};
+
+Watched watch(const guards::Call& call, Options options);
 
 // How the recorder knows Slipstream's own callables.
 struct Wrappers {

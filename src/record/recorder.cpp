@@ -18,18 +18,21 @@ namespace {
 
 constexpr std::size_t kFramesShown = 8;
 constexpr Py_ssize_t kItemsCompared = 16;
+constexpr std::size_t kLargeLoopBody = 64;  // operators
 
 }  // namespace
 
-Recorder::Recorder(const guards::Call& call)
-    : Heap(call.state.autocast),
+Recorder::Recorder(const guards::Call& call, Options options)
+    : Heap(call, options.changes),
       grad_enabled(call.state.grad_enabled),
       call_(call),
+      options_(std::move(options)),
       began_in_collector_(cpython::is_collecting()) {}
 
 Recorder::~Recorder() { stop(); }
 
-Watched Recorder::watch(bool planned, const guards::Program* doubted) {
+Watched Recorder::watch() {
+  const guards::Program* doubted = options_.doubted;
   if (doubted != nullptr && !doubted->passes(call_)) doubted = nullptr;
   root_.emplace(run_call());
   waiter_ = root_->handle();
@@ -52,18 +55,28 @@ Watched Recorder::watch(bool planned, const guards::Program* doubted) {
   tape().stop();
   if (!complete_) refuse(Reason::Diverged);
   if (!refused()) check_finalisers(doubted);
+  weigh_opaque_calls();
+  recording_.numbers = tape().numbers();
   if (!refused()) {
     try {
-      watched.trace = std::make_shared<exec::Trace>(std::move(recording_), tape().work(), planned);
+      watched.trace =
+          std::make_shared<exec::Trace>(std::move(recording_), tape().work(), options_.planned);
       return watched;
     } catch (const std::exception& error) {
       bridge::count_exceptions();
-      recording_ = {};
+      recording_ = {.epochs = std::vector<exec::Epoch>(1)};
       refuse(Reason::Interrupted, error.what());
     }
   }
-  watched.failure = {refusal_.value_or(Refusal()), std::move(recording_.guards),
-                     std::move(recording_.constants), read_data_};
+  const bool in_function =
+      open_functions != 0 && info(refusal_->reason).permanence != Permanence::OneOff;
+  if (in_function)
+    refusal_ = {Reason::FirstUse, "how to call an autograd.Function", refusal_->place};
+  guards::Program& guards = recording_.epochs[0].guards;
+  guards.steps.resize(steps_at_refusal_.value_or(guards.steps.size()));
+  watched.failure = {refusal_.value_or(Refusal()), std::move(guards),
+                     std::move(recording_.constants), in_function,
+                     (tape().has_checks() || epochs() > 1) && refusal_->reason != Reason::DataLoop};
   return watched;
 }
 
@@ -75,16 +88,16 @@ Args Recorder::load_arguments() {
         .detail = std::make_shared<guards::Detail>(guards::Detail{.state = call_.state})});
   new_slot(call_.target);
   for (Py_ssize_t i = 0; i < call_.size(); ++i) new_slot(call_.args[i]);
-  std::vector<std::string>& names = recording_.guards.names;
+  std::vector<std::string>& names = recording_.epochs[0].guards.names;
   names.resize(call_.size() + 1);
   PyObject* function =
       PyMethod_Check(call_.target) ? PyMethod_GET_FUNCTION(call_.target) : call_.target;
   names[0] = PyFunction_Check(function)
                  ? cpython::text(cpython::as<PyFunctionObject>(function)->func_name)
                  : "self";
-  if (call_.state.hooked) refuse(Reason::Hooked);
+  check_thread();
   for (guards::Slot slot = 0; slot <= call_.size(); ++slot) {
-    Value* value = load({.from = slot});
+    Value* value = arguments_.emplace_back(load({.from = slot}));
     if (slot <= call_.positional) {
       all.positional.push_back(value);
       continue;
@@ -130,6 +143,11 @@ Task Recorder::run_call() {
 }
 
 void Recorder::on_instruction(const cpython::Event& event) {
+  const auto runs_it = [&](const Frame* each) { return each->real == event.frame; };
+  if (unwatched_ && std::ranges::none_of(frames_, runs_it)) {
+    unwatched_->ran_python = true;
+    return look_away(event);
+  }
   if (!set_aside(event) && !tape().claim_python_code()) deliver(event);
   if (refused()) abandon();
 }
@@ -139,6 +157,7 @@ void Recorder::abandon() {
   tape().stop();
   root_.reset();
   forget();
+  if (options_.on_refusal) options_.on_refusal(refusal_->reason);
 }
 
 void Recorder::deliver(const cpython::Event& event) {
@@ -181,6 +200,10 @@ bool Recorder::arrive(Frame& frame) {
   if (load.op == cpython::Op::LoadFast && !load.last &&
       !agrees(frame.locals[load.arg], event.local(load.arg), true)) {
     refuse(Reason::Diverged, "another value than the expected one");
+  }
+  for (std::size_t local = 0; frame.real == nullptr && local < frame.locals.size(); ++local) {
+    if (frame.locals[local] != nullptr)
+      frame.locals[local]->seen = event.local(static_cast<int>(local));
   }
   frame.real = event.frame;
   just_interrupted_ = false;
@@ -225,6 +248,7 @@ Value* Recorder::diverged() {
 
 bool Recorder::agrees(Value* value, PyObject* real, bool look_inside) {
   if (real == nullptr) return false;
+  value->seen = real;
   if (value->is(real)) return true;
   // The exact types of these are left out of the model.
   if (value->is_iterator() || value->form == Form::Bound) return true;
@@ -264,13 +288,25 @@ void Recorder::enter(Frame& frame) {
 // An argument is known by the first parameter that takes it, which for a module is `forward`'s.
 void Recorder::name_arguments(const Frame& frame) {
   const PyCodeObject* code = frame.code->code();
-  std::vector<std::string>& names = recording_.guards.names;
+  std::vector<std::string>& names = recording_.epochs[0].guards.names;
   for (int parameter = 0; parameter < code->co_argcount; ++parameter) {
     const Value* value = frame.locals[parameter];
-    if (value == nullptr || value->slot <= 0 || value->slot >= std::ssize(names)) continue;
-    if (!names[value->slot].empty()) continue;
-    names[value->slot] = cpython::text(PyTuple_GET_ITEM(code->co_localsplusnames, parameter));
+    std::size_t slot = 1;
+    while (slot < names.size() && !(arguments_[slot] == value && names[slot].empty())) ++slot;
+    if (slot == names.size()) continue;
+    names[slot] = cpython::text(PyTuple_GET_ITEM(code->co_localsplusnames, parameter));
   }
+}
+
+void Recorder::note_turn(Frame& frame) {
+  const std::size_t operators = tape().operators();
+  const bool is_large =
+      operators - std::exchange(frame.operators_at_turn, operators) >= kLargeLoopBody;
+  const bool reads_data = std::exchange(frame.data_reads_at_turn, data_reads) != data_reads;
+  if (!std::exchange(frame.has_turned, true) || !is_large || !reads_data || options_.fullgraph)
+    return;
+  refuse(Reason::DataLoop);
+  steps_at_refusal_ = 1;  // it holds for any shapes, so only the signature is kept
 }
 
 void Recorder::leave() {
@@ -300,62 +336,9 @@ ir::SiteId Recorder::site(std::size_t outward) {
   return static_cast<ir::SiteId>(recording_.sites.size() - 1);
 }
 
-void Recorder::absorb(const Work& work, const Tail& tail, Value* result) {
-  read_data_ |= work.reads_data;
-  if (work.has_unknown_operand) refuse(Reason::UnsupportedTensor, "an operand of unknown origin");
-  if (tape().taken_nodes() > kMaxOperators) {
-    refuse(Reason::TooLong, "over " + std::to_string(kMaxOperators) + " operators");
-  }
-  // The guards are checked again after an opaque operator, but they describe the state before the
-  // call's own stores.
-  if (work.opaque && has_stored()) refuse(Reason::CustomOperator);
-  if (work.first_irreversible && !refused()) add_barrier(work, tail, result);
-}
-
-void Recorder::add_barrier(const Work& work, const Tail& tail, Value* result) {
-  const auto is_direct = [](const Frame* frame) { return frame->tail.direct; };
-  const Tail& outermost = frames_.empty() ? tail : frames_.front()->tail;
-  if (!tail.direct || handled != nullptr || shields != 0 || outermost.substitute != nullptr ||
-      !std::ranges::all_of(frames_, is_direct)) {
-    refuse(work.opaque ? Reason::CustomOperator : Reason::CannotResume);
-    return;
-  }
-  exec::Barrier barrier{.first_node = work.first_irreversible.value_or(0),
-                        .end_node = tape().taken_nodes(),
-                        .opaque = work.opaque,
-                        .grad_enabled = grad_enabled};
-  Builder commit(*this);
-  commit.make_stores();
-  commit.keep_all();
-  barrier.commit = commit.finish();
-
-  const Outliner::Reopening ranges(outliner);
-  Builder locals(*this);
-  for (std::size_t index = 0; index < frames_.size(); ++index) {
-    const Frame& frame = *frames_[index];
-    const Tail& awaited = index + 1 < frames_.size() ? frames_[index + 1]->tail : tail;
-    exec::FrameRecipe& recipe = barrier.frames.emplace_back();
-    recipe = {.function = locals.build(frame.function),
-              .code = frame.code->code(),
-              .unit = frame.current->unit,
-              .next_unit = frame.current->next_unit,
-              .wants_result = !frame.is_storing(),
-              .substitute = locals.build(awaited.substitute)};
-    for (Value* local : frame.locals) recipe.slots.push_back(locals.build(local));
-    for (Value* entry : frame.stack) recipe.slots.push_back(locals.build(entry));
-  }
-  barrier.locals = locals.finish();
-
-  Builder outcome(*this);
-  barrier.result.value = outcome.build(result);
-  barrier.result.script = outcome.finish();
-  recording_.barriers.push_back(std::move(barrier));
-  tape().close_barrier();
-}
-
-Watched watch(const guards::Call& call, bool planned, const guards::Program* doubted) {
-  std::optional<Recorder> recorder(call);
-  Watched watched = recorder->watch(planned, doubted);
+Watched watch(const guards::Call& call, Options options) {
+  std::optional<Recorder> recorder(std::in_place, call, std::move(options));
+  Watched watched = recorder->watch();
   const cpython::SavedError pending;  // what the recorder releases may have finalisers
   recorder.reset();
   return watched;

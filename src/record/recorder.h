@@ -14,15 +14,17 @@
 
 namespace slipstream::record {
 
+class Builder;
+
 class Recorder final : public Heap, private cpython::Observer {
  public:
   static constexpr std::size_t kMaxOperators = 200'000;
   static constexpr std::size_t kMaxFrames = 400;
 
-  explicit Recorder(const guards::Call& call);
+  Recorder(const guards::Call& call, Options options);
   ~Recorder();
 
-  Watched watch(bool planned, const guards::Program* doubted);
+  Watched watch();
 
   // ---- Keeping in step.
 
@@ -35,7 +37,10 @@ class Recorder final : public Heap, private cpython::Observer {
     [[nodiscard]] const cpython::Event* await_resume() const noexcept { return recorder.event_; }
   };
   NextEvent next_event() { return {*this}; }
-  void consume() { event_ = nullptr; }
+  void consume() {
+    event_ = nullptr;
+    ++events_;
+  }
 
   // Consumes the pending event. True if it is that of the frame's current instruction. If not, it
   // was one to ignore, or the recording is now refused.
@@ -62,6 +67,8 @@ class Recorder final : public Heap, private cpython::Observer {
   // For each ContextVar, the tokens that are not yet reset, oldest first.
   std::unordered_map<Value*, Values> context_tokens;
   int shields = 0;  // open DisableTorchFunctionSubclass blocks, which a replay does not enter
+  int open_functions = 0;  // `autograd.Function`s whose forward is being recorded
+  Values task_settings;    // what each open task will restore
   Outliner outliner{*this};
 
   // ---- Tensor work.
@@ -70,6 +77,24 @@ class Recorder final : public Heap, private cpython::Observer {
   ir::SiteId site(std::size_t outward = 0);
   // Accounts for operators that the current instruction ran, and whose result is `result`.
   void absorb(const Work& work, const Tail& tail, Value* result);
+
+  std::size_t data_reads = 0;  // numbers that the program has taken out of tensors
+  // A `while` loop of the frame goes round. Unrolled, a long one that data may end would exit at
+  // another turn each time, and waste all before that.
+  void note_turn(Frame& frame);
+
+  // ---- Opaque calls (opaque.cpp).
+
+  // Says that the current instruction is this call. It must come before the instruction's model.
+  void offer(Value* callee, const Args& arguments);
+  // Whether the call could still stand in for the model, and whether the model has left it to.
+  [[nodiscard]] bool has_offer() const;
+  [[nodiscard]] bool can_call_opaquely() const;
+  Task call_opaquely();
+  [[nodiscard]] bool inlines_functions() const { return options_.inlines_functions; }
+  [[nodiscard]] bool may_call_python() const { return !options_.fullgraph; }
+  // Leaves out whatever runs until one of the recorded frames goes on.
+  Task look_away_until_return();
 
  private:
   void on_instruction(const cpython::Event& event) override;
@@ -91,9 +116,26 @@ class Recorder final : public Heap, private cpython::Observer {
   Args load_arguments();
   void name_arguments(const Frame& frame);
   bool agrees(Value* value, PyObject* real, bool look_inside);
-  void add_barrier(const Work& work, const Tail& tail, Value* result);
+  ir::SiteId current_site() override { return site(); }
+
+  // ---- Barriers (barriers.cpp).
+  [[nodiscard]] bool can_resume(const Tail& tail) const;
+  [[nodiscard]] Values roots(const Tail& tail, Value* result) const;
+  // Writes its scripts. If it is opaque, gives the objects that it may change.
+  std::optional<Values> prepare(exec::Barrier& barrier, Builder& commit, const Tail& tail,
+                                Value* result, bool opaque);
+  void close(exec::Barrier barrier, const std::optional<Values>& exposed);
+  // Refuses if the trace would only get in the way of its opaque calls.
+  void weigh_opaque_calls();
+
+  struct Unwatched {
+    bool ran_python = false;
+    bool ran_operators = false;
+  };
 
   const guards::Call& call_;
+  const Options options_;
+  Values arguments_;
   std::optional<Task> root_;
   std::coroutine_handle<> waiter_;
   const cpython::Event* event_ = nullptr;
@@ -106,7 +148,13 @@ class Recorder final : public Heap, private cpython::Observer {
   std::size_t steps_compared_ = 0;
   bool just_interrupted_ = false;
   std::optional<Place> finalised_at_;  // where the call first set off a finaliser
-  bool read_data_ = false;
+  Values large_containers_;            // in the last barrier's frames
+  std::int64_t events_ = 0;
+  std::optional<Unwatched> unwatched_;
+  Unwatched last_unwatched_;
+  std::optional<Refusal> first_opaque_;  // the first that hides tensor work, if any does
+  bool hides_work_ = false;
+  std::int64_t opaque_cost_ = 0;
   bool complete_ = false;
 };
 

@@ -5,6 +5,7 @@
 #include <Python.h>
 
 #include <cstddef>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <span>
@@ -15,6 +16,8 @@
 #include "cpython/ref.h"
 #include "exec/trace.h"
 #include "ir/ids.h"
+#include "ir/number.h"
+#include "record/given.h"
 
 namespace slipstream::record {
 
@@ -35,14 +38,19 @@ class Tape {
  public:
   enum class Trouble : std::uint8_t { None, OperatorThrew, Unrepresentable };
 
-  explicit Tape(bool intercepted);
+  // A general tape assumes only the rank of each tensor, unless that is a parameter.
+  Tape(bool general, std::function<ir::SiteId()> current_site);
   Tape(const Tape&) = delete;
   Tape& operator=(const Tape&) = delete;
   ~Tape();
 
+  static bool can_listen();
   void stop();
   // While muted, operators are not recorded: the recorder itself is running.
   void mute(bool muted);
+  // Nor are those of an opaque call. `carry_on` tells whether there were any.
+  void suspend();
+  bool carry_on();
   [[nodiscard]] Trouble trouble() const;
   // Whether an operator that is not yet taken has warned.
   [[nodiscard]] bool warned() const;
@@ -62,6 +70,9 @@ class Tape {
   // Declares a tensor that is older than the call. kNoTensor if its layout is not strided.
   TensorId add_input(PyObject* tensor, std::int32_t held);
   [[nodiscard]] std::shared_ptr<const ir::TensorType> input_type(TensorId input) const;
+
+  // Other code may have changed the tensor, so it must be declared anew.
+  void forget(TensorId tensor);
 
   // kNoTensor unless the tape knows this tensor, and its metadata is as the tape last saw it.
   [[nodiscard]] TensorId find(PyObject* tensor) const;
@@ -86,6 +97,32 @@ class Tape {
   [[nodiscard]] TensorId last_tensor() const;
   [[nodiscard]] cpython::Ref last_number() const;
 
+  // ---- Numbers. These nodes go before those of the operators that are not yet taken.
+
+  [[nodiscard]] bool is_general() const;
+  [[nodiscard]] bool is_loose(TensorId tensor) const;
+  // One that no node computes.
+  ir::NumberId add_number();
+  ir::NumberId compute(ir::Compute op, const Term& a, const Term& b);
+  // `which` is a dimension, a memory format or another tensor.
+  ir::NumberId measure(ir::Compute op, TensorId tensor, std::int64_t which);
+  void check(const Term& term);
+  void pin_layout(TensorId tensor);
+  // Puts the numbers among a call's arguments into the operators that are not yet taken. If it
+  // fails, those must be pinned, and for a subscript the tensors' layouts too.
+  bool bind(std::span<const Given> arguments);
+  // The same for numbers, nested or not, from which the binding has filled a tensor.
+  bool bind_data(const Given& data);
+  bool bind_subscript(TensorId self, const Given& index, bool stores);
+  // Gives a register, in place of a check, to the number from the one operator that is not taken.
+  ir::NumberId free_number();
+
+  // ---- The whole.
+
+  [[nodiscard]] ir::NumberId numbers() const;
+  [[nodiscard]] std::size_t operators() const;
+  // Whether anything but the guards has had a say in the call's path.
+  [[nodiscard]] bool has_checks() const;
   [[nodiscard]] std::size_t taken_nodes() const;
   // From here on, a write to any tensor that now exists is irreversible.
   void close_barrier();

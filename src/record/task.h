@@ -18,7 +18,7 @@ struct Value;
 // if nothing else stands between the two.
 struct Tail {
   bool direct = false;
-  Value* substitute = nullptr;  // what the instruction gives instead, as after `__init__`
+  Value* substitute = nullptr;  // the instance after `__init__`, or for a generator, its sum so far
 };
 
 class [[nodiscard]] Task {

@@ -26,8 +26,10 @@ enum class Origin : std::uint8_t {
 
 // What a Made value is, where its type does not say enough.
 enum class Form : std::uint8_t {
-  Plain,   // an instance, a container or a cell
-  Tensor,  // an operator's result
+  Plain,    // an instance, a container or a cell
+  Tensor,   // an operator's result
+  Number,   // an int or a float in a register
+  Derived,  // a str or a torch.Size, made of literals that vary
   Function,
   Fixed,     // wholly given by its parts, as a slice or a bound method is
   Bound,     // a C method: parts are the descriptor and the receiver
@@ -86,10 +88,17 @@ struct Value {
   PyTypeObject* type = nullptr;
   Origin origin = Origin::Made;
   Form form = Form::Plain;
-  bool pinned = false;       // Outside: its value is guarded too
+  bool pinned = false;       // its value is guarded or checked too
   bool distinct = false;     // Outside: it must be none of the other objects that have this mark
   bool written = false;      // Outside: the call stores into it
-  PyObject* real = nullptr;  // Constant and Outside
+  bool variable = false;     // it is a literal, or a list's length, that may differ on replay
+  bool escaped = false;      // Tensor: other code can reach it
+  PyObject* real = nullptr;  // Constant and Outside; for a variable, what it is in this call
+  PyObject* seen = nullptr;  // Made: the real object, while the program can reach it
+  std::size_t serial = 0;    // values are numbered as they are made
+  std::size_t epoch = 0;     // to which its slot belongs
+  guards::Route route = 0;
+  ir::NumberId number = ir::kNoNumber;
   guards::Slot slot = guards::kNoSlot;
   std::int32_t held = -1;  // where a replay keeps it. A Made value that has this has escaped
   TensorId tensor = kNoTensor;

@@ -21,7 +21,7 @@ using Ints = std::vector<int64_t>;
 enum class Layout : std::uint8_t { Planar, ChannelsLast, Gapped, Transposed };
 
 Tensor random_tensor(const Ints& sizes, Layout layout) {
-  const Tensor tensor = at::randn(sizes);
+  Tensor tensor = at::randn(sizes);
   switch (layout) {
     case Layout::ChannelsLast: return tensor.movedim(1, -1).contiguous().movedim(-1, 1);
     case Layout::Gapped: return tensor.repeat_interleave(2, -1).slice(-1, 0, std::nullopt, 2);

@@ -100,9 +100,8 @@ class Cutter {
 
   void wait_for_operands(const ir::Node& node) {
     node.for_each_read(graph_, [&](ir::ValueId id) {
-      if (graph_[id].kind != ir::ValueKind::Tensor) return;
       if (piece_of_[id] != kNone) wait_for(extents_[piece_of_[id]].frame);
-      wait_for(memories_[graph_[id].storage].writer);
+      if (graph_[id].kind == ir::ValueKind::Tensor) wait_for(memories_[graph_[id].storage].writer);
     });
     for (const ir::ValueId id : node.writes) {
       for (const std::int32_t reader : memories_[graph_[id].storage].readers) wait_for(reader);
@@ -138,8 +137,8 @@ class Cutter {
     }
     for (const ir::ValueId output : node.outputs) {
       graph_.for_each_leaf(output, [&](ir::ValueId id) {
+        if (graph_[id].kind != ir::ValueKind::Constant) piece_of_[id] = piece;
         if (graph_[id].kind != ir::ValueKind::Tensor) return;
-        piece_of_[id] = piece;
         memories_.try_emplace(graph_[id].storage, Memory{.made_by = piece});
       });
     }
@@ -149,6 +148,7 @@ class Cutter {
     exports_.resize(extents_.size());
     std::vector<bool> exported(graph_.values.size());
     const auto need = [&](ir::ValueId id, std::int32_t reader) {
+      if (graph_[id].kind != ir::ValueKind::Tensor) return;
       if (piece_of_[id] == kNone || piece_of_[id] == reader || exported[id]) return;
       exported[id] = true;
       exports_[piece_of_[id]].push_back(id);

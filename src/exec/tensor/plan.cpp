@@ -10,7 +10,9 @@
 
 #include "exec/tensor/arena.h"
 #include "exec/tensor/boxed.h"
+#include "exec/tensor/general.h"
 #include "exec/tensor/launch.h"
+#include "ir/compute.h"
 #include "passes/passes.h"
 
 namespace slipstream::exec {
@@ -132,12 +134,8 @@ class PlanProgram final : public Program {
   }
 
   [[nodiscard]] std::string describe() const override { return passes::to_string(plan_); }
-
   [[nodiscard]] std::vector<std::string> kernels() const override {
-    std::vector<std::string> all;
-    all.reserve(plan_.labels.size());
-    for (const passes::Label& label : plan_.labels) all.push_back(label.text());
-    return all;
+    return passes::kernels_of(plan_);
   }
 
  private:
@@ -170,6 +168,7 @@ std::unique_ptr<Program> make_plan(ir::Graph graph, kernels::Isa isa) {
 }
 
 std::unique_ptr<Program> make_plan(ir::Graph graph) {
+  if (ir::is_general(graph) && !graph.intercepted) return make_general(std::move(graph));
   return make_plan(std::move(graph), kernels::best_isa());
 }
 

@@ -11,6 +11,7 @@
 #include <cstdlib>
 #include <exception>
 #include <memory>
+#include <mutex>
 #include <thread>
 #include <utility>
 
@@ -28,24 +29,29 @@ std::atomic<bool> started = false;
 
 // A forked child has none of its parent's threads, and the parent's pool may be locked for ever. So
 // the child makes a pool of its own, and never destroys it.
-bool is_child = false;
+
 bool inherits_pool = false;
-std::atomic<at::PTThreadPool*> childs_pool = nullptr;
+struct Child {
+  std::once_flag once;
+  std::unique_ptr<at::PTThreadPool> pool;
+};
+Child* child = nullptr;
 
 void after_fork() {
-  inherits_pool |= started && !is_child;
-  is_child = true;
-  childs_pool = nullptr;
+  inherits_pool |= started && child == nullptr;
+  child = new Child;
   leases = queued = 0;
 }
 
 [[maybe_unused]] const int watching_forks = pthread_atfork(nullptr, nullptr, after_fork);
 
 at::PTThreadPool& own_pool() {
-  at::PTThreadPool* pool = childs_pool;
-  if (pool != nullptr) return *pool;
-  auto made = std::make_unique<at::PTThreadPool>(static_cast<int>(size()));
-  return childs_pool.compare_exchange_strong(pool, made.get()) ? *made.release() : *pool;
+  std::call_once(child->once, [] {
+    // Each new thread does this too. The first time after a fork, two at once would abort.
+    std::thread(at::init_num_threads).join();
+    child->pool = std::make_unique<at::PTThreadPool>(static_cast<int>(size()));
+  });
+  return *child->pool;
 }
 
 // It is registered after the pool was made, so it runs before the pool or any operator is
@@ -80,7 +86,7 @@ void offer(std::function<void()> work) {
       --queued;
       work();
     };
-    if (is_child) {
+    if (child != nullptr) {
       own_pool().run(std::move(counted));
     } else {
       at::launch(std::move(counted));

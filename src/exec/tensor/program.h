@@ -17,6 +17,8 @@ class Host {
  public:
   // The source line of the operator that is running, to which its warnings belong.
   ir::SiteId site = 0;
+  ir::Number* numbers = nullptr;
+  bool mistyped = false;  // a result has had other sizes than the recorded ones
   // Those that a program caught itself, and turned into a failure.
   int exceptions = 0;
   bool profiled = false;

@@ -122,6 +122,7 @@ class Schedule : public std::enable_shared_from_this<Schedule> {
     for (const std::int32_t input : piece.inputs) inputs.push_back(&registers_[input]);
     PieceHost host(index);
     host.profiled = host_.profiled;
+    host.numbers = host_.numbers;
     bool as_recorded = false;
     try {
       const c10::WarningUtils::WarningHandlerGuard collect(&host);

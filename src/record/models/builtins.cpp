@@ -139,7 +139,8 @@ Task builtin_sum(Recorder& r, Args a) {
   Value* iterator = co_await get_iterator(r, a[0]);
   Values literals;
   while (true) {
-    Value* item = co_await next_item(r, iterator);
+    Task next = literals.empty() ? next_directly(r, iterator, total) : next_item(r, iterator);
+    Value* item = co_await next;
     if (item != r.nothing() && r.is_literal(total) && r.is_literal(item)) {
       literals.push_back(item);
       continue;

@@ -9,6 +9,7 @@ namespace {
 
 // With `scalars`, an instance of a subclass of int, float or str counts as a literal.
 Task fold_with(Recorder& r, const Args& a, bool scalars) {
+  if (std::optional<Task> task = apply_to_variables(r, a)) return *std::move(task);
   Value* culprit = nullptr;
   const auto real = [&](Value* value) {
     Ref object = r.concrete(value);

@@ -13,7 +13,8 @@ constexpr std::size_t kAny = Row::kAny;
 Task builtin_iter(Recorder& r, Args a) { return get_iterator(r, a[0]); }
 
 Task builtin_next(Recorder& r, Args a) {
-  Value* item = co_await next_item(r, a[0]);
+  Task next = a.size() == 1 ? next_directly(r, a[0]) : next_item(r, a[0]);
+  Value* item = co_await next;
   if (item != r.nothing()) co_return item;
   co_return a.size() == 2 ? a[1] : r.raise(PyExc_StopIteration);
 }
@@ -96,6 +97,44 @@ Task repeat(Recorder& r, Args a) {
   return builtin_iterator(r, r.make_tuple(Values(std::max<Py_ssize_t>(count, 0), a[0])));
 }
 
+// `product`, `permutations` and `combinations` copy their first `pools` arguments at once. So the
+// real function can choose among their positions.
+Task choose(Recorder& r, Args a, std::size_t pools) {
+  Values items;
+  for (std::size_t i = 0; i < pools; ++i) {
+    Value* pool = co_await collect_for_tuple(r, a[i]);
+    Values positions;
+    for (Value* item : r.items(pool)) {
+      positions.push_back(r.integer(std::ssize(items)));
+      items.push_back(item);
+    }
+    a.positional[i] = r.make_tuple(std::move(positions));
+  }
+  Value* keywords = r.make_dict();
+  for (const auto& [name, value] : a.keywords) r.assign(keywords, r.constant(name), value);
+  const Ref real_keywords = r.concrete(keywords);
+  const Ref operands = r.concrete(r.make_tuple(a.positional));
+  if (!operands || !real_keywords) co_return r.unsupported("as a count", a.positional.back());
+  const Ref choices = Ref::steal(PyObject_Call(a.callee, operands.get(), real_keywords.get()));
+  if (!choices) co_return r.adopt(choices);
+  Values tuples;
+  while (const Ref choice = Ref::steal(r.spend() ? PyIter_Next(choices.get()) : nullptr)) {
+    Values chosen;
+    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(choice.get()); ++i) {
+      chosen.push_back(items[PyLong_AsSsize_t(PyTuple_GET_ITEM(choice.get(), i))]);
+    }
+    tuples.push_back(r.make_tuple(std::move(chosen)));
+  }
+  co_return builtin_iterator(r, r.make_tuple(std::move(tuples)));
+}
+
+Task product(Recorder& r, Args a) {
+  const std::size_t pools = a.size();
+  return choose(r, std::move(a), pools);
+}
+
+Task arrangements(Recorder& r, Args a) { return choose(r, std::move(a), 1); }
+
 constexpr Row kRows[] = {
     {"builtins:enumerate", builtin_enumerate, 1, 2, true},
     {"builtins:filter", adaptor<Form::Filter, 1>, 2},
@@ -107,7 +146,11 @@ constexpr Row kRows[] = {
     {"builtins:zip", builtin_zip, 0, kAny, true},
     {"itertools:chain", chain, 0, kAny},
     {"itertools:chain.from_iterable", chain_from_iterable, 2},
+    {"itertools:combinations", arrangements, 1, 2, true},
+    {"itertools:combinations_with_replacement", arrangements, 1, 2, true},
     {"itertools:islice", islice, 2, 4},
+    {"itertools:permutations", arrangements, 1, 2, true},
+    {"itertools:product", product, 1, kAny, true},
     {"itertools:repeat", repeat, 2},
     {"types:GeneratorType.__iter__", returns_self},
     {"types:GeneratorType.__next__", generator_send},

@@ -1,6 +1,7 @@
 // What C callables read, write and return. One that is not listed is never assumed to be pure.
 #pragma once
 
+#include <optional>
 #include <span>
 
 #include "record/protocols.h"
@@ -27,6 +28,7 @@ std::span<const Row> dict_rows();
 std::span<const Row> set_rows();
 std::span<const Row> state_rows();
 std::span<const Row> task_rows();
+std::span<const Row> autograd_rows();
 
 // ---- table.cpp
 
@@ -46,10 +48,27 @@ Task fold(Recorder& r, Args a);
 // The same for a method of a literal type.
 Task fold_method(Recorder& r, Args a);
 
+// ---- variables.cpp
+
+// The pure function `a.callee` of literals that vary. Nothing if they must be pinned.
+std::optional<Task> apply_to_variables(Recorder& r, const Args& a);
+
+// ---- python.cpp
+
+// What stands for a Python function that is not to be recorded, if it is one.
+std::optional<Task> python_model(Recorder& r, Value* callee);
+
 // ---- tensors.cpp
 
 // The model of one of PyTorch's tensor functions or methods, or null.
 Model tensor_model(PyObject* callable);
+// The tensors that the current instruction has just given, from operators that are not yet taken.
+Value* take_result(Recorder& r, const Tail& tail);
+
+// ---- autograd.cpp
+
+// Whether a store through this getset descriptor may be left out.
+bool is_only_for_backward(PyObject* descriptor, const Value* object);
 
 // ---- Shared between the tables.
 

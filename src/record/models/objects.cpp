@@ -148,9 +148,10 @@ Task property_init(Recorder& r, Args a) {
 }
 
 Task referent(Recorder& r, Args a) {
-  if (r.has_stored())
-    return r.unsupported("following it after a store that may have cleared it", a[0]);
-  return r.field(a[0], offsetof(PyWeakReference, wr_object));
+  Value* object = r.field(a[0], offsetof(PyWeakReference, wr_object));
+  if (object == nullptr || !r.has_stored() || object->origin == Origin::Constant) return object;
+  if (r.frame() != nullptr && std::ranges::count(r.frame()->locals, object) != 0) return object;
+  return r.unsupported("following it after a store that may have cleared it", a[0]);
 }
 
 Task make_method(Recorder& r, Args a) { return r.make_method(a[0], a[1]); }
@@ -198,6 +199,7 @@ constexpr Row kRows[] = {
     {"builtins:type.__subclasscheck__", type_subclass_check, 2},
     {"types:FunctionType.__call__", call_first, 1, kAny, true},
     {"types:FunctionType.__get__", function_get, 2, 3},
+    {"types:GenericAlias", combine_types, 2},
     {"types:GenericAlias.__or__", combine_types, 2},
     {"types:MethodType", make_method, 2},
     {"types:MethodType.__call__", call_first, 1, kAny, true},

@@ -53,6 +53,9 @@ Task item_at(Recorder& r, Value* sequence, Value* key) {
 }
 
 Task sequence_get(Recorder& r, Args a) {
+  if (a[1]->type == &PyLong_Type && a[0]->variable) {
+    if (Value* item = r.item_from_end(a[0], r.index(a[1]).value_or(0))) return item;
+  }
   if (a[1]->type != &PySlice_Type) return item_at(r, a[0], a[1]);
   const std::optional<Span> span = span_of(r, a[0], a[1]);
   if (!span) return nullptr;
@@ -159,7 +162,7 @@ Task tuple_new(Recorder& r, Args a) {
   const bool exact = a[0]->is(cpython::as_object(&PyTuple_Type));
   Value* tuple = a.size() == 2 ? a[1] : r.make_tuple(Values());
   if (tuple->type != &PyTuple_Type) {
-    Value* list = co_await collect(r, tuple);
+    Value* list = co_await collect_for_tuple(r, tuple);
     tuple = r.make_tuple(r.items(list));
   }
   if (exact) co_return tuple;
@@ -270,7 +273,7 @@ constexpr Row kRows[] = {
 
 }  // namespace
 
-Task container_size(Recorder& r, Args a) { return r.integer(r.size(a[0])); }
+Task container_size(Recorder& r, Args a) { return r.length(a[0]); }
 
 std::span<const Row> sequence_rows() { return kRows; }
 

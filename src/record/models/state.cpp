@@ -50,6 +50,13 @@ Task any_item_overrides(Recorder& r, Args a) {
   co_return co_await any_overrides(r, std::move(a));
 }
 
+// A tensor that a transform has left wrapped has no storage, and so is refused here.
+Task unwrap(Recorder& r, Args a) {
+  if (!a[0]->is_tensor()) return r.unsupported("unwrapping", a[0]);
+  r.tensor_id(a[0]);
+  return a[0];
+}
+
 // A token's parts are the variable and the value that was set.
 Values& open_tokens(Recorder& r, Value* variable) {
   variable->distinct = true;
@@ -58,7 +65,9 @@ Values& open_tokens(Recorder& r, Value* variable) {
 
 Task context_get(Recorder& r, Args a) {
   if (a[0]->origin != Origin::Outside) return r.unsupported("reading it", a[0]);
-  if (const Values& tokens = open_tokens(r, a[0]); !tokens.empty()) return tokens.back()->parts[1];
+  const Values& tokens = open_tokens(r, a[0]);
+  if (!tokens.empty() && tokens.back()->epoch == r.epochs()) return tokens.back()->parts[1];
+  if (a[0]->written) return r.unsupported("reading it after a reset", a[0]);
   Value* value =
       r.load({.source = Source::ContextValue, .from = a[0]->slot, .number = a.size() == 1 ? 1 : 0});
   if (value != nullptr) return value;
@@ -67,6 +76,7 @@ Task context_get(Recorder& r, Args a) {
 
 Task context_set(Recorder& r, Args a) {
   Value* token = r.make(&PyContextToken_Type, Form::Token, nullptr, a.positional);
+  token->epoch = r.epochs();
   open_tokens(r, a[0]).push_back(token);
   r.store({.operands = {r.constant(a.callee), a[0], a[1]}, .result = token});
   return token;
@@ -76,6 +86,8 @@ Task context_set(Recorder& r, Args a) {
 Task context_reset(Recorder& r, Args a) {
   Values& tokens = open_tokens(r, a[0]);
   if (tokens.empty() || tokens.back() != a[1]) return r.unsupported("resetting out of order", a[0]);
+  // The guards since an opaque call see the variable as it was before this.
+  if (a[1]->epoch != r.epochs()) a[0]->written = true;
   tokens.pop_back();
   if (std::erase_if(r.stores(), [&](const Store& store) { return store.result == a[1]; }) == 0) {
     r.store({.operands = {r.constant(a.callee), a[0], a[1]}});
@@ -129,6 +141,7 @@ constexpr Row kRows[] = {
     {"contextvars:ContextVar.set", context_set, 2},
     {"functools:_lru_cache_wrapper.__call__", call_cached, 1, kAny, true},
     {"sys:getrecursionlimit", setting, 0},
+    {"torch._C._functorch:unwrap_if_dead", unwrap},
     {"torch._C:_accelerator_getAccelerator", device_setting, 0},
     {"torch._C:_cuda_isCurrentStreamCapturing", device_setting, 0},
     {"torch._C:_xpu_isCurrentStreamCapturing", device_setting, 0},

@@ -126,7 +126,7 @@ bool load_models(const Wrappers& own) {
   };
   for (const std::span<const Row> table :
        {builtin_rows(), object_rows(), iterator_rows(), sequence_rows(), dict_rows(), set_rows(),
-        state_rows(), task_rows()}) {
+        state_rows(), task_rows(), autograd_rows()}) {
     for (const Row& row : table) add(resolve(row.path), row);
   }
   PyObject* call_name = SLIPSTREAM_NAME("__call__");
@@ -140,8 +140,10 @@ bool load_models(const Wrappers& own) {
 bool has_model(PyObject* callable) { return rows.contains(callable); }
 
 bool binds_like_function(PyTypeObject* type) {
-  return type == &PyFunction_Type || type == lru_cache_type || type == wrappers.compiled ||
-         type == wrappers.disabled || (cpython::kPartialsBind && type == partial_type);
+  return (PyType_HasFeature(type, Py_TPFLAGS_METHOD_DESCRIPTOR) && type != &PyMethodDescr_Type &&
+          type != &PyWrapperDescr_Type) ||
+         type == lru_cache_type || type == wrappers.compiled || type == wrappers.disabled ||
+         (cpython::kPartialsBind && type == partial_type);
 }
 
 Task call_model(Recorder& r, Value* callee, Args a) {

@@ -42,15 +42,17 @@ Task skip_to_result(Recorder& r, Tail tail) {
 
 Task begin_task(Recorder& r, Args a) {
   r.outliner.begin_task(a[0], a[1], r.site(1));
-  return r.make(&PyCapsule_Type, Form::Fixed, a.callee,
-                {r.none(), r.none(), r.boolean(r.grad_enabled)});
+  return r.task_settings.emplace_back(r.make(&PyCapsule_Type, Form::Fixed, a.callee,
+                                             {r.none(), r.none(), r.boolean(r.grad_enabled)}));
 }
 
 Task end_task(Recorder& r, Args a) {
-  if (a[0]->type != &PyCapsule_Type || a[0]->origin != Origin::Made) {
+  if (r.task_settings.empty() || r.task_settings.back() != a[0]) {
     return r.unsupported("ending a task", a[0]);
   }
+  r.task_settings.pop_back();
   r.outliner.end_task();
+  if (a[0]->is_shared()) return r.refuse(Reason::OpaqueCall, "the end of a task");
   r.grad_enabled = a[0]->parts[2]->is_true();
   return r.none();
 }

@@ -4,6 +4,7 @@
 #include <string_view>
 #include <unordered_map>
 
+#include "bridge/numbers.h"
 #include "record/models/models.h"
 
 namespace slipstream::record {
@@ -23,6 +24,12 @@ constexpr std::string_view kMetadata[] = {
     "is_mkldnn", "is_mps", "is_neg", "is_nested", "is_quantized", "is_same_size", "is_signed",
     "is_sparse", "is_sparse_csr", "is_xla", "is_xpu", "itemsize", "layout", "nbytes", "ndim",
     "ndimension", "nelement", "numel", "requires_grad", "result_type", "shape", "size", "stride"};
+
+// These are the ones that follow from its sizes and strides.
+constexpr std::string_view kLayout[] = {
+    "is_contiguous", "is_same_size", "nbytes", "nelement", "numel", "shape", "size", "stride"};
+
+constexpr std::string_view kGivesNumber[] = {"__float__", "__index__", "__int__", "item"};
 
 // A binding that is named after an operator does nothing but call the dispatcher. So do these.
 constexpr std::string_view kDispatching[] = {
@@ -60,7 +67,7 @@ bool is_number(const Value* value) {
          PyType_IsSubtype(value->type, &PyFloat_Type) || value->type == &PyComplex_Type;
 }
 
-// Guards all that a binding could read from an argument.
+// Guards all that a binding could read from an argument, except the numbers that vary.
 void admit(Recorder& r, Value* value) {
   const Heap::Nested nested(r);
   if (!r.spend()) return;
@@ -70,6 +77,8 @@ void admit(Recorder& r, Value* value) {
     for (const Py_ssize_t offset : kSliceFields) admit(r, r.field(value, offset));
   } else if (value->is_list() || value->is_tuple()) {
     for (Value* item : r.items(value)) admit(r, item);
+  } else if (is_number(value) && r.varies(value) && r.term(value)) {
+    return;
   } else if (r.is_literal(value) || value->origin == Origin::Constant ||
              Heap::is_scalar_subclass(value)) {
     r.pin(value);
@@ -81,6 +90,88 @@ void admit(Recorder& r, Value* value) {
 void admit(Recorder& r, const Args& a) {
   for (Value* value : a.positional) admit(r, value);
   for (const Args::Keyword& keyword : a.keywords) admit(r, keyword.value);
+}
+
+// Calls `visit` on each tensor and number in an admitted argument.
+template <class Visit>
+void for_each_leaf(Recorder& r, Value* value, const Visit& visit) {
+  if (value->type == &PySlice_Type) {
+    for (const Py_ssize_t offset : kSliceFields) for_each_leaf(r, r.field(value, offset), visit);
+  } else if (value->is_list() || value->is_tuple()) {
+    for (Value* item : r.items(value)) for_each_leaf(r, item, visit);
+  } else {
+    visit(value);
+  }
+}
+
+template <class Visit>
+void for_each_leaf(Recorder& r, const Args& a, const Visit& visit) {
+  for (Value* value : a.positional) for_each_leaf(r, value, visit);
+  for (const Args::Keyword& keyword : a.keywords) for_each_leaf(r, keyword.value, visit);
+}
+
+template <class Arguments>
+void pin_numbers(Recorder& r, const Arguments& a) {
+  for_each_leaf(r, a, [&](Value* leaf) {
+    if (leaf->variable) r.pin(leaf);
+  });
+}
+
+void pin_layouts(Recorder& r, const Args& a) {
+  for_each_leaf(r, a, [&](Value* leaf) {
+    if (leaf->is_tensor()) r.tape().pin_layout(leaf->tensor);
+  });
+}
+
+Given given(Recorder& r, Value* value) {
+  using Kind = Given::Kind;
+  if (value->is_tensor()) return {Kind::Tensor, value->tensor};
+  if (const std::optional<Term> term = r.term(value)) return {.kind = Kind::Number, .term = *term};
+  Values items;
+  Given result{value->is_none()         ? Kind::None
+               : value->is(Py_Ellipsis) ? Kind::Ellipsis
+                                        : Kind::Other};
+  if (value->type == &PySlice_Type) {
+    result.kind = Kind::Slice;
+    for (const Py_ssize_t offset : kSliceFields) items.push_back(r.field(value, offset));
+  } else if (value->is_list() || value->is_tuple()) {
+    result.kind = value->is_list() ? Kind::List : Kind::Tuple;
+    items = r.items(value);
+  }
+  for (Value* item : items) result.items.push_back(given(r, item));
+  return result;
+}
+
+// Makes the operators that the call has just run right for other sizes and numbers, or pins those.
+void generalise(Recorder& r, const Args& a, const std::string& name, bool is_alone) {
+  bool varies = false;
+  for_each_leaf(r, a, [&](Value* leaf) { varies |= r.varies(leaf); });
+  if (!varies && !r.tape().is_general()) return;
+  if (name == "__getitem__" || name == "__setitem__") {
+    if (a.size() == 3 && r.varies(a[2]) && !(is_alone && r.tape().bind_data(given(r, a[2]))))
+      pin_numbers(r, a[2]);
+    if (is_alone && r.tape().bind_subscript(a[0]->tensor, given(r, a[1]), a.size() == 3)) return;
+    pin_numbers(r, a);
+    return pin_layouts(r, a);
+  }
+  if (name == "contiguous" && !r.tape().has_untaken() && r.tape().is_loose(a[0]->tensor)) {
+    if (!a.keywords.empty()) return pin_layouts(r, a);
+    r.tape().check(
+        {ir::Number::of(true), r.tape().measure(ir::Compute::IsContiguous, a[0]->tensor, 0)});
+  }
+  if (!varies) return;
+  const bool fills = name == "tensor" || name == "as_tensor" || name == "new_tensor";
+  if (fills && is_alone && a.size() == (name == "new_tensor" ? 2 : 1) &&
+      r.tape().bind_data(given(r, a.positional.back()))) {
+    for (const Args::Keyword& keyword : a.keywords) pin_numbers(r, keyword.value);
+    return;
+  }
+  std::vector<Given> arguments;
+  for (Value* value : a.positional) arguments.push_back(given(r, value));
+  for (const auto& [keyword, value] : a.keywords) {
+    arguments.emplace_back(given(r, value)).keyword = cpython::text(keyword);
+  }
+  if (!r.tape().bind(arguments)) pin_numbers(r, a);
 }
 
 // For the recorder's own use. Null, with the recording refused, if there is none.
@@ -121,14 +212,42 @@ RealArgs real_arguments(Recorder& r, const Args& a) {
   return real;
 }
 
+// What a question about a tensor of loose type gives, which in this call is `now`.
+Value* measured(Recorder& r, const Args& a, const Ref& now) {
+  const auto measure = [&](ir::Compute op, std::int64_t which, PyObject* number) {
+    return r.number({bridge::to_number(number).value_or(ir::Number()),
+                     r.tape().measure(op, a[0]->tensor, which)});
+  };
+  const std::string name = name_of(a.callee);
+  const bool is_bare = a.size() == 1 && a.keywords.empty();
+  if ((name == "shape" || name == "size") && PyTuple_Check(now.get())) {
+    Values sizes;
+    for (Py_ssize_t dim = 0; dim < PyTuple_GET_SIZE(now.get()); ++dim) {
+      sizes.push_back(measure(ir::Compute::Size, dim, PyTuple_GET_ITEM(now.get(), dim)));
+    }
+    return r.make_size(std::move(sizes));
+  }
+  Value* dim = name == "size" ? a.find(1, SLIPSTREAM_NAME("dim")) : nullptr;
+  if (const auto which = dim != nullptr ? r.index(dim) : std::nullopt)
+    return measure(ir::Compute::Size, *which, now.get());
+  if (name == "numel" || name == "nelement") return measure(ir::Compute::Numel, 0, now.get());
+  if (name == "is_contiguous" && is_bare) return measure(ir::Compute::IsContiguous, 0, now.get());
+  if (listed(kLayout, name)) pin_layouts(r, a);
+  return r.adopt(now);
+}
+
 Task metadata(Recorder& r, Args a) {
   const RealArgs real = real_arguments(r, a);
   if (r.refused()) return nullptr;
-  if (Py_IS_TYPE(a.callee, &PyGetSetDescr_Type)) {
-    PyObject* tensor = PyTuple_GET_ITEM(real.positional.get(), 0);
-    return r.adopt(Ref::steal(PyGetSetDescr_Type.tp_descr_get(a.callee, tensor, nullptr)));
-  }
-  return r.adopt(Ref::steal(PyObject_Call(a.callee, real.positional.get(), real.keywords.get())));
+  pin_numbers(r, a);
+  const Ref now =
+      Ref::steal(Py_IS_TYPE(a.callee, &PyGetSetDescr_Type)
+                     ? PyGetSetDescr_Type.tp_descr_get(
+                           a.callee, PyTuple_GET_ITEM(real.positional.get(), 0), nullptr)
+                     : PyObject_Call(a.callee, real.positional.get(), real.keywords.get()));
+  if (now && a.size() != 0 && r.tape().is_loose(a[0]->tensor)) return measured(r, a, now);
+  if (listed(kLayout, name_of(a.callee))) pin_layouts(r, a);
+  return r.adopt(now);
 }
 
 // The Value for what a binding really returned.
@@ -165,10 +284,15 @@ Value* from_tape(Recorder& r, const std::string& name) {
   return r.adopt(to_int ? Ref::steal(PyNumber_Long(number.get())) : number);
 }
 
-void note_reshaped(Recorder& r, Value* value) {
-  if (value->is_tensor()) value->written = true;
-  if (!value->is_list() && !value->is_tuple()) return;
-  for (Value* item : r.items(value)) note_reshaped(r, item);
+// The number that the last operator gave, as the binding converts it.
+Value* from_register(Recorder& r, ir::NumberId id, const std::string& name) {
+  std::optional<Term> term =
+      Term{bridge::to_number(r.tape().last_number().get()).value_or(ir::Number()), id};
+  if (name != "item" && term->now.is_float() != (name == "__float__")) {
+    term =
+        r.compute(name == "__float__" ? ir::Compute::ToFloat : ir::Compute::Truncate, *term, *term);
+  }
+  return term ? r.number(*term) : r.refuse(Reason::UnsupportedTensor, "a number that is too large");
 }
 
 Task run_binding(Recorder& r, Args a) {
@@ -183,24 +307,23 @@ Task run_binding(Recorder& r, Args a) {
     event = co_await r.next_event();
   }
   const std::string name = name_of(a.callee);
-  Work work;
-  Value* result = nullptr;
+  PyObject* real = tail.direct ? r.real_result() : nullptr;
   if (tail.direct) {
-    PyObject* real = r.real_result();
     if (real == nullptr) co_return nullptr;
     if (r.tape().in_unseen()) r.tape().end_unseen(real);
     if (name == "data") r.tape().add_data_alias(a[0]->tensor, real);
-    work = r.tape().take_all(r.site());
-    result = from_real(r, real, work);
-  } else {
-    work = r.tape().take_one(r.site());
-    result = work.operators == 1 ? from_tape(r, name) : r.diverged();
   }
+  generalise(r, a, name, tail.direct);
+  const ir::NumberId number = listed(kGivesNumber, name) ? r.tape().free_number() : ir::kNoNumber;
+  if (name == "__bool__" || listed(kGivesNumber, name)) ++r.data_reads;
+  const Work work = tail.direct ? r.tape().take_all(r.site()) : r.tape().take_one(r.site());
+  Value* result = number != ir::kNoNumber ? from_register(r, number, name)
+                  : tail.direct           ? from_real(r, real, work)
+                  : work.operators == 1   ? from_tape(r, name)
+                                          : r.diverged();
   if (result == nullptr) co_return nullptr;
-  if (work.reshapes_outside) {
-    for (Value* value : a.positional) note_reshaped(r, value);
-    for (const Args::Keyword& keyword : a.keywords) note_reshaped(r, keyword.value);
-  }
+  if (work.reshapes_outside)
+    for_each_leaf(r, a, [](Value* leaf) { leaf->written |= leaf->is_tensor(); });
   r.absorb(work, tail, result);
   co_return result;
 }
@@ -213,6 +336,11 @@ Task binding(Recorder& r, Args a) {
   }
   const std::string name = name_of(a.callee);
   if (name == "type" && a.size() == 1 && a.keywords.empty()) return metadata(r, std::move(a));
+  // The binding sets that flag on its result, unseen.
+  if (const Value* flag = a.find(Row::kAny, SLIPSTREAM_NAME("requires_grad"));
+      flag != nullptr && flag->is_true()) {
+    return r.refuse(Reason::OpaqueCall, name + ", with requires_grad=True");
+  }
   // Given a tensor, these warn from the binding, where a replay would not.
   const bool copies = (name == "tensor" || name == "new_tensor") && a.size() > (is_method ? 1 : 0);
   if (copies && a.positional.back()->is_tensor()) return r.unsupported(name.c_str(), a[0]);
@@ -269,6 +397,15 @@ Model tensor_model(PyObject* callable) {
   const Model model = classify(callable);
   if (model != nullptr) known.emplace(Py_NewRef(callable), model);
   return model;
+}
+
+Value* take_result(Recorder& r, const Tail& tail) {
+  PyObject* real = r.real_result();
+  if (real == nullptr) return nullptr;
+  const Work work = r.tape().take_all(r.site());
+  Value* result = from_real(r, real, work);
+  if (result != nullptr) r.absorb(work, tail, result);
+  return result;
 }
 
 Task tensor_attribute(Recorder& r, PyObject* descriptor, Value* tensor) {

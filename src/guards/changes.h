@@ -1,0 +1,45 @@
+// What has been seen to differ between the calls of one callable, and so should not be pinned
+// again.
+#pragma once
+
+#include <Python.h>
+
+#include <cstdint>
+#include <unordered_set>
+#include <utility>
+#include <vector>
+
+#include "guards/step.h"
+
+namespace slipstream::guards {
+
+// A hash of the way to an object, which is the same in each recording that takes that way.
+using Route = std::uint64_t;
+
+// The routes to the slots of a program, worked out step by step.
+class Routes {
+ public:
+  // For a slot that no step fills.
+  void start(Slot slot, Route route);
+  void follow(const Step& step);
+  Route operator[](Slot slot) const {
+    return std::cmp_less(slot, routes_.size()) ? routes_[slot] : 0;
+  }
+
+ private:
+  std::vector<Route> routes_;
+};
+
+struct Changes {
+  bool sizes = false;                 // of any tensor
+  std::unordered_set<Route> numbers;  // ints, floats and the lengths of lists
+
+  // Takes every size, and each number that is itself an argument, to be changing.
+  void expect(const Call& call);
+
+  // Runs the program for as long as only such things differ, and notes them. Slots that no step
+  // fills must be in place, and have their routes in `routes`.
+  void learn(const Program& program, const Call& call, PyObject** slots, Routes routes);
+};
+
+}  // namespace slipstream::guards

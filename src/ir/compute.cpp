@@ -1,0 +1,53 @@
+#include "ir/compute.h"
+
+#include <ATen/EmptyTensor.h>
+
+#include <algorithm>
+
+namespace slipstream::ir {
+
+c10::IValue to_ivalue(Number number) {
+  if (number.is_float()) return number.real();
+  return number.kind == Number::Kind::Int ? c10::IValue(number.bits) : number.bits != 0;
+}
+
+std::optional<Number> to_number(const c10::IValue& value) {
+  if (value.isInt()) return Number::of(value.toInt());
+  if (value.isDouble()) return Number::of(value.toDouble());
+  if (value.isBool()) return Number::of(value.toBool());
+  return std::nullopt;
+}
+
+at::Tensor wrap(Number number, c10::ScalarType dtype) {
+  at::Tensor tensor = at::detail::empty_cpu({}, dtype);
+  if (dtype == at::kLong) {
+    *tensor.mutable_data_ptr<std::int64_t>() = number.bits;
+  } else if (dtype == at::kDouble) {
+    *tensor.mutable_data_ptr<double>() = number.real();
+  } else {
+    *tensor.mutable_data_ptr<float>() =
+        number.is_float() ? static_cast<float>(number.real()) : static_cast<float>(number.bits);
+  }
+  tensor.unsafeGetTensorImpl()->set_wrapped_number(true);
+  return tensor;
+}
+
+std::optional<Number> compute(Compute op, const c10::IValue& a, const c10::IValue& b) {
+  switch (op) {
+    case Compute::Size: return Number::of(a.toTensor().size(b.toInt()));
+    case Compute::Stride: return Number::of(a.toTensor().stride(b.toInt()));
+    case Compute::Numel: return Number::of(a.toTensor().numel());
+    case Compute::IsContiguous: return Number::of(a.toTensor().is_contiguous(b.toMemoryFormat()));
+    case Compute::Same: return Number::of(a.toTensor().is_same(b.toTensor()));
+    default: break;
+  }
+  const std::optional<Number> first = to_number(a);
+  const std::optional<Number> second = to_number(b);
+  return first && second ? evaluate(op, *first, *second) : std::nullopt;
+}
+
+bool is_general(const Graph& graph) {
+  return std::ranges::any_of(graph.values, [](const Value& value) { return value.type.loose; });
+}
+
+}  // namespace slipstream::ir

@@ -1,0 +1,24 @@
+// Numbers as operators take and give them, and what Compute nodes do.
+#pragma once
+
+#include <optional>
+
+#include "ir/graph.h"
+#include "ir/number.h"
+
+namespace slipstream::ir {
+
+c10::IValue to_ivalue(Number number);
+// Nothing unless it is an int, a float or a bool.
+std::optional<Number> to_number(const c10::IValue& value);
+
+// The tensor that stands for a Python number among an operator's operands.
+at::Tensor wrap(Number number, c10::ScalarType dtype);
+
+// For any Compute but Wrap. Nothing if the trace must be left.
+std::optional<Number> compute(Compute op, const c10::IValue& a, const c10::IValue& b);
+
+// Whether any of its types is loose.
+bool is_general(const Graph& graph);
+
+}  // namespace slipstream::ir
