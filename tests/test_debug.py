@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import io
+import os
 import re
 import shutil
 import signal
@@ -44,15 +45,19 @@ def test_gdb_stops_in_eager_code_in_a_recording_and_in_a_replay(tmp_path):
     )
     # Reading the symbols of PyTorch's libraries would take most of the time.
     commands = ["set auto-solib-add off", "run", "sharedlibrary slipstream/_core"]
+    # A sanitiser's library is for the program alone: gdb can hang under it.
+    environment = dict(os.environ)
+    commands.insert(0, f"set environment LD_PRELOAD={environment.pop('LD_PRELOAD', '')}")
     commands += ["sharedlibrary libc.so"] + ["backtrace 8", "continue"] * 3
     done = subprocess.run(
         ["gdb", "-batch", "-nx", "-iex", "set debuginfod enabled off"]
         + [word for command in commands for word in ("-ex", command)]
         + ["--args", sys.executable, script],
+        env=environment,
         capture_output=True,
         stdin=subprocess.DEVNULL,
         text=True,
-        timeout=600,
+        timeout=200,
     )
     if "ptrace: Operation not permitted" in done.stderr:
         pytest.skip("this system does not let one process trace another")

@@ -101,6 +101,23 @@ def test_a_recurrent_layer_after_a_store():
     assert_replays_like_eager(run, matrix, rtol=1e-4, atol=1e-5)
 
 
+def test_a_buffer_that_comes_to_require_grad_through_a_view():
+    def fill(x, weight):
+        out = torch.zeros_like(x)
+        rest = out[2:]
+        out[:2] = x[:2] * weight
+        out[2:] = nn.functional.dropout(x[2:] * weight)
+        return out * 2, rest
+
+    weight = torch.randn(6, requires_grad=True)
+    compiled = assert_replays_like_eager(fill, lambda: (*matrix(), weight))
+    gradients = []
+    for target in (compiled, fill):
+        torch.manual_seed(0)
+        gradients.append(torch.autograd.grad(target(*matrix(), weight)[0].sum(), weight))
+    assert_same(*gradients)
+
+
 def test_a_lazy_module_is_captured_once_it_has_its_weights():
     layer = nn.LazyLinear(3)
     compiled = slipstream.compile(layer, fullgraph=True)

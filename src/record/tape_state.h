@@ -247,6 +247,29 @@ struct Tape::State final : c10::WarningHandler {
     }
   }
 
+  // A write that makes a view require grad does so to its base and the other views. For each, an
+  // operator that gives back its argument gives it the new type.
+  void spread_requires_grad(ValueId written) {
+    const at::Tensor view(tensors[tensor_of_value[written]].impl.lock());
+    if (graph[written].type.requires_grad || !view.defined() || !view.requires_grad()) return;
+    const c10::TensorImpl* base = (view.is_view() ? view._base() : view).unsafeGetTensorImpl();
+    for (std::size_t id = tensors.size(); id-- > 0;) {
+      const ValueId before = tensors[id].latest;
+      if (graph[before].storage != graph[written].storage) continue;
+      const at::Tensor other(tensors[id].impl.lock());
+      if (!other.defined()) continue;
+      const auto known = tensor_of_impl.find(other.unsafeGetTensorImpl());
+      if (other.requires_grad() && !graph[before].type.requires_grad &&
+          known != tensor_of_impl.end() && std::cmp_equal(known->second, id)) {
+        graph.nodes.push_back(
+            {.op = c10::Dispatcher::singleton().findSchemaOrThrow("aten::type_as", ""),
+             .inputs = {before, before},
+             .outputs = {define(other, true)}});
+      }
+      if (other.unsafeGetTensorImpl() == base) return;
+    }
+  }
+
   void end(c10::ArrayRef<c10::IValue> outputs) {
     if (returned_its_argument(outputs)) {
       results.push_back({argument(outputs[0])});
@@ -267,7 +290,9 @@ struct Tape::State final : c10::WarningHandler {
     ++operators;
     running.varies = general;
     has_checks |= !checks.empty();
+    const std::vector<ValueId> writes = running.writes;
     graph.nodes.push_back(std::move(running));
+    for (const ValueId written : writes) spread_requires_grad(written);
     for (ir::Node& check : checks) graph.nodes.push_back(std::move(check));
     ends.push_back(graph.nodes.size());
   }
