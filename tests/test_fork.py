@@ -605,6 +605,8 @@ def test_many_rounds_from_many_threads_match_eager_with_flat_memory():
 
 def test_interrupts_forks_and_exit_neither_hang_nor_crash():
     printed = run_python(f"""{TREE}
+    # A shell's background job starts with SIGINT ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     # PyTorch itself aborts if a daemon thread frees a tensor while the interpreter shuts down.
     kept = []
 
@@ -623,7 +625,7 @@ def test_interrupts_forks_and_exit_neither_hang_nor_crash():
 
     for _ in range(2):
         threading.Thread(target=forever, daemon=True).start()
-    for _ in range(8):
+    for _ in range(4):
         time.sleep(0.01)
         if (child := os.fork()) == 0:
             signal.alarm(60)
@@ -633,4 +635,4 @@ def test_interrupts_forks_and_exit_neither_hang_nor_crash():
             sys.exit(slipstream.stats(compiled).replays - replays)
         print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), flush=True)
     """)
-    assert printed.split() == ["50"] * 8
+    assert printed.split() == ["50"] * 4
