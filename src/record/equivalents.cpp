@@ -16,6 +16,14 @@ PyObject* function_named(PyObject* name) {
   return function;
 }
 
+// `bool(a < b)` and its like, given `a`, `b` and the comparison's number.
+PyObject* truth_of_comparison(PyObject* /*self*/, PyObject* const* args, Py_ssize_t /*count*/) {
+  const cpython::Ref answer = cpython::Ref::steal(
+      PyObject_RichCompare(args[0], args[1], static_cast<int>(PyLong_AsLong(args[2]))));
+  const int truth = answer ? PyObject_IsTrue(answer.get()) : -1;
+  return truth < 0 ? nullptr : PyBool_FromLong(truth);
+}
+
 }  // namespace
 
 void offer_equivalent(Recorder& r, const Frame& frame, const cpython::Instruction& instruction) {
@@ -24,6 +32,12 @@ void offer_equivalent(Recorder& r, const Frame& frame, const cpython::Instructio
   };
   const auto at = [&](int depth) { return frame.peek(depth); };
   const auto attribute = [&] { return r.constant(instruction.object); };
+  if (instruction.op == Op::Compare && !instruction.last) {  // its opcode also takes the truth
+    static PyMethodDef definition{"truth_of_comparison", _PyCFunction_CAST(truth_of_comparison),
+                                  METH_FASTCALL, nullptr};
+    static PyObject* const function = PyCFunction_New(&definition, nullptr);
+    return r.offer(r.constant(function), args(at(2), at(1), r.integer(instruction.arg)));
+  }
   switch (instruction.last ? instruction.op : Op::Nop) {
     case Op::Binary: return offer(binary_method(instruction.arg), at(2), at(1));
     case Op::Compare: return offer(comparison_method(instruction.arg), at(2), at(1));

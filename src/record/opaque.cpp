@@ -62,7 +62,8 @@ void Recorder::offer(Value* callee, const Args& arguments) {
 bool Recorder::has_offer() const {
   if (frame() == nullptr) return false;
   const Offer& offer = frame()->offer;
-  return offer.instruction == frame()->current && offer.instruction->last &&
+  return offer.instruction == frame()->current &&
+         (offer.instruction->last || offer.instruction->op == cpython::Op::Compare) &&
          offer.events == events_ && event_ == nullptr && left_alone(offer.first_new_value) &&
          !is_intrusive(offer.callee) && can_resume({.direct = true});
 }
