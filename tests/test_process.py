@@ -182,3 +182,19 @@ def test_threads_start_and_stop_recording_under_an_audit_hook():
         f(torch.ones(1)), f(torch.ones(1))
         assert slipstream.stats(f).replays == 1
     """)
+
+
+def test_modules_that_a_call_makes_are_captured_after_torch_compile_has_run():
+    printed = run_python("""
+        import torch, slipstream
+
+        torch.compile(lambda x: x + 1, backend="eager")(torch.ones(2))
+        layers = torch.nn.Sequential(torch.nn.Tanh(), torch.nn.ReLU())
+        compiled = slipstream.compile(lambda x: layers[:1](x) + 1, dynamic=True)
+        compiled(torch.ones(1))
+        before = slipstream.stats(compiled).replays
+        for size in range(2, 7):
+            compiled(torch.ones(size))
+        print(slipstream.stats(compiled).replays - before)
+    """)
+    assert int(printed) >= 4

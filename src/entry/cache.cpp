@@ -226,11 +226,14 @@ Cache::Entry Cache::explain_miss(const guards::Call& call) const {
 void Cache::learn_changes(const guards::Call& call) {
   if (options_.dynamic == true) changes_.expect(call);
   std::vector<PyObject*> slots;
+  const auto learn = [&](const guards::Program& guards) {
+    slots.resize(guards.slots);
+    changes_.learn(guards, call, slots.data(), {});
+  };
   for (const Entry& entry : entries_) {
-    if (!entry.trace) continue;
-    slots.resize(entry.trace->recording().guards().slots);
-    changes_.learn(entry.trace->recording().guards(), call, slots.data(), {});
+    if (entry.trace) learn(entry.trace->recording().guards());
   }
+  if (doubted_) learn(doubted_->guards);
 }
 
 bool Cache::has_twin(const exec::Trace& trace) const {

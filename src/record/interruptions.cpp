@@ -17,6 +17,13 @@ namespace {
 // Each interruption costs two passes over the guards so far.
 constexpr std::size_t kMaxStepsCompared = 4'000'000;
 
+// A module that dies leaves torch.compile's weak table, which a replay never entered it in.
+bool untracks_module(const cpython::Event& event) {
+  return event.starts_frame() &&
+         PyUnicode_CompareWithASCIIString(
+             event.code->co_qualname, "ExactWeakKeyDictionary.__setitem__.<locals>.<lambda>") == 0;
+}
+
 }  // namespace
 
 // The guards themselves cannot tell: after the call's own stores they may fail either way.
@@ -57,7 +64,7 @@ bool Recorder::closes_older_generator(const cpython::Event& event) {
 bool Recorder::set_aside(const cpython::Event& event) {
   if (!cpython::starts_signal_handler(event)) {
     if (frame() != nullptr && frame()->code->code() == event.code) return false;
-    if (cpython::words_an_error(event)) {
+    if (cpython::words_an_error(event) || untracks_module(event)) {
       look_away(event);
       return true;
     }
