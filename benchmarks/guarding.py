@@ -19,22 +19,28 @@ class Idle(nn.Module):
         return -x if self.active else x
 
 
-def microseconds(modules: int, *, shortcut: bool) -> float:
+def microseconds(modules: int, *, shortcut: bool = True, busy: bool = False) -> float:
+    """If `busy`, a dict is made between calls, after which Python 3.11 must read every tag."""
     slipstream.config.use_recursive_dict_tags_for_guards = shortcut
     model = nn.Sequential(*(Idle() for _ in range(modules)), nn.Tanh())
     compiled, x = slipstream.compile(model, fullgraph=True), torch.ones(4)
-    return 1e6 * min(timeit.repeat(lambda: compiled(x), number=100, repeat=30)) / 100
+    call = (lambda: ({}, compiled(x))) if busy else (lambda: compiled(x))
+    return 1e6 * min(timeit.repeat(call, number=100, repeat=30)) / 100
 
 
 @torch.no_grad()
 def main() -> None:
-    base = microseconds(0, shortcut=True)
-    for modules in (100, 1000, 3000):
-        short, full = (microseconds(modules, shortcut=shortcut) for shortcut in (True, False))
-        print(
-            f"{modules} modules: {short:.1f} µs a call, or {1000 * (short - base) / modules:.1f} "
-            f"ns a module; {full / short:.1f}x faster than the full tree"
-        )
+    for busy in (False, True):
+        print("With a new dict between calls:" if busy else "With no other work:")
+        base = microseconds(0, busy=busy)
+        for modules in (100, 1000, 3000):
+            short = microseconds(modules, busy=busy)
+            full = microseconds(modules, shortcut=False, busy=busy)
+            each = 1000 * (short - base) / modules
+            print(
+                f"  {modules} modules: {short:.1f} µs a call, {each:.1f} ns a module, "
+                f"{full / short:.1f}x faster than the full tree"
+            )
 
 
 if __name__ == "__main__":

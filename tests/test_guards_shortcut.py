@@ -416,3 +416,17 @@ def test_no_free_watcher_slot():
             assert torch.equal(compiled(x), x * slope)
         assert slipstream.stats(compiled).replays == 8
     """)
+
+
+@pytest.mark.parametrize("name", ["__class__", "__dict__", "gain"])
+def test_a_change_is_noticed_while_no_other_dict_changes(name):
+    model = nn.Sequential(*(Scale(1.0) for _ in range(30)))
+    victim, store = model[17], object.__setattr__
+    value = {"__class__": Negate, "__dict__": vars(Scale(3.0)), "gain": 2.0}[name]
+    compiled = settled(model, X)
+    compiled(X)
+    before = compiled(X)
+    store(victim, name, value)
+    after = compiled(X)
+    assert_same((before, after), (X, model(X)))
+    assert not torch.equal(before, after)

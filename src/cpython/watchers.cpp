@@ -51,6 +51,8 @@ struct Watcher {
   }
 };
 
+std::uint64_t dict_changes() { return 0; }
+
 bool watchers_are_alive() {
 #if PY_VERSION_HEX >= 0x030D0000
   return Py_IsFinalizing() == 0;
@@ -85,6 +87,18 @@ struct Watcher {
 };
 
 bool watchers_are_alive() { return true; }
+
+// All tags come from one private counter, which a change to a dict of our own shows.
+std::uint64_t dict_changes() {
+  static PyObject* const probe = PyDict_New();
+  static std::uint64_t own_changes = 0;
+  PyObject* other_value = ++own_changes % 2 != 0 ? Py_True : Py_False;
+  if (probe == nullptr || PyDict_SetItem(probe, SLIPSTREAM_NAME("probe"), other_value) < 0) {
+    PyErr_Clear();
+    return ~own_changes;
+  }
+  return as<PyDictObject>(probe)->ma_version_tag - own_changes;
+}
 
 const void* DictWatch::add(PyObject* dict) {
   dicts_.push_back(dict);

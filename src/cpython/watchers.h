@@ -5,6 +5,7 @@
 #include <Python.h>
 
 #include <cstddef>
+#include <cstdint>
 #include <vector>
 
 namespace slipstream::cpython {
@@ -24,6 +25,10 @@ bool can_watch(PyObject* dict);
 
 // False once the interpreter is shutting down, when it may drop its watchers unannounced.
 bool watchers_are_alive();
+
+// With version tags, a count that moves whenever any dict in the process is made or changed. With
+// watchers, zero.
+std::uint64_t dict_changes();
 
 // Where the object keeps its `__dict__`, whose replacement no watcher sees. Null if it has none.
 PyObject** instance_dict_pointer(PyObject* object);

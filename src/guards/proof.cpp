@@ -29,6 +29,9 @@ constexpr std::size_t kSharedTypes = 16;
 
 constexpr std::size_t kLookAhead = 24;
 
+// Reading fewer takes no longer than asking whether any dict has changed.
+constexpr std::size_t kFewTags = 64;
+
 }  // namespace
 
 // Writes a proof, one step at a time.
@@ -41,17 +44,22 @@ class Prover {
     own_ = ~static_cast<Subject>(index);
     if (covers(step)) return;
     for_each_read(step, [&](Slot slot) { fill(slot); });
-    if (proof_.legs_.empty() || proof_.legs_.back().words_end != proof_.words_.size()) {
-      proof_.legs_.push_back({proof_.words_.size()});
-    }
     proof_.steps_.push_back(step);
-    proof_.legs_.back().steps_end = proof_.steps_.size();
+    for (Proof::Walk* walk : {&proof_.whole_, &proof_.untagged_}) {
+      if (walk->legs.empty() || walk->legs.back().words_end != walk->words.size())
+        walk->legs.push_back({walk->words.size()});
+      walk->legs.back().steps_end = proof_.steps_.size();
+    }
   }
 
   void finish(std::span<const Slot> wanted) {
     for (const Slot slot : wanted) fill(slot);
-    proof_.legs_.push_back({proof_.words_.size(), proof_.steps_.size()});
-    proof_.words_.resize(proof_.words_.size() + kLookAhead, {&proof_});
+    for (Proof::Walk* walk : {&proof_.whole_, &proof_.untagged_}) {
+      walk->legs.push_back({walk->words.size(), proof_.steps_.size()});
+      walk->words.resize(walk->words.size() + kLookAhead, {&proof_});
+    }
+    if (proof_.whole_.words.size() < proof_.untagged_.words.size() + kFewTags)
+      proof_.untagged_ = {};
     proof_.digests_.assign(digests_.begin(), digests_.end());
     std::ranges::sort(proof_.digests_);
   }
@@ -70,7 +78,12 @@ class Prover {
   };
 
   void compare(const void* address, Subject subject) {
-    proof_.words_.push_back({address, word_at(address)});
+    proof_.untagged_.words.push_back({address, word_at(address)});
+    compare_tag(address, subject);
+  }
+
+  void compare_tag(const void* address, Subject subject) {
+    proof_.whole_.words.push_back({address, word_at(address)});
     std::uintptr_t& digest = digests_[subject];
     digest = (digest * 31) + reinterpret_cast<std::uintptr_t>(address) + (word_at(address) * 7);
   }
@@ -105,7 +118,7 @@ class Prover {
     if (states_[slot].vouched) return true;
     if (restless_.contains(slot) || !cpython::can_watch(slots_[slot])) return false;
     locate(slot);
-    if (const void* tag = proof_.watch_.add(slots_[slot])) compare(tag, slot);
+    if (const void* tag = proof_.watch_.add(slots_[slot])) compare_tag(tag, slot);
     proof_.watched_.push_back(slot);
     return states_[slot].vouched = true;
   }
@@ -158,6 +171,8 @@ class Prover {
                            cpython::existing_instance_dict(slots_[step.from]) == nullptr &&
                            compare_dict_pointer(step.from));
       case Source::TypeAttribute: return anchored_if(vouch_for_class(step.type));
+      case Source::Gradient:
+      case Source::PlainLeaf:
       case Source::ContextValue: break;
     }
     return Standing::Loose;
@@ -256,10 +271,18 @@ Proof::Proof(std::span<const Step> steps, PyObject** slots, std::span<const Slot
 Proof::Verdict Proof::check(const Call& call, PyObject** slots) const {
   if (watch_.fired()) return Verdict::Stale;
   for (const auto& [slot, object] : fills_) slots[slot] = object;
-  const Word* word = words_.data();
+  if (untagged_.legs.empty()) return follow(whole_, call, slots);
+  const std::uint64_t now = cpython::dict_changes();
+  const Verdict verdict = follow(now == held_at_ ? untagged_ : whole_, call, slots);
+  if (verdict == Verdict::Passes) held_at_ = now;
+  return verdict;
+}
+
+Proof::Verdict Proof::follow(const Walk& walk, const Call& call, PyObject** slots) const {
+  const Word* word = walk.words.data();
   std::size_t steps_done = 0;
-  for (const Leg& leg : legs_) {
-    for (const Word* end = words_.data() + leg.words_end; word != end; ++word) {
+  for (const Leg& leg : walk.legs) {
+    for (const Word* end = walk.words.data() + leg.words_end; word != end; ++word) {
       // The words lie all over the heap. A prefetch, unlike a read, may name freed memory.
       __builtin_prefetch(word[kLookAhead].address);
       if (word_at(word->address) != word->value) [[unlikely]] {

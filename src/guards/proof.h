@@ -6,7 +6,8 @@
 // whatever is left, are checked as the steps would.
 //
 // The words are in the order of the steps, so each address lies in an object whose owner has just
-// been shown to be alive and unchanged.
+// been shown to be alive and unchanged. If no dict in the whole process has changed since the
+// proof last held, its tags need not be read.
 #pragma once
 
 #include <Python.h>
@@ -56,10 +57,18 @@ class Proof {
     std::size_t steps_end;
   };
 
+  struct Walk {
+    std::vector<Word> words;
+    std::vector<Leg> legs;
+  };
+
+  [[nodiscard]] Verdict follow(const Walk& walk, const Call& call, PyObject** slots) const;
+
   std::vector<std::pair<Slot, PyObject*>> fills_;
-  std::vector<Word> words_;
+  Walk whole_;
+  Walk untagged_;                      // it has no legs unless it is much shorter
+  mutable std::uint64_t held_at_ = 0;  // as `dict_changes` counts
   std::vector<Step> steps_;
-  std::vector<Leg> legs_;
   std::vector<bridge::TensorCheck> tensors_;
   cpython::DictWatch watch_;
 
