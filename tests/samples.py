@@ -21,6 +21,7 @@ from torch.utils._pytree import tree_flatten, tree_map_only
 import slipstream
 
 ROUNDS = 4
+MOST_GRADIENT_SAMPLES = 40
 DTYPES = [torch.float32, torch.float64, torch.int64, torch.bool]
 
 
@@ -89,6 +90,57 @@ def check_operator(info):
                     )
 
 
+def differentiated(function):
+    """Gives a function's results and their gradients, and lets no graph escape."""
+
+    def run(*args, **kwargs):
+        def wanted(tree):
+            return [x for x in tree_flatten(tree)[0] if torch.is_tensor(x) and x.requires_grad]
+
+        results = wanted(function(*args, **kwargs))
+        if not results:
+            return None
+        seeds = [(torch.arange(x.numel()).sin() + 0.5).view(x.shape).to(x.dtype) for x in results]
+        gradients = torch.autograd.grad(results, wanted((args, kwargs)), seeds, allow_unused=True)
+        return [each.detach() for each in results], gradients
+
+    return run
+
+
+def is_well_conditioned(function, make, seed, want):
+    """False if eager's own rounding, beside a run in float64, uses up much of the tolerance."""
+    widen = lambda x: x.detach().double().requires_grad_() if x.requires_grad else x
+    exact = outcome(function, lambda: tree_map_only(torch.Tensor, widen, make()), seed)
+    for a, b in zip(tree_flatten(want[0])[0], tree_flatten(exact[0])[0]):
+        if torch.is_tensor(a) and torch.is_tensor(b) and a.layout == b.layout == torch.strided:
+            tighter = {name: value / 4 for name, value in tolerances(a).items()}
+            if a.shape == b.shape and not torch.allclose(
+                a, b.to(a.dtype), equal_nan=True, **tighter
+            ):
+                return False
+    return True
+
+
+def check_gradients(info):
+    functions = [info.op]
+    if info.inplace_variant and info.supports_inplace_autograd:
+        functions.append(
+            lambda x, /, *args, **kwargs: info.inplace_variant(x.clone(), *args, **kwargs)
+        )
+    for function in map(differentiated, functions):
+        rounds = []
+        for seed in range(3):
+            torch.manual_seed(seed)
+            rounds.append(list(info.sample_inputs("cpu", torch.float32, True, set_seed=False)))
+        for samples in list(zip(*rounds))[:MOST_GRADIENT_SAMPLES]:
+            compiled = slipstream.compile(function, dynamic=False)
+            for seed, sample in enumerate(samples):
+                given = ((sample.input, *sample.args), sample.kwargs)
+                make = lambda: tree_map_only(torch.Tensor, copied, given)
+                got, want = outcome(compiled, make, seed), outcome(function, make, seed)
+                yield sample.summary(), got, want, is_well_conditioned(function, make, seed, want)
+
+
 def check_module(info):
     for training in (False, True):
         rounds = []
@@ -118,6 +170,13 @@ def check_module(info):
 
 CHECKS = {info.full_name: (check_operator, info) for info in op_db} | {
     info.name: (check_module, info) for info in module_db
+}
+
+
+CHECKS |= {
+    f"{info.full_name}:gradients": (check_gradients, info)
+    for info in op_db
+    if info.supports_autograd and info.supports_dtype(torch.float32, "cpu")
 }
 
 
@@ -151,8 +210,11 @@ def main():
     parser.add_argument("names", nargs="*", help="operators and modules; by default, all")
     parser.add_argument("--pick", type=int, help="how many of them to choose at random")
     parser.add_argument("--seed", type=int, default=0, help="for that choice")
+    parser.add_argument("--gradients", action="store_true", help="only backward passes")
     options = parser.parse_args()
     names = options.names or sorted(CHECKS)
+    if options.gradients:
+        names = [name for name in names if name.endswith(":gradients")]
     if options.pick:
         names = random.Random(options.seed).sample(names, options.pick)
 

@@ -156,7 +156,7 @@ def test_accepted_settings(settings):
 @pytest.mark.parametrize(
     ("settings", "error", "message"),
     [
-        ({"backend": "tvm"}, ValueError, "unknown backend 'tvm'.*'native'"),
+        ({"backend": "tmv"}, ValueError, "unknown backend 'tmv'.*'native'"),
         ({"mode": "fast"}, ValueError, "unknown mode 'fast'.*'default'.*'max-autotune'"),
         ({"options": {"turbo": 1}}, ValueError, "unknown option 'turbo'.*valid options"),
         ({"options": ["turbo"]}, TypeError, "options must be"),

@@ -1,6 +1,7 @@
 """Objects that a call makes, and stores that it makes, are real after a replay."""
 
 import collections
+import contextlib
 import contextvars
 import functools
 import weakref
@@ -9,7 +10,7 @@ import pytest
 import torch
 
 import slipstream
-from support import replaying, warm
+from support import assert_same, replaying, warm
 
 
 class Box:
@@ -209,3 +210,43 @@ def test_a_weak_reference_is_dead_after_the_store_that_drops_its_object():
         holder.content = Box()
         reference = weakref.ref(holder.content)
         assert f(reference)
+
+
+def test_a_store_to_a_class_is_buffered():
+    def run(compile):
+        class Base:
+            active, count = None, 0
+
+        class Child(Base):
+            def read(self):
+                return super().active
+
+        class Shadowing(Base):
+            active = 5
+
+        names, child = vars(Base), Child()
+
+        @contextlib.contextmanager
+        def activating(value):
+            before, Base.active = Base.active, value
+            try:
+                yield
+            finally:
+                Base.active = before
+
+        @compile
+        def fn(x):
+            Base.count += 1
+            with activating(x + 1):
+                seen = Child.active, child.active, child.read(), names["active"], Shadowing.active
+            Child.last = x * Base.count
+            return seen, Child.active, child.last
+
+        results = [(fn(torch.ones(2) * n), child.count, Child.last) for n in range(8)]
+        Shadowing.active, Base.active = 6, 7
+        return fn, [*results, fn(torch.ones(2)), Base.active]
+
+    fn, got = run(slipstream.compile(fullgraph=True))
+    assert_same(got, run(lambda fn: fn)[1])
+    assert slipstream.stats(fn).replays >= 5
+    assert not any("opaque" in trace.ir for trace in slipstream.explain(fn).traces)

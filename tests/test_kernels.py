@@ -20,6 +20,7 @@ LAYOUTS = {
     "dense": lambda: (with_edges(5, 37), with_edges(5, 37)),
     "broadcast": lambda: (with_edges(4, 3, 70), with_edges(3, 1)),
     "strided": lambda: (with_edges(9, 6).t(), with_edges(6, 20)[:, 1:19:2]),
+    "short_rows": lambda: (with_edges(2, 19, 64)[..., 32:], with_edges(19, 32)),
     "scalar": lambda: (with_edges(), with_edges()),
 }
 
@@ -70,6 +71,13 @@ def test_pointwise_in_float64(name):
         return with_edges(7, 9).double().t() / 3, with_edges(9, 1).double()
 
     check(POINTWISE[name], make_args, rtol=1e-13, atol=1e-15)
+
+
+def test_sums_of_products_round_each_product():
+    def fn(a, b, c, d):
+        return a * b + c * d, a * c - b * d, a * d + b.abs(), b * c - a.abs()
+
+    check(fn, lambda: [with_edges(5, 37) for _ in range(4)], rtol=0, atol=0)
 
 
 ROWS = {

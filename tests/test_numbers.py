@@ -6,6 +6,7 @@ import types
 
 import pytest
 import torch
+import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -185,3 +186,18 @@ def test_arithmetic_keeps_pythons_meaning(name):
     before = slipstream.stats().replays
     agrees()
     assert slipstream.stats().replays - before > 5
+
+
+@pytest.mark.parametrize("dynamic", [None, True])
+@pytest.mark.parametrize("dropout", [F.alpha_dropout, F.feature_alpha_dropout, F.dropout1d])
+def test_a_draw_that_gives_back_its_argument_for_some_calls(dropout, dynamic):
+    compiled = slipstream.compile(dropout, dynamic=dynamic, fullgraph=True)
+    for rows, p in 8 * [(4, 0.25), (4, 0.0), (4, 0.5), (0, 0.5), (6, 0.5)]:
+        x = torch.randn(rows, 3, 2)
+        results = []
+        for fn in compiled, dropout:
+            torch.manual_seed(rows)
+            result = fn(x, p, True)
+            results.append((result, result is x))
+        assert_same(*results)
+    assert slipstream.stats(compiled).replays >= 3

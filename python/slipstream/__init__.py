@@ -7,6 +7,7 @@ from slipstream import _torch_check  # noqa: F401
 from slipstream import _log, debug
 from slipstream._api import _rebuild as _rebuild
 from slipstream._api import compile, disable, reset
+from slipstream._compare import Comparison, compare
 from slipstream._config import config
 from slipstream._core import NotCaptured
 from slipstream._explain import Report, explain
@@ -14,10 +15,12 @@ from slipstream._fork import Future, fork, wait
 from slipstream._stats import Stats, stats
 
 __all__ = [
+    "Comparison",
     "Future",
     "NotCaptured",
     "Report",
     "Stats",
+    "compare",
     "compile",
     "config",
     "debug",

@@ -8,14 +8,14 @@ from typing import Any, TypeVar, cast, overload
 from torch import nn
 
 from slipstream import _core
+from slipstream._backend import NATIVE, Backend, graph_maker
 from slipstream._function import AnyCallable, Reduced, Treatment, Uncompiled, wrap_function
 from slipstream._module import link_of, wrap_module
 
 _Target = TypeVar("_Target", bound=AnyCallable)
 
-_BACKENDS = ("native",)
 _MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
-_OPTIONS: tuple[str, ...] = ()
+_OPTIONS = ("freezing",)
 _PICKLE_VERSION = 1
 
 
@@ -25,7 +25,7 @@ def compile(
     *,
     fullgraph: bool = False,
     dynamic: bool | None = None,
-    backend: str = "native",
+    backend: Backend = "native",
     mode: str | None = None,
     options: Mapping[str, object] | None = None,
     disable: bool = False,
@@ -38,7 +38,7 @@ def compile(
     *,
     fullgraph: bool = False,
     dynamic: bool | None = None,
-    backend: str = "native",
+    backend: Backend = "native",
     mode: str | None = None,
     options: Mapping[str, object] | None = None,
     disable: bool = False,
@@ -50,7 +50,7 @@ def compile(
     *,
     fullgraph: bool = False,
     dynamic: bool | None = None,
-    backend: str = "native",
+    backend: Backend = "native",
     mode: str | None = None,
     options: Mapping[str, object] | None = None,
     disable: bool = False,
@@ -65,30 +65,40 @@ def compile(
         fullgraph: Raise `NotCaptured` after a call that could not be captured as one trace.
         dynamic: When a trace takes sizes and Python numbers as inputs: once they have been seen to
             change (None), from the first call (True), or never (False).
-        backend: What runs the trace. The only one is "native".
-        mode: Any of `torch.compile`'s mode names. They all do the same.
-        options: Settings for the backend. "native" has none.
+        backend: What runs the trace's operators: "native", any name that `torch.compile` takes,
+            or a callable `(GraphModule, example_inputs) -> callable`.
+        mode: Any of `torch.compile`'s mode names. Under "native" they all do the same.
+        options: Settings for the backend. "native" has `freezing`.
         disable: Record and replay nothing, as under `SLIPSTREAM_DISABLE=1`.
 
     Returns:
         A callable that stands in for `model`. A module's stand-in shares all its state.
 
     Raises:
-        TypeError: `model` is not callable, or `dynamic` or `options` has the wrong type.
+        TypeError: `model` is not callable, or another argument has the wrong type.
         ValueError: The backend, the mode or an option is unknown.
     """
-    _check_choice("backend", backend, _BACKENDS)
-    if mode is not None:
+    if mode is not None and backend in (NATIVE, "inductor"):
         _check_choice("mode", mode, _MODES)
     if not isinstance(dynamic, bool | None):
         raise TypeError(f"dynamic must be None, True or False, not {dynamic!r}")
     if not isinstance(options, Mapping | None):
         raise TypeError(f"options must be a dict or None, not {options!r}")
-    for option in options or ():
+    settings = dict(options or {})
+    for option, value in settings.items() if backend == NATIVE else ():
         _check_choice("option", option, _OPTIONS)
+        if not isinstance(value, bool):
+            raise TypeError(f"the option {option!r} must be True or False, not {value!r}")
+    treatment = _Compile(
+        bool(fullgraph),
+        bool(disable),
+        dynamic,
+        (backend, mode, settings),
+        None if backend == NATIVE else graph_maker(backend, mode, settings),
+    )
 
     def decorate(model: AnyCallable) -> AnyCallable:
-        return cast(AnyCallable, _wrap(model, _Compile(bool(fullgraph), bool(disable), dynamic)))
+        return cast(AnyCallable, _wrap(model, treatment))
 
     return decorate if model is None else decorate(model)
 
@@ -109,6 +119,9 @@ def _rebuild(
     version: int = 1,
     disable: bool = False,
     dynamic: bool | None = None,
+    backend: Backend = NATIVE,
+    mode: str | None = None,
+    options: Mapping[str, object] | None = None,
     *_: object,
 ) -> AnyCallable:
     """Unpickles what `compile` returned. Stored files call this, so its arguments only grow."""
@@ -117,7 +130,15 @@ def _rebuild(
             f"this pickle has format {version}, and this Slipstream reads formats up to "
             f"{_PICKLE_VERSION}; upgrade Slipstream to load it"
         )
-    return compile(target, fullgraph=fullgraph, dynamic=dynamic, disable=disable)
+    return compile(
+        target,
+        fullgraph=fullgraph,
+        dynamic=dynamic,
+        backend=backend,
+        mode=mode,
+        options=options,
+        disable=disable,
+    )
 
 
 # Pickles refer to these two by module and name, and must outlive this file's name.
@@ -129,14 +150,29 @@ class _Compile:
     fullgraph: bool
     disable: bool
     dynamic: bool | None
+    tuning: tuple[Backend, str | None, dict[str, object]]  # the backend, its mode and its options
+    new_graph: Callable[[], object] | None
 
     def entry(self, target: AnyCallable) -> AnyCallable:
         if self.disable or os.environ.get("SLIPSTREAM_DISABLE", "") not in ("", "0"):
             return Uncompiled(target, self)
-        return _core.Compiled(target, fullgraph=self.fullgraph, dynamic=self.dynamic)
+        return _core.Compiled(
+            target,
+            fullgraph=self.fullgraph,
+            dynamic=self.dynamic,
+            backend=self.new_graph,
+            pickled=self.tuning,
+        )
 
     def reduce(self, target: AnyCallable) -> Reduced:
-        return _rebuild, (target, self.fullgraph, _PICKLE_VERSION, self.disable, self.dynamic)
+        return _rebuild, (
+            target,
+            self.fullgraph,
+            _PICKLE_VERSION,
+            self.disable,
+            self.dynamic,
+            *self.tuning,
+        )
 
 
 class _Disable:

@@ -12,9 +12,10 @@ _Reason: TypeAlias = tuple[str, str, str, bool]
 class _TraceData(TypedDict):
     cause: str
     place: _Place
+    differentiates: bool  # it runs a backward pass
     guards: list[str]
     operators: list[tuple[str, _Place, bool]]  # the flag says that autograd must see it
-    kernels: list[str]
+    kernels: list[tuple[str, _Place]]  # with the lines of its operators, in no order
     notes: list[tuple[_Reason, str, _Place]]  # with the culprit
     ir: str
     replays: int
@@ -49,6 +50,8 @@ class Compiled:
         fullgraph: bool = False,
         planned: bool = True,
         dynamic: bool | None = None,
+        backend: Callable[[], object] | None = None,
+        pickled: tuple[object, ...] = (),
     ) -> Self: ...
     def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
     def __get__(self, instance: object, owner: type | None = None, /) -> Any: ...

@@ -2,16 +2,18 @@
 
 import inspect
 import linecache
+import os
 import textwrap
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from types import CodeType
 from typing import TYPE_CHECKING
 
 from torch import nn
 
-from slipstream import _core
+from slipstream import _core, _html
 from slipstream._stats import Stats, entries_of, stats, total
 
 if TYPE_CHECKING:
@@ -35,6 +37,9 @@ class Location:
         return f"{self.file}:{self.line}, in {self.name}" + (f"\n  {source}" if source else "")
 
 
+_NOWHERE = Location(name="No Python source", file="", line=0)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Trace:
     """One recording."""
@@ -53,6 +58,9 @@ class Trace:
     replays: int
     exits: int
     """Calls that left it midway."""
+    # The user's line for each operator, and the lines of each kernel.
+    _operator_places: tuple[Location, ...] = field(default=(), repr=False)
+    _kernel_places: tuple[frozenset[Location], ...] = field(default=(), repr=False)
 
     def __str__(self) -> str:
         operators = [f"{count} x {name}" for name, count in Counter(self.operators).most_common()]
@@ -106,6 +114,13 @@ class Report:
         parts += [f"Callee:\n{indented(each)}" for each in self.callees if each.stats.replays]
         return "\n\n".join(parts)
 
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the report as one HTML page, which needs no other file."""
+        Path(path).write_text(_html.page(self), encoding="utf-8", errors="replace")
+
+    def _repr_html_(self) -> str:
+        return _html.fragment(self)
+
 
 def explain(compiled: Callable[..., object]) -> Report:
     """Reports the traces of a compiled function, method or module, and why any call did not replay.
@@ -134,7 +149,8 @@ def _read_report(target: object, counts: Stats, contents: Sequence["_Contents"])
 def read_trace(data: "_TraceData") -> Trace:
     cause = data["cause"] + "".join(f", at {at.file}:{at.line}" for at in _read(data["place"]))
     advice = []
-    if differentiated := sum(flag for _, _, flag in data["operators"]):
+    differentiated = sum(flag for _, _, flag in data["operators"])
+    if differentiated and not data["differentiates"]:
         advice.append(
             f"Gradients keep {differentiated} of the {len(data['operators'])} operators off the "
             "fast tier. If you do not need them, call under torch.no_grad()."
@@ -146,11 +162,17 @@ def read_trace(data: "_TraceData") -> Trace:
         cause=cause,
         guards=tuple(data["guards"]),
         operators=tuple(name for name, _, _ in data["operators"]),
-        kernels=tuple(data["kernels"]),
+        kernels=tuple(text for text, _ in data["kernels"]),
         ir=data["ir"],
         advice=tuple(dict.fromkeys(advice)),
         replays=data["replays"],
         exits=data["exits"],
+        _operator_places=tuple(
+            (_read(place) or (_NOWHERE,))[0] for _, place, _ in data["operators"]
+        ),
+        _kernel_places=tuple(
+            frozenset(_read(places) or (_NOWHERE,)) for _, places in data["kernels"]
+        ),
     )
 
 

@@ -1,22 +1,30 @@
 #include "bridge/torch_objects.h"
 
+#include <torch/csrc/DynamicTypes.h>
 #include <torch/csrc/autograd/python_variable.h>
+#include <torch/csrc/utils/tensor_memoryformats.h>
 
 #include <algorithm>
 
 #include "bridge/exceptions.h"
 #include "cpython/ref.h"
+#include "exec/tensor/autograd.h"
 #include "ir/graph.h"
 
 // Its header, jit/python/pybind_utils.h, would include most of TorchScript.
 namespace torch::jit {
 TORCH_PYTHON_API c10::IValue toIValue(py::handle, const c10::TypePtr&, std::optional<int32_t>);
-}
+TORCH_PYTHON_API py::object toPyObject(c10::IValue);
+}  // namespace torch::jit
 
 namespace slipstream::bridge {
 namespace {
 
 TorchTypes types;
+
+const c10::TensorImpl& impl_of(PyObject* tensor) {
+  return *THPVariable_Unpack(tensor).unsafeGetTensorImpl();
+}
 
 std::string tuple_text(c10::IntArrayRef numbers) {
   return "(" + c10::Join(", ", numbers) + (numbers.size() == 1 ? ",)" : ")");
@@ -56,12 +64,30 @@ PyObject* wrap(at::Tensor tensor) {
   }
 }
 
+bool is_plain_leaf(PyObject* tensor) { return exec::is_plain_leaf(unwrap(tensor)); }
+
+PyObject* gradient_of(PyObject* tensor) {
+  const at::Tensor& leaf = unwrap(tensor);
+  if (!exec::is_leaf(leaf)) return nullptr;
+  const at::Tensor& gradient = leaf.grad();
+  if (!gradient.defined()) return Py_None;
+  const cpython::PausedCollector no_finalisers;
+  // A tensor keeps its Python object for as long as C++ holds it.
+  const auto object = cpython::Ref::steal(wrap(gradient));
+  if (!object) PyErr_Clear();
+  return object.get();
+}
+
 bool tensor_matches(PyObject* tensor, const ir::TensorType& type) {
-  const at::Tensor& unwrapped = THPVariable_Unpack(tensor);
-  if (!type.matches(unwrapped)) return false;
-  const auto* meta = static_cast<const torch::autograd::AutogradMeta*>(
-      unwrapped.unsafeGetTensorImpl()->autograd_meta());
-  return meta == nullptr || meta->fw_grad_ == nullptr || meta->fw_grad_->empty();
+  const c10::TensorImpl& impl = impl_of(tensor);
+  if (!type.fits(impl)) return false;
+  const auto* meta = static_cast<const torch::autograd::AutogradMeta*>(impl.autograd_meta());
+  if (meta == nullptr) return !type.requires_grad;
+  // A view has its base to ask too. For any other tensor, a virtual call can be saved.
+  const bool requires_grad =
+      meta->is_view_ ? meta->requires_grad() : meta->AutogradMeta::requires_grad();
+  return requires_grad == type.requires_grad &&
+         (meta->fw_grad_ == nullptr || meta->fw_grad_->empty());
 }
 
 bool same_type(const ir::TensorType& a, const ir::TensorType& b) { return a == b; }
@@ -73,8 +99,22 @@ bool differs_only_in_sizes(PyObject* tensor, const ir::TensorType& type) {
 }
 
 bool tensors_match(std::span<const TensorCheck> checks) {
-  return std::ranges::all_of(
-      checks, [](const TensorCheck& check) { return tensor_matches(check.tensor, *check.type); });
+  // Each tensor is three objects, far apart. Each is asked for some turns before it is followed.
+  constexpr std::size_t kTurns = 6;
+  const auto fetch = [](const void* object, std::size_t bytes) {
+    for (std::size_t at = 0; at < bytes; at += 64)
+      __builtin_prefetch(static_cast<const char*>(object) + at);
+  };
+  for (std::size_t i = 0; i < checks.size(); ++i) {
+    if (i + 3 * kTurns < checks.size()) {
+      fetch(&cpython::as<THPVariable>(checks[i + 3 * kTurns].tensor)->cdata, 1);
+      fetch(&impl_of(checks[i + 2 * kTurns].tensor), sizeof(c10::TensorImpl));
+      fetch(impl_of(checks[i + kTurns].tensor).autograd_meta(),
+            sizeof(torch::autograd::AutogradMeta));
+    }
+    if (!tensor_matches(checks[i].tensor, *checks[i].type)) return false;
+  }
+  return true;
 }
 
 std::string dtype_name(int dtype) {
@@ -104,6 +144,23 @@ std::vector<TensorFact> facts_of(PyObject* tensor, const ir::TensorType& model) 
 
 c10::IValue to_ivalue(PyObject* object, const c10::Argument& argument) {
   return torch::jit::toIValue(object, argument.real_type(), argument.N());
+}
+
+PyObject* to_object(const c10::IValue& value, const c10::Argument& argument) {
+  const auto optional = argument.real_type()->cast<c10::OptionalType>();
+  const c10::TypeKind kind = (optional ? optional->getElementType() : argument.real_type())->kind();
+  try {
+    if (value.isInt() && kind == c10::TypeKind::ScalarTypeType)
+      return Py_NewRef(torch::getTHPDtype(value.toScalarType()));
+    if (value.isInt() && kind == c10::TypeKind::LayoutType)
+      return Py_NewRef(torch::getTHPLayout(value.toLayout()));
+    if (value.isInt() && kind == c10::TypeKind::MemoryFormatType)
+      return Py_NewRef(torch::utils::getTHPMemoryFormat(value.toMemoryFormat()));
+    return torch::jit::toPyObject(value).release().ptr();
+  } catch (...) {
+    raise_in_python(std::current_exception());
+    return nullptr;
+  }
 }
 
 void raise_in_python(const std::exception_ptr& error) {

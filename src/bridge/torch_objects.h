@@ -52,6 +52,12 @@ const at::Tensor& unwrap(PyObject* tensor);
 // A new reference to the tensor's one Python object.
 PyObject* wrap(at::Tensor tensor);
 
+// `tensor.grad`, borrowed. Null unless it is a leaf.
+PyObject* gradient_of(PyObject* tensor);
+
+// Whether it is a leaf, and giving it a gradient runs no hook and converts nothing.
+bool is_plain_leaf(PyObject* tensor);
+
 // Whether the tensor has that type, and no forward-mode tangent.
 bool tensor_matches(PyObject* tensor, const ir::TensorType& type);
 bool same_type(const ir::TensorType& a, const ir::TensorType& b);
@@ -77,6 +83,9 @@ std::vector<TensorFact> facts_of(PyObject* tensor, const ir::TensorType& model);
 
 // Converts an operator's argument or result as PyTorch would, and throws if it does not fit.
 c10::IValue to_ivalue(PyObject* object, const c10::Argument& argument);
+
+// The other way round. A new reference, or null with an error set.
+PyObject* to_object(const c10::IValue& value, const c10::Argument& argument);
 
 // Sets the Python error that PyTorch's own bindings would raise for a C++ exception.
 void raise_in_python(const std::exception_ptr& error);

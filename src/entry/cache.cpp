@@ -8,6 +8,7 @@
 #include "cpython/observer.h"
 #include "entry/callees.h"
 #include "entry/report.h"
+#include "exec/backend.h"
 #include "exec/names.h"
 #include "exec/tensor/profile.h"
 #include "guards/wording.h"
@@ -27,6 +28,7 @@ constexpr std::size_t kMaxExitsPerCall = 6;
 constexpr std::uint64_t kFreeExits = 8;
 constexpr std::uint64_t kExitsPerReplay = 4;
 constexpr int kMaxNeverReplayed = 4;
+constexpr std::ptrdiff_t kMaxFixedTraining = 12;  // traces
 constexpr std::uint64_t kShortestSearch = 4;
 constexpr std::uint64_t kLongestSearch = 32;
 
@@ -75,14 +77,24 @@ class Cache::Kin final : public exec::Kin {
   c10::SmallVector<Leaf, 8> given_;
 };
 
-Cache::Cache(Options options, Callees* family) : options_(options), family_(family) {}
+Cache::Cache(Options options, Callees* family) : options_(std::move(options)), family_(family) {
+  if (options_.backend) backend_ = std::make_shared<exec::Backend>(options_.backend);
+}
 
 Cache::~Cache() = default;
 
 PyObject* Cache::call(const guards::Call& call) {
-  if (!exec::is_profiling()) return dispatch(call, false);
-  const exec::Event event(exec::event_name(call.target));
-  return dispatch(call, true);
+  return !backend_ && !exec::is_profiling() ? dispatch(call, false) : call_with_care(call);
+}
+
+PyObject* Cache::call_with_care(const guards::Call& call) {
+  const bool profiled = exec::is_profiling();
+  const exec::Event event = profiled ? exec::Event(exec::event_name(call.target)) : exec::Event();
+  PyObject* result = dispatch(call, profiled);
+  if (result == nullptr || !backend_ || !backend_->has_failed()) return result;
+  Py_DECREF(result);
+  backend_->raise_error();
+  return nullptr;
 }
 
 // Each caller gets its own copy, in which `profiled` costs nothing.
@@ -236,6 +248,17 @@ void Cache::learn_changes(const guards::Call& call) {
   if (doubted_) learn(doubted_->guards);
 }
 
+// A backward pass is fused only for fixed sizes, which is worth a few more recordings.
+guards::Changes Cache::changes_to_allow() const {
+  guards::Changes allowed = options_.dynamic == false ? guards::Changes() : changes_;
+  const auto training = std::ranges::count_if(entries_, [](const Entry& entry) {
+    return entry.trace && entry.trace->recording().differentiates;
+  });
+  if (options_.dynamic != true && training > 0 && training < kMaxFixedTraining)
+    allowed.sizes = false;
+  return allowed;
+}
+
 bool Cache::has_twin(const exec::Trace& trace) const {
   const exec::Recording& own = trace.recording();
   const auto same_guards = [](const exec::Epoch& a, const exec::Epoch& b) {
@@ -258,18 +281,20 @@ PyObject* Cache::record(const guards::Call& call) {
     if (Callees* callees = callees_for(reason))
       rest_of_call.emplace(*callees, call.target, family_ == nullptr);
   };
-  record::Watched watched =
-      record::watch(call, {.planned = options_.planned,
-                           .fullgraph = options_.fullgraph,
-                           .inlines_functions = inlines_functions_,
-                           .changes = options_.dynamic == false ? guards::Changes() : changes_,
-                           .doubted = doubted ? &doubted->guards : nullptr,
-                           .on_refusal = watch_callees});
+  record::Watched watched = record::watch(call, {.tier = {options_.planned, backend_},
+                                                 .fullgraph = options_.fullgraph,
+                                                 .inlines_functions = inlines_functions_,
+                                                 .records_backward = records_backward_,
+                                                 .changes = changes_to_allow(),
+                                                 .doubted = doubted ? &doubted->guards : nullptr,
+                                                 .on_refusal = watch_callees});
   rest_of_call.reset();
   claim_exceptions();
   if (watched.failure) return failed(call, *std::move(watched.failure), watched.result);
   count(&Counts::recordings);
   refused_last_time_ = false;
+  const std::vector<guards::Route>& rewritten = watched.trace->recording().rewritten;
+  changes_.numbers.insert(rewritten.begin(), rewritten.end());
   if (has_twin(*watched.trace)) {
     const cpython::SavedError pending;
     watched.trace.reset();
@@ -292,6 +317,7 @@ PyObject* Cache::failed(const guards::Call& call, record::Failure failure, PyObj
       std::exchange(refused_last_time_, result != nullptr) && last_refusal_ == line;
   last_refusal_ = line;
   inlines_functions_ &= !failure.in_function;
+  records_backward_ &= !failure.in_backward;
   bool lasts = false;
   {
     const cpython::SavedError pending;
@@ -358,6 +384,9 @@ int Cache::traverse(visitproc visit, void* arg) const {
     Py_VISIT((entry.failure ? entry.failure->constants : entry.trace->recording().constants).get());
   }
   if (doubted_) Py_VISIT(doubted_->constants.get());
+  Py_VISIT(options_.backend.get());
+  Py_VISIT(options_.pickled.get());
+  if (const int status = backend_ ? backend_->traverse(visit, arg) : 0) return status;
   if (!callees_) return 0;
   for (const Callees::Callee& callee : callees_->all()) {
     if (const int status = callee.cache->traverse(visit, arg)) return status;

@@ -28,6 +28,8 @@ struct Options {
   bool fullgraph = false;
   bool planned = true;
   std::optional<bool> dynamic;  // by default, what has been seen to change is generalised
+  cpython::Ref backend;         // what makes its FX graphs; null for our own kernels
+  cpython::Ref pickled;  // a tuple of the arguments that follow `dynamic` in a pickle; may be null
 };
 
 // The state of the whole process. The GIL guards it.
@@ -90,6 +92,7 @@ class Cache {
   }
   void count_fallback(const guards::Call& call, std::size_t line);
   PyObject* dispatch(const guards::Call& call, bool profiled);
+  PyObject* call_with_care(const guards::Call& call);
   void claim_exceptions();
   // Null if a call that stays in CPython for this reason is best left alone.
   Callees* callees_for(record::Reason reason);
@@ -101,6 +104,7 @@ class Cache {
   PyObject* record(const guards::Call& call);
   [[nodiscard]] Entry explain_miss(const guards::Call& call) const;
   void learn_changes(const guards::Call& call);
+  [[nodiscard]] guards::Changes changes_to_allow() const;
   [[nodiscard]] bool has_twin(const exec::Trace& trace) const;
   PyObject* failed(const guards::Call& call, record::Failure failure, PyObject* result);
   PyObject* complain(std::size_t line, PyObject* result) const;
@@ -112,6 +116,7 @@ class Cache {
 
   Options options_;
   Callees* family_;
+  std::shared_ptr<exec::Backend> backend_;
   std::unique_ptr<Callees> callees_;
   Counts counts_;
   std::vector<Entry> entries_;  // indexed by leaf; they own the constants that the tree borrows
@@ -122,6 +127,7 @@ class Cache {
   std::shared_ptr<const record::Failure> doubted_;  // the last one for Reason::Finaliser
   const exec::Site* last_exit_ = nullptr;
   bool inlines_functions_ = true;
+  bool records_backward_ = true;
   bool refused_last_time_ = false;
   bool warned_of_limit_ = false;
   int fruitless_ = 0;       // recordings in a row that added no entry

@@ -3,6 +3,7 @@
 #include <exception>
 
 #include "bridge/exceptions.h"
+#include "bridge/origins.h"
 #include "bridge/torch_objects.h"
 
 namespace slipstream::entry {
@@ -20,11 +21,6 @@ constexpr std::uint64_t kFreeMisses = 8;
 constexpr std::int64_t kFrameCost = 60;
 constexpr std::int64_t kCallCost = 500;
 constexpr std::int64_t kMaxLoss = 2'000'000;
-
-bool is_disabled(const PyFunctionObject* function) {
-  return function->func_dict != nullptr &&
-         PyDict_GetItem(function->func_dict, SLIPSTREAM_NAME("_torchdynamo_disable")) == Py_True;
-}
 
 }  // namespace
 
@@ -60,14 +56,14 @@ PyObject* Callees::call(PyObject* function, PyObject* const* args, Py_ssize_t po
                         PyObject* keyword_names) {
   const guards::Call call{function, args, positional, keyword_names,
                           bridge::ThreadState::current()};
-  if (call.state.hooked || is_disabled(cpython::as<PyFunctionObject>(function))) return call.run();
+  if (call.state.hooked || bridge::is_hidden_from_dynamo(cpython::as<PyFunctionObject>(function)))
+    return call.run();
   try {
     PyObject* code = PyFunction_GET_CODE(function);
-    if (!index_of_code_.contains(code)) {
+    const auto [entry, is_new] = index_of_code_.try_emplace(code, callees_.size());
+    const std::size_t index = entry->second;  // the call may add callees
+    if (is_new)
       callees_.push_back({cpython::Ref::borrow(code), std::make_unique<Cache>(options_, this)});
-      index_of_code_[code] = callees_.size() - 1;
-    }
-    const std::size_t index = index_of_code_[code];  // the call may add callees
     Cache& cache = *callees_[index].cache;
     const std::uint64_t replays = cache.counts().replays;
     PyObject* result = cache.call(call);

@@ -35,7 +35,8 @@ class Callees final : private cpython::Interceptor {
     Scope scope_;
   };
 
-  explicit Callees(Options options) : options_(options) {}
+  // The options must outlive it.
+  explicit Callees(const Options& options) : options_(options) {}
 
   // Whether a callee could be captured, where its caller was not for this reason.
   static bool may_help(record::Reason reason);
@@ -51,7 +52,7 @@ class Callees final : private cpython::Interceptor {
                  PyObject* keyword_names) override;
   void judge(Callee& callee, bool replayed);
 
-  Options options_;
+  const Options& options_;
   std::vector<Callee> callees_;
   std::unordered_map<PyObject*, std::size_t> index_of_code_;
   std::int64_t balance_ = 0;  // nanoseconds saved in the present outermost call, roughly

@@ -1,5 +1,7 @@
 #include "entry/report.h"
 
+#include <algorithm>
+#include <iterator>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -34,8 +36,21 @@ PyObject* place_data(const record::Place& place) {
               [](const auto& line) { return Py_BuildValue("Oi", line.first.get(), line.second); });
 }
 
+record::Place user_place(const exec::Site& site) {
+  const exec::Site outer{site.user_code, site.user_unit};
+  return place_of(&outer);
+}
+
+PyObject* kernel_data(const passes::KernelText& kernel, const exec::Recording& recording) {
+  record::Place lines;
+  for (const ir::SiteId site : kernel.sites) {
+    std::ranges::move(user_place(recording.sites[site]), std::back_inserter(lines));
+  }
+  return Py_BuildValue("NN", str(kernel.text), place_data(lines));
+}
+
 PyObject* operator_data(const exec::Operator& op) {
-  return Py_BuildValue("NNN", str(op.name), place_data(place_of(op.site)),
+  return Py_BuildValue("NNN", str(op.name), place_data(user_place(*op.site)),
                        PyBool_FromLong(op.differentiated ? 1 : 0));
 }
 
@@ -78,13 +93,18 @@ void announce(const char* kind, PyObject* target, Data data) {
 Ref trace_data(const Cache::Entry& entry) {
   const cpython::PausedCollector no_finalisers;  // one could call the callable, and move the entry
   const exec::Trace& trace = *entry.trace;
+  std::vector<exec::Note> notes = trace.recording().notes;
+  if (const std::optional<exec::Obstacle>& obstacle = trace.unfused_backward())
+    notes.push_back({record::Reason::UnfusedBackward, obstacle->what, obstacle->site});
   const auto note = [&](const exec::Note& each) { return note_data(each, trace.recording()); };
-  return Ref::steal(
-      Py_BuildValue("{sN sN sN sN sN sN sN sK sK}", "notes", list(trace.recording().notes, note),
-                    "cause", str(entry.cause), "place", place_data(entry.place), "guards",
-                    list(guard_lines(trace.recording()), str), "operators",
-                    list(trace.operators(), operator_data), "kernels", list(trace.kernels(), str),
-                    "ir", str(trace.describe()), "replays", entry.replays, "exits", entry.exits));
+  const auto kernel = [&](const auto& each) { return kernel_data(each, trace.recording()); };
+  return Ref::steal(Py_BuildValue(
+      "{sN sN sN sN sN sN sN sN sK sK}", "differentiates",
+      PyBool_FromLong(trace.recording().differentiates ? 1 : 0), "notes", list(notes, note),
+      "cause", str(entry.cause), "place", place_data(entry.place), "guards",
+      list(guard_lines(trace.recording()), str), "operators",
+      list(trace.operators(), operator_data), "kernels", list(trace.kernels(), kernel), "ir",
+      str(trace.describe()), "replays", entry.replays, "exits", entry.exits));
 }
 
 Ref fallback_data(const Journal::Line& line) {

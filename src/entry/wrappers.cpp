@@ -33,7 +33,8 @@ std::unordered_set<Wrapper*>& all_compiled() {
 
 PyObject* call_disabled(PyObject* self, PyObject* const* args, std::size_t count, PyObject* names) {
   if (Py_EnterRecursiveCall(" in a slipstream callable") != 0) return nullptr;
-  const cpython::Interceptor::Scope unhooked(nullptr);
+  std::optional<cpython::Interceptor::Scope> unhooked;
+  if (cpython::Interceptor::is_in_use()) unhooked.emplace(nullptr);
   PyObject* result = PyObject_Vectorcall(as<Wrapper>(self)->target, args, count, names);
   Py_LeaveRecursiveCall();
   return result;
@@ -74,19 +75,25 @@ Wrapper* allocate(PyTypeObject* type, PyObject* target, vectorcallfunc vectorcal
 }
 
 PyObject* new_compiled(PyTypeObject* type, PyObject* args, PyObject* keywords) {
-  static const char* names[] = {"", "fullgraph", "planned", "dynamic", nullptr};
+  static const char* names[] = {"",        "fullgraph", "planned", "dynamic",
+                                "backend", "pickled",   nullptr};
   PyObject* target = nullptr;
   int fullgraph = 0;
   int planned = 1;
   PyObject* dynamic = Py_None;
-  if (PyArg_ParseTupleAndKeywords(args, keywords, "O|$ppO:Compiled", const_cast<char**>(names),
-                                  &target, &fullgraph, &planned, &dynamic) == 0) {
+  PyObject* backend = Py_None;
+  PyObject* pickled = nullptr;
+  if (PyArg_ParseTupleAndKeywords(args, keywords, "O|$ppOOO!:Compiled", const_cast<char**>(names),
+                                  &target, &fullgraph, &planned, &dynamic, &backend, &PyTuple_Type,
+                                  &pickled) == 0) {
     return nullptr;
   }
   Wrapper* self = allocate(type, target, call_compiled);
   if (self == nullptr) return nullptr;
   Options options{fullgraph != 0, planned != 0};
   if (dynamic != Py_None) options.dynamic = dynamic == Py_True;
+  if (backend != Py_None) options.backend = Ref::borrow(backend);
+  options.pickled = Ref::borrow(pickled);
   self->cache = new std::shared_ptr(std::make_shared<Cache>(options));
   all_compiled().insert(self);
   return as_object(self);
@@ -167,9 +174,13 @@ PyObject* reduce(PyObject* object, PyObject* /*unused*/) {
   }
   const Options& options = (*self->cache)->options();
   const auto truth = [](bool value) { return value ? Py_True : Py_False; };
-  return Py_BuildValue("N(OOiOO)", PyObject_GetAttrString(package.get(), "_rebuild"), self->target,
-                       truth(options.fullgraph), 1, Py_False,
-                       options.dynamic ? truth(*options.dynamic) : Py_None);
+  Ref arguments =
+      Ref::steal(Py_BuildValue("OOiOO", self->target, truth(options.fullgraph), 1, Py_False,
+                               options.dynamic ? truth(*options.dynamic) : Py_None));
+  if (arguments && options.pickled)
+    arguments = Ref::steal(PySequence_Concat(arguments.get(), options.pickled.get()));
+  return Py_BuildValue("NN", PyObject_GetAttrString(package.get(), "_rebuild"),
+                       arguments.release());
 }
 
 PyMethodDef methods[] = {{"__reduce__", reduce, METH_NOARGS, nullptr}, {}};

@@ -31,6 +31,9 @@ struct Site {
   PyCodeObject* code = nullptr;  // null if the compiled callable is not Python
   int unit = 0;
   PyObject* globals = nullptr;
+  // The innermost frame that is not PyTorch's own, or else the same one.
+  PyCodeObject* user_code = nullptr;
+  int user_unit = 0;
 
   [[nodiscard]] int line() const { return PyCode_Addr2Line(code, 2 * unit); }
 };
@@ -113,6 +116,9 @@ struct Recording {
   std::vector<Barrier> barriers;
   Expression result;  // also makes the last stores
   bool grad_enabled = false;
+  bool differentiates = false;  // it runs a backward pass, as an operator or as an opaque call
+  // Numbers that it replaces with numbers, which are likely to differ on the next call.
+  std::vector<guards::Route> rewritten;
   ir::Outline outline;
   std::vector<Note> notes;
   std::uint64_t digest = 0;  // if it has barriers

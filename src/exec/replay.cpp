@@ -12,6 +12,7 @@
 #include "bridge/numbers.h"
 #include "bridge/torch_objects.h"
 #include "cpython/resume.h"
+#include "exec/tensor/autograd.h"
 #include "exec/tensor/program.h"
 #include "exec/trace.h"
 #include "exec/warnings.h"
@@ -19,6 +20,14 @@
 namespace slipstream::exec {
 
 using cpython::Ref;
+
+namespace {
+
+// After so many failures of a leap in a row, each doubles the pause before the next attempt.
+constexpr int kFreeFailures = 3;
+constexpr int kMaxPauseShift = 10;
+
+}  // namespace
 
 class Replay final : private Host {
  public:
@@ -71,7 +80,17 @@ class Replay final : private Host {
   }
 
   Outcome run(std::size_t first_stage) {
-    for (const Stage& stage : std::span(trace_.stages_).subspan(first_stage)) {
+    if (first_stage == 0 && trace_.prelude_ && !trace_.prelude_->run(nullptr, nullptr, *this))
+      return restart();
+    for (std::size_t next = first_stage; next < trace_.stages_.size(); ++next) {
+      const Stage& stage = trace_.stages_[next];
+      if (stage.leap) {
+        if (take_leap(*stage.leap, next)) {
+          next = stage.leap->end_stage - 1;
+          continue;
+        }
+        if (PyErr_Occurred() != nullptr) return fail();
+      }
       if (stage.barrier != nullptr) {
         if (!script().run(stage.barrier->commit)) return fail();
         if (!cross(stage)) return resume();
@@ -113,6 +132,11 @@ class Replay final : private Host {
 
   // Whether all went as recorded. An operator's exception is left in `thrown`.
   bool run_program(const Stage& stage, std::exception_ptr& thrown) {
+    return run_program(stage, tensors_.data() + stage.first_output, thrown);
+  }
+
+  template <class StageOrLeap>
+  bool run_program(const StageOrLeap& stage, at::Tensor* outputs, std::exception_ptr& thrown) {
     c10::SmallVector<const at::Tensor*, 32> inputs;
     for (const Operand& input : stage.inputs) inputs.push_back(&tensor(input));
     for (std::size_t i = 0; i < stage.input_types.size(); ++i) {
@@ -121,7 +145,7 @@ class Replay final : private Host {
     bool as_recorded = false;
     try {
       const c10::WarningUtils::WarningHandlerGuard collect(&warnings_);
-      as_recorded = stage.program->run(inputs.data(), tensors_.data() + stage.first_output, *this);
+      as_recorded = stage.program->run(inputs.data(), outputs, *this);
     } catch (const std::exception&) {
       thrown = std::current_exception();
       ++exceptions;
@@ -139,6 +163,38 @@ class Replay final : private Host {
     if (run_program(stage, thrown) && warnings_.issue(recording_.sites)) return true;
     PyErr_Clear();
     return false;
+  }
+
+  // If it fails with no error set, nothing has happened, and the stages are still to be run.
+  [[gnu::noinline]] bool take_leap(Leap& leap, std::size_t first_stage) {
+    if (profiled && leap.has_marks) return false;
+    if (leap.pause > 0) {
+      --leap.pause;
+      return false;
+    }
+    c10::SmallVector<at::Tensor, 16> outputs(leap.outputs.size());
+    std::exception_ptr thrown;
+    if (!run_program(leap, outputs.data(), thrown)) {
+      if (thrown) bridge::raise_in_python(thrown);
+      leap.failures = std::min(leap.failures + 1, kFreeFailures + kMaxPauseShift);
+      if (leap.failures > kFreeFailures) leap.pause = 1 << (leap.failures - kFreeFailures);
+      return false;
+    }
+    leap.failures = 0;
+    ++leap.taken;
+    for (std::size_t i = 0; i < outputs.size(); ++i)
+      tensors_[leap.outputs[i]] = std::move(outputs[i]);
+    for (const auto& [index, name] : leap.spent) give_spent_history(tensors_[index], name);
+    const auto stages =
+        std::span(trace_.stages_).subspan(first_stage, leap.end_stage - first_stage);
+    return std::ranges::all_of(stages, [&](const Stage& stage) {
+      if (stage.barrier != nullptr) {
+        passed_ = stage.barrier;
+        if (!passed_->commit.empty() && !script().run(passed_->commit)) return false;
+      }
+      for (const std::int32_t index : stage.retired) tensors_[index].reset();
+      return true;
+    });
   }
 
   // A barrier runs exactly once. False if the trace cannot go on, with an error set if it failed.

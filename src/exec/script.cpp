@@ -92,6 +92,8 @@ Ref ScriptRun::perform(const Statement& statement, std::vector<Ref>& operands) {
     case Action::InstanceDict: return Ref::steal(PyObject_GenericGetDict(at(0), nullptr));
     case Action::Append: return none_unless_failed(PyList_Append(at(0), at(1)));
     case Action::SetItem: return none_unless_failed(PyDict_SetItem(at(0), at(1), at(2)));
+    case Action::SetThrough:
+      return none_unless_failed(Py_TYPE(at(0))->tp_descr_set(at(0), at(1), at(2)));
     case Action::Advance: return advance(at(0), statement.number);
     case Action::SetField:
       Py_XSETREF(cpython::field_at(at(0), statement.number), operands[1].release());

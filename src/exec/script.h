@@ -44,6 +44,7 @@ enum class Action : std::uint8_t {
   Append,        // to a list
   SetItem,       // in a dict that keeps no order of its own
   SetField,      // the pointer `number` bytes into operands[0] becomes operands[1]
+  SetThrough,    // operands[0].__set__(*operands[1:])
   Advance,       // an iterator, `number` times
   Keep,          // operands[0] becomes held object `number`
 };

@@ -3,98 +3,28 @@
 
 #include <algorithm>
 #include <iterator>
+#include <ranges>
 #include <span>
-#include <unordered_map>
+#include <unordered_set>
 #include <utility>
 
+#include "exec/backend.h"
 #include "exec/digest.h"
+#include "exec/leaps.h"
+#include "exec/operands.h"
+#include "exec/slicer.h"
 #include "exec/tensor/frames.h"
 #include "exec/tensor/program.h"
 #include "ir/graph.h"
 
 namespace slipstream::exec {
-namespace {
-
-template <class Visit>
-void for_each_operand(Script& script, Visit& visit) {
-  for (Statement& statement : script) std::ranges::for_each(statement.operands, std::ref(visit));
-}
-
-template <class Visit>
-void for_each_operand(Expression& expression, Visit& visit) {
-  for_each_operand(expression.script, visit);
-  visit(expression.value);
-}
-
-template <class Visit>
-void for_each_operand(Barrier& barrier, Visit& visit) {
-  for_each_operand(barrier.commit, visit);
-  for_each_operand(barrier.locals, visit);
-  for_each_operand(barrier.result, visit);
-  if (barrier.call) std::ranges::for_each(barrier.call->operands, std::ref(visit));
-  for (FrameRecipe& frame : barrier.frames) {
-    visit(frame.function);
-    visit(frame.substitute);
-    visit(frame.generator);
-    std::ranges::for_each(frame.slots, std::ref(visit));
-  }
-}
-
-// Copies a range of nodes into a graph of their own.
-class Slicer {
- public:
-  Slicer(const TensorWork& work, bool intercepted) : work_(work) {
-    slice.intercepted = intercepted;
-  }
-
-  void add(ir::Node node) {
-    reshapes_in_place |= node.varies && node.op->hasTag(at::Tag::inplace_view);
-    for (ir::ValueId& id : node.inputs) id = copy(id, false);
-    for (ir::ValueId& id : node.writes) id = copy(id, false);
-    for (ir::ValueId& id : node.outputs) id = copy(id, true);
-    slice.nodes.push_back(std::move(node));
-  }
-
-  ir::Graph slice;
-  std::vector<TensorId> input_tensors;
-  std::vector<TensorId> new_tensors;
-  std::unordered_map<TensorId, ir::ValueId> latest;
-  bool reshapes_in_place = false;
-
- private:
-  ir::ValueId copy(ir::ValueId id, bool is_result) {
-    if (const auto known = copies_.find(id); known != copies_.end()) return known->second;
-    ir::Value value = work_.graph[id];
-    for (ir::ValueId& item : value.items) item = copy(item, is_result);
-    const ir::ValueId own = copies_[id] = slice.add(std::move(value));
-    if (slice[own].kind != ir::ValueKind::Tensor) return own;
-    const TensorId tensor = work_.tensor_of_value[id];
-    const auto [entry, is_new] = latest.try_emplace(tensor, own);
-    if (!is_result) {
-      slice.inputs.push_back(own);
-      input_tensors.push_back(tensor);
-    } else if (is_new) {
-      new_tensors.push_back(tensor);
-    } else {
-      const ir::Value& before = slice[std::exchange(entry->second, own)];
-      reshapes_in_place |= before.type != slice[own].type || before.offset != slice[own].offset ||
-                           before.storage != slice[own].storage;
-    }
-    return own;
-  }
-
-  const TensorWork& work_;
-  std::unordered_map<ir::ValueId, ir::ValueId> copies_;
-};
-
-}  // namespace
 
 class StageBuilder {
  public:
-  StageBuilder(Trace& trace, const TensorWork& work, bool planned)
+  StageBuilder(Trace& trace, const TensorWork& work, Tier tier)
       : trace_(trace),
         work_(work),
-        planned_(planned),
+        tier_(std::move(tier)),
         last_use_(work.held_of_tensor.size(), kUnused),
         register_of_(trace.register_of_) {
     register_of_.assign(work.held_of_tensor.size(), kUnused);
@@ -110,6 +40,8 @@ class StageBuilder {
     };
     for (Barrier& barrier : trace_.recording_.barriers) for_each_operand(barrier, to_register);
     for_each_operand(trace_.recording_.result, to_register);
+    trace_.prelude_ = make_prelude();
+    if (tier_.planned && !tier_.backend) find_leaps(trace_, work_);
     drop_unused_held();
   }
 
@@ -190,19 +122,64 @@ class StageBuilder {
     const std::optional<std::string> problem = ir::verify(graph);
     TORCH_INTERNAL_ASSERT(!problem, problem.value_or(""));
     stage.barrier = range.barrier;
+    stage.first_node = range.first;
+    stage.end_node = range.end;
+    for (const ir::Mark& mark : range.marks) {
+      stage.has_marks = true;
+      stage.has_tasks |= (*trace_.recording_.outline.spans)[mark.span].kind == ir::Span::Kind::Task;
+    }
     if (range.barrier != nullptr) {
       range.barrier->stage = index;
       epoch_ = std::max(epoch_, range.barrier->epoch);
     }
-    const bool plan = planned_ && range.barrier == nullptr && !slicer.reshapes_in_place;
-    if (!range.marks.empty()) {
-      stage.program =
-          make_framed(std::move(graph), {trace_.recording_.outline.spans, range.marks}, plan);
-    } else if (plan) {
-      stage.program = make_plan(std::move(graph));
-    } else {
-      stage.program = make_boxed(std::move(graph), range.barrier != nullptr);
+    Planner planner = [](ir::Graph part) { return make_plan(std::move(part)); };
+    if (tier_.backend) planner = tier_.backend->planner(trace_.recording_.epochs[epoch_].state);
+    if (!tier_.planned || range.barrier != nullptr || slicer.reshapes_in_place) {
+      planner = [&](ir::Graph part) {
+        return make_boxed(std::move(part), range.barrier != nullptr);
+      };
     }
+    stage.program = range.marks.empty()
+                        ? planner(std::move(graph))
+                        : make_framed(std::move(graph),
+                                      {trace_.recording_.outline.spans, range.marks}, planner);
+  }
+
+  // The checks past the first barrier that need only the numbers which the call began with. Made
+  // first, they let the call choose another trace, or be recorded, before it has done anything.
+  [[nodiscard]] std::unique_ptr<Program> make_prelude() const {
+    const Recording& recording = trace_.recording_;
+    if (recording.barriers.empty() || recording.epochs[0].numbers.empty()) return nullptr;
+    const ir::Graph& graph = work_.graph;
+    std::unordered_set<ir::NumberId> known;
+    for (const Epoch::Link& link : recording.epochs[0].numbers) known.insert(link.first);
+    const auto is_known = [&](ir::ValueId id) {
+      return graph[id].kind == ir::ValueKind::Constant || known.contains(graph[id].number);
+    };
+    std::vector<const ir::Node*> nodes;
+    for (const ir::Node& node : graph.nodes) {
+      if (node.op || !std::ranges::all_of(node.inputs, is_known)) continue;
+      if (node.kind == ir::NodeKind::Compute) {
+        if (node.compute == ir::Compute::Wrap) continue;
+        known.insert(graph[node.outputs[0]].number);
+      } else if (std::cmp_less(&node - graph.nodes.data(), recording.barriers[0].first_node)) {
+        continue;
+      }
+      nodes.push_back(&node);
+    }
+    std::unordered_set<ir::ValueId> needed;
+    for (const ir::Node*& node : std::views::reverse(nodes)) {
+      if (node->outputs.empty() || needed.contains(node->outputs[0])) {
+        needed.insert(node->inputs.begin(), node->inputs.end());
+      } else {
+        node = nullptr;
+      }
+    }
+    Slicer slicer(work_, false);
+    for (const ir::Node* node : nodes) {
+      if (node != nullptr) slicer.add(*node);
+    }
+    return needed.empty() ? nullptr : make_boxed(std::move(slicer.slice), false);
   }
 
   // A tensor of which only the type was read is the guards' business alone.
@@ -216,7 +193,10 @@ class StageBuilder {
     auto visit = [&](Operand& operand) {
       if (operand.kind == Operand::Kind::Held) renumber(operand.index);
     };
-    for (Stage& stage : trace_.stages_) std::ranges::for_each(stage.inputs, std::ref(visit));
+    for (Stage& stage : trace_.stages_) {
+      std::ranges::for_each(stage.inputs, std::ref(visit));
+      if (stage.leap) std::ranges::for_each(stage.leap->inputs, std::ref(visit));
+    }
     for (Barrier& barrier : recording.barriers) {
       for_each_operand(barrier, visit);
       std::ranges::for_each(barrier.kept, renumber);
@@ -238,7 +218,7 @@ class StageBuilder {
 
   Trace& trace_;
   const TensorWork& work_;
-  bool planned_;
+  Tier tier_;
   std::vector<Range> ranges_;
   std::size_t next_mark_ = 0;
   std::vector<int> last_use_;  // per tensor, a stage; one past the last for the result
@@ -246,20 +226,25 @@ class StageBuilder {
   std::size_t epoch_ = 0;
 };
 
-Trace::Trace(Recording recording, const TensorWork& work, bool planned)
+Trace::Trace(Recording recording, const TensorWork& work, const Tier& tier)
     : recording_(std::move(recording)) {
   write_digests(work.graph, recording_);
-  StageBuilder(*this, work, planned).build();
+  StageBuilder(*this, work, tier).build();
+  if (tier.backend) tier.backend->compile_waiting(work.example);
   trees_.resize(recording_.epochs.size());
-  for (const ir::Node& node : work.graph.nodes) {
-    if (!node.op) continue;
-    bool differentiated = false;
-    for (const ir::ValueId output : node.outputs) {
-      work.graph.for_each_leaf(
-          output, [&](ir::ValueId id) { differentiated |= work.graph[id].type.requires_grad; });
+  std::size_t leap_end = 0;
+  for (std::size_t index = 0; index < stages_.size(); ++index) {
+    const Stage& stage = stages_[index];
+    if (stage.leap && !stage.leap->builds_graph) leap_end = stage.leap->end_stage;
+    for (std::size_t at = stage.first_node; at < stage.end_node; ++at) {
+      const ir::Node& node = work.graph.nodes[at];
+      const bool differentiated = index >= leap_end && ir::is_differentiated(work.graph, node);
+      if (node.op) operators_.push_back({&node.op->operator_name(), node.site, differentiated});
+      if (node.effect != ir::Effect::Backward) continue;
+      for (const ir::Node& part : node.parts) {
+        if (part.op) operators_.push_back({&part.op->operator_name(), node.site, false});
+      }
     }
-    operators_.push_back(
-        {&node.op->operator_name(), node.site, differentiated && node.grad_enabled});
   }
 }
 
@@ -297,10 +282,13 @@ std::vector<Operator> Trace::operators() const {
   return all;
 }
 
-std::vector<std::string> Trace::kernels() const {
-  std::vector<std::string> all;
-  for (const Stage& stage : stages_) {
-    std::ranges::move(stage.program->kernels(), std::back_inserter(all));
+std::vector<passes::KernelText> Trace::kernels() const {
+  std::vector<passes::KernelText> all;
+  for (std::size_t index = 0; index < stages_.size();) {
+    const Stage& stage = stages_[index];
+    const Program& program = stage.leap ? *stage.leap->program : *stage.program;
+    std::ranges::move(program.kernels(), std::back_inserter(all));
+    index = stage.leap ? stage.leap->end_stage : index + 1;
   }
   return all;
 }
@@ -308,6 +296,11 @@ std::vector<std::string> Trace::kernels() const {
 std::string Trace::describe() const {
   std::string text;
   for (const Stage& stage : stages_) {
+    if (stage.leap) {
+      text += "leap over the next " +
+              std::to_string(&stages_[stage.leap->end_stage - 1] - &stage + 1) + " stages, taken " +
+              std::to_string(stage.leap->taken) + " times:\n" + stage.leap->program->describe();
+    }
     if (stage.barrier != nullptr && stage.barrier->call) {
       text += "opaque call, line " + std::to_string(recording_.sites[stage.barrier->site].line()) +
               "\n";

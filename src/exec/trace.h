@@ -4,15 +4,22 @@
 #include <Python.h>
 
 #include <cstdint>
+#include <functional>
 #include <memory>
+#include <optional>
 #include <string>
+#include <unordered_map>
 #include <utility>
 #include <vector>
 
 #include "exec/recording.h"
 #include "guards/tree.h"
 #include "ir/ids.h"
+#include "passes/kernel_text.h"
 
+namespace at {
+class Tensor;
+}
 namespace c10 {
 struct OperatorName;
 }
@@ -20,10 +27,12 @@ struct OperatorName;
 namespace slipstream::ir {
 struct Graph;
 struct TensorType;
+struct Value;
 }  // namespace slipstream::ir
 
 namespace slipstream::exec {
 
+class Backend;
 class Program;
 class Trace;
 
@@ -31,6 +40,32 @@ struct TensorWork {
   const ir::Graph& graph;
   const std::vector<TensorId>& tensor_of_value;
   const std::vector<std::int32_t>& held_of_tensor;  // negative for an operator's result
+  const std::unordered_map<ir::ValueId, std::string>& grad_fns;  // the names of those that have one
+  // A tensor of the recorded call that is still alive, and is like the value. Else undefined.
+  std::function<at::Tensor(const ir::Value&)> example;
+};
+
+// What runs a trace's stretches.
+struct Tier {
+  bool planned = true;               // else all of it is boxed calls
+  std::shared_ptr<Backend> backend;  // null for our own kernels
+};
+
+// Several stages as one program, barriers and all. It takes effect whole, or fails with no effect.
+struct Leap {
+  std::unique_ptr<Program> program;
+  std::size_t end_stage = 0;
+  std::vector<Operand> inputs;
+  std::vector<ir::TensorType> input_types;
+  std::vector<std::int32_t> outputs;  // registers
+  // The registers whose autograd graph would have been used up, with the names of their `grad_fn`.
+  std::vector<std::pair<std::int32_t, std::string>> spent;
+  bool has_marks = false;
+  bool builds_graph = false;
+  // The GIL guards these.
+  std::uint64_t taken = 0;
+  int failures = 0;  // in a row
+  int pause = 0;     // calls to let pass before it is tried again
 };
 
 // Either the operators of one barrier, or the stretch between two.
@@ -42,6 +77,11 @@ struct Stage {
   std::int32_t first_output = 0;      // its outputs are consecutive registers
   std::vector<std::int32_t> retired;  // registers that nothing reads after it
   const Barrier* barrier = nullptr;
+  std::unique_ptr<Leap> leap;  // one that begins here
+  std::size_t first_node = 0;
+  std::size_t end_node = 0;
+  bool has_marks = false;
+  bool has_tasks = false;
 };
 
 enum class Ending : std::uint8_t {
@@ -71,6 +111,12 @@ class Kin {
   ~Kin() = default;
 };
 
+// What keeps a run of stages from being a leap.
+struct Obstacle {
+  std::string what;
+  ir::SiteId site = 0;
+};
+
 // One that the recorded call ran.
 struct Operator {
   std::string name;
@@ -80,8 +126,7 @@ struct Operator {
 
 class Trace {
  public:
-  // Without `planned`, all of it runs on the boxed tier.
-  Trace(Recording recording, const TensorWork& work, bool planned);
+  Trace(Recording recording, const TensorWork& work, const Tier& tier);
   Trace(const Trace&) = delete;
   Trace& operator=(const Trace&) = delete;
   ~Trace();
@@ -94,10 +139,15 @@ class Trace {
   [[nodiscard]] const Recording& recording() const { return recording_; }
   [[nodiscard]] std::vector<Operator> operators() const;
   // One text for each kernel, which may stand for several operators.
-  [[nodiscard]] std::vector<std::string> kernels() const;
+  [[nodiscard]] std::vector<passes::KernelText> kernels() const;
   [[nodiscard]] std::string describe() const;
+  // For the first backward pass that is an operator, and lies in no leap.
+  [[nodiscard]] const std::optional<Obstacle>& unfused_backward() const {
+    return unfused_backward_;
+  }
 
  private:
+  friend class LeapFinder;
   friend class Replay;
   friend class StageBuilder;
 
@@ -111,13 +161,15 @@ class Trace {
     bool differentiated;
   };
 
-  Recording recording_;  // its Tensor operands are registers, no longer TensorIds
+  Recording recording_;               // its Tensor operands are registers, no longer TensorIds
+  std::unique_ptr<Program> prelude_;  // checks of numbers; may be null
   std::vector<Stage> stages_;
   std::vector<TensorId> tensor_of_register_;
   std::vector<std::int32_t> register_of_;  // for each tensor; negative if it has none
   mutable std::vector<std::unique_ptr<guards::Tree>>
       trees_;  // for each later epoch, once it is met
   std::vector<Recorded> operators_;
+  std::optional<Obstacle> unfused_backward_;
 };
 
 }  // namespace slipstream::exec

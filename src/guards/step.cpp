@@ -80,6 +80,8 @@ bool distinct(const std::vector<Slot>& which, PyObject* const* slots) {
       return dict != nullptr ? dict_item(dict, step.key) : nullptr;
     }
     case Source::TypeAttribute: return type_attribute(step);
+    case Source::Gradient: return bridge::gradient_of(slots[step.from]);
+    case Source::PlainLeaf: return bridge::is_plain_leaf(slots[step.from]) ? Py_None : nullptr;
     case Source::ContextValue: return context_value(slots[step.from], step.number != 0);
   }
   return nullptr;

@@ -46,6 +46,8 @@ enum class Source : std::uint8_t {
   OwnAttribute,   // from.__dict__[key], without making the dict
   TypeAttribute,  // `key` along the MRO of `type`, past `after`
   ContextValue,   // the value of the ContextVar `from`; with `number`, its default counts too
+  Gradient,       // `from.grad`, if `from` is a leaf
+  PlainLeaf,      // None, if the tensor `from` is a leaf without hooks
 };
 
 // What must hold of it. Unless it says otherwise, there must be such an object.

@@ -9,6 +9,10 @@
 namespace slipstream::guards {
 namespace {
 
+bool is_about_history(const Step& step) {
+  return step.source == Source::Gradient || step.source == Source::PlainLeaf;
+}
+
 using bridge::TensorFact;
 using cpython::as_object;
 using cpython::Ref;
@@ -63,6 +67,7 @@ std::string requirement(const Step& step, const Paths& paths) {
   const std::string subject = paths.of(step);
   switch (step.test) {
     case Test::Absent:
+      if (is_about_history(step)) return paths[step.from] + " has hooks, or is no leaf";
       if (step.source != Source::DictItem) return subject + " is absent";
       return shown(step.key) + " not in " + paths[step.from];
     case Test::Inert: return subject + " has no finaliser";
@@ -102,6 +107,8 @@ std::string violation(const Step& step, const Paths& paths, const Call& call,
   if (step.test == Test::Distinct) return new_alias(step, paths, slots);
   const std::string subject = paths.of(step);
   PyObject* found = fetch(step, slots);
+  if (is_about_history(step) && found == nullptr)
+    return change(paths[step.from] + " has hooks, or is no leaf", "False", "True");
   switch (step.test) {
     case Test::HasType:
       if (found == nullptr || found == Py_None) {

@@ -8,14 +8,6 @@
 namespace slipstream::ir {
 namespace {
 
-// Shorter than a call to memcmp, for the few dimensions that tensors have.
-bool equal(c10::IntArrayRef actual, const c10::DimVector& expected) {
-  for (std::size_t dim = 0; dim < actual.size(); ++dim) {
-    if (actual[dim] != expected[dim]) return false;
-  }
-  return true;
-}
-
 bool same_bits(double a, double b) {
   return std::bit_cast<std::uint64_t>(a) == std::bit_cast<std::uint64_t>(b);
 }
@@ -32,12 +24,7 @@ TensorType TensorType::of(const at::Tensor& tensor) {
 }
 
 bool TensorType::matches(const at::Tensor& tensor) const {
-  const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
-  // The keys come first: they rule out the layouts that have no sizes or strides to read.
-  return impl.key_set() == keys && impl.dtype() == dtype && impl.device() == device &&
-         impl.sizes().size() == sizes.size() &&
-         (loose || (equal(impl.sizes(), sizes) && equal(impl.strides(), strides))) &&
-         impl.requires_grad() == requires_grad;
+  return fits(*tensor.unsafeGetTensorImpl()) && tensor.requires_grad() == requires_grad;
 }
 
 std::int64_t TensorType::numel() const { return c10::multiply_integers(sizes); }
@@ -49,6 +36,16 @@ ValueId Graph::add(Value value) {
 
 ValueId Graph::add_constant(c10::IValue constant) {
   return add({.kind = ValueKind::Constant, .constant = std::move(constant)});
+}
+
+c10::OperatorHandle identity_operator() {
+  return c10::Dispatcher::singleton().findSchemaOrThrow("aten::type_as", "");
+}
+
+bool is_differentiated(const Graph& graph, const Node& node) {
+  bool any = false;
+  for_each_result(graph, node, [&](ValueId id) { any |= graph[id].type.requires_grad; });
+  return any && node.grad_enabled;
 }
 
 bool same_scalar(const c10::IValue& a, const c10::IValue& b) {

@@ -28,6 +28,18 @@ struct TensorType {
 
   static TensorType of(const at::Tensor& tensor);
   [[nodiscard]] bool matches(const at::Tensor& tensor) const;
+  // The same, whatever it says of `requires_grad`.
+  [[nodiscard]] bool fits(const c10::TensorImpl& impl) const {
+    // The keys come first: they rule out the layouts that have no sizes or strides to read.
+    if (impl.key_set() != keys || impl.dtype() != dtype || impl.device() != device) return false;
+    const c10::IntArrayRef actual_sizes = impl.sizes();
+    if (actual_sizes.size() != sizes.size()) return false;
+    const c10::IntArrayRef actual_strides = impl.strides();
+    for (std::size_t dim = 0; !loose && dim < sizes.size(); ++dim) {
+      if (actual_sizes[dim] != sizes[dim] || actual_strides[dim] != strides[dim]) return false;
+    }
+    return true;
+  }
   [[nodiscard]] std::int64_t numel() const;
   bool operator==(const TensorType&) const = default;
 };
@@ -76,6 +88,17 @@ struct Node {
   // Its operands' sizes or numbers may change. A result that has a storage of its own is then
   // checked to be no view of an operand; one that shares an operand's may still be a copy.
   bool varies = false;
+  // It runs beneath autograd, so no result requires grad, and no version is raised.
+  bool bare = false;
+  // It takes numbers out of its operands' data, or gives results whose sizes depend on that.
+  bool reads_data = false;
+
+  // What ran inside a composite operator that autograd saw, or inside a backward pass. These nodes
+  // give the same outputs, and the values in between that a backward pass reads.
+  std::vector<Node> parts;
+  bool hides_parts = false;  // it has some, but they could not be recorded
+  // Backward: the tensors through which no later pass can go, as what they had saved is freed.
+  std::vector<ValueId> spends;
 
   // Calls `visit` on each value that the node reads, with lists opened.
   template <class Graph, class Visit>
@@ -104,6 +127,17 @@ struct Graph {
     for (const ValueId item : values[id].items) visit(item);
   }
 };
+
+template <class Visit>
+void for_each_result(const Graph& graph, const Node& node, Visit visit) {
+  for (const ValueId id : node.outputs) graph.for_each_leaf(id, visit);
+}
+
+// Given a tensor twice, it gives that tensor back, and so gives it a new value.
+c10::OperatorHandle identity_operator();
+
+// Whether autograd notes the node, for a backward pass.
+bool is_differentiated(const Graph& graph, const Node& node);
 
 // Whether two scalars have the same type and the same bits.
 bool same_scalar(const c10::IValue& a, const c10::IValue& b);

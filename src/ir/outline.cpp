@@ -27,7 +27,7 @@ std::optional<Hazard> first_hazard(const Graph& graph, std::size_t first_node,
     for (const ValueId output : node.outputs) {
       graph.for_each_leaf(output, [&](ValueId id) { meet(id, true); });
     }
-    if (node.effect == Effect::Opaque) return found(Hazard::Kind::Opaque);
+    if (node.effect >= Effect::Backward) return found(Hazard::Kind::Opaque);
     if (node.effect == Effect::Draws) return found(Hazard::Kind::Draws);
     for (const ValueId id : node.writes) {
       if (!is_own[graph[id].storage]) return found(Hazard::Kind::WritesOlder);

@@ -90,6 +90,7 @@ class Printer {
     switch (node.effect) {
       case Effect::Writes: out_ << " writes"; break;
       case Effect::Draws: out_ << " draws"; break;
+      case Effect::Backward: out_ << " differentiates"; break;
       case Effect::Opaque: out_ << " opaque"; break;
       case Effect::Pure: break;
     }

@@ -1,6 +1,7 @@
 // From a formula to code for the accumulator machine.
 #include <algorithm>
 #include <bit>
+#include <bitset>
 #include <utility>
 
 #include "kernels/loop.h"
@@ -12,18 +13,35 @@ constexpr int kNone = -1;
 
 class Assembler {
  public:
-  Assembler(std::span<const Term> terms, int streams) : terms_(terms), next_slot_(streams) {
-    slots_.fill(kNone);
-  }
+  using Terms = std::bitset<kMaxTerms>;
 
-  Code run() && {
-    // What a store will overwrite is read before anything else.
+  // The `early` loads are made before anything else.
+  Assembler(std::span<const Term> terms, int streams, Terms early)
+      : terms_(terms), early_(early), next_slot_(streams) {
+    slots_.fill(kNone);
     for (int id = 0; id < count(); ++id) {
-      if (terms_[id].overwritten) schedule(id);
+      if (early_[id]) schedule(id);
     }
     for (int id = 0; id < count(); ++id) {
       if (terms_[id].op == Op::Store) schedule(id);
     }
+  }
+
+  // The loads that would be used after a store has overwritten them.
+  [[nodiscard]] Terms stale_loads() const {
+    Terms stale;
+    std::bitset<kMaxStreams> stored;
+    for (const int id : order_) {
+      for (const int argument : arguments(id)) {
+        const int stream = terms_[argument].overwritten_by;
+        if (stream != kNone && stored[stream]) stale.set(argument);
+      }
+      if (terms_[id].op == Op::Store) stored.set(terms_[id].stream);
+    }
+    return stale;
+  }
+
+  Code run() && {
     for (const int id : order_) emit(id);
     code_.instructions.emplace_back();
     return std::move(code_);
@@ -45,7 +63,7 @@ class Assembler {
       return;
     }
     code_.cost += info(term.op).cost;
-    if (term.op == Op::Load && !term.overwritten) {
+    if (term.op == Op::Load && !early_[id]) {
       slots_[id] = term.stream;
       return;
     }
@@ -123,6 +141,7 @@ class Assembler {
   }
 
   std::span<const Term> terms_;
+  Terms early_;
   int next_slot_;  // once all is scheduled, the first temporary
   std::array<bool, kMaxTerms> scheduled_ = {};
   std::array<int, kMaxTerms> uses_ = {};
@@ -133,10 +152,40 @@ class Assembler {
   Code code_;
 };
 
+// A product of two arrays that is added to a running result would need a temporary for that result.
+std::vector<Term> with_products_merged(std::span<const Term> given) {
+  std::vector<Term> terms(given.begin(), given.end());
+  std::array<int, kMaxTerms> uses = {};
+  for (const Term& term : terms) {
+    for (int i = 0; i < info(term.op).arity; ++i) ++uses[term.arguments[i]];
+  }
+  const auto is_given = [&](int id) { return info(terms[id].op).arity == 0; };
+  for (Term& term : terms) {
+    const int choices = term.op == Op::Add ? 2 : term.op == Op::Sub ? 1 : 0;
+    for (int choice = 0; choice < choices; ++choice) {
+      const int rest = term.arguments[choice];
+      const int id = term.arguments[1 - choice];
+      const auto [a, b, unused] = terms[id].arguments;
+      if (terms[id].op != Op::Mul || uses[id] != 1 || !is_given(a) || !is_given(b) ||
+          is_given(rest))
+        continue;
+      term = {.op = term.op == Op::Add ? Op::AddProduct : Op::SubProduct,
+              .arguments = {a, b, rest}};
+      break;
+    }
+  }
+  return terms;
+}
+
 }  // namespace
 
 Code assemble(std::span<const Term> terms, int streams, Format domain) {
-  Code code = Assembler(terms, streams).run();
+  const std::vector<Term> merged =
+      domain == Format::Float ? with_products_merged(terms) : std::vector<Term>();
+  if (!merged.empty()) terms = merged;
+  Assembler plain(terms, streams, {});
+  const Assembler::Terms stale = plain.stale_loads();
+  Code code = stale.any() ? Assembler(terms, streams, stale).run() : std::move(plain).run();
   code.domain = domain;
   return code;
 }

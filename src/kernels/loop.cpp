@@ -2,6 +2,7 @@
 #include "kernels/loop.h"
 
 #include <algorithm>
+#include <cstdlib>
 #include <utility>
 
 #include "kernels/wide_loop.h"
@@ -33,6 +34,24 @@ std::int64_t bytes_in(const Stream& stream, const LoopNest& nest) {
   return bytes;
 }
 
+// Whether the rows are too short to fill the accumulator, and it can have a vector in each of
+// several.
+bool can_go_down(Isa isa, const LoopNest& nest) {
+  // Rows that lie a multiple of this apart would all fall in a few sets of the cache.
+  constexpr std::int64_t kCriticalStride = 2048;
+  const std::int64_t lanes = isa == Isa::Avx512 ? 16 : isa == Isa::Avx2 ? 8 : 4;
+  const auto suits = [](const Stream& stream) {
+    const std::int64_t step = stream.strides[1];
+    return stream.format == Format::Float &&
+           (stream.strides[0] == kFloat
+                ? step == 0 || (step % kCriticalStride != 0 && std::abs(step) < kDirectElements)
+                : stream.strides[0] == 0 && step == 0);
+  };
+  return nest.sizes.size() > 1 && nest.sizes[0] % lanes == 0 &&
+         nest.sizes[0] < kAccumulatorVectors * lanes && nest.sizes[1] >= kAccumulatorVectors &&
+         std::ranges::all_of(nest.streams, suits);
+}
+
 }  // namespace
 
 // Left uninitialised: a small loop uses very little of it.
@@ -47,7 +66,9 @@ Loop::Loop(Isa isa, Code code, LoopNest nest)
     : isa_(isa), code_(std::move(code)), nest_(std::move(nest)), block_columns_(kDirectElements) {
   scratch_floats_ = code_.temporaries * kTemporaryFloats;
   const std::int64_t width = nest_.sizes[0];
-  if (nest_.sizes.size() > 1 && width < kShortRow) block_rows_ = kStagedElements / width;
+  goes_down_ = can_go_down(isa_, nest_);
+  if (nest_.sizes.size() > 1 && width < kShortRow && !goes_down_)
+    block_rows_ = kStagedElements / width;
   for (std::size_t i = 0; i < nest_.streams.size(); ++i) {
     const Stream& stream = nest_.streams[i];
     const auto advances_by = [&](std::int64_t stride) {
@@ -130,6 +151,16 @@ inline void Loop::run_rows(Workspace& workspace, std::byte* const* data, std::in
     steps[i] = {data[i], nest_.streams[i].strides[1]};
   }
   workspace.staged_count = 0;
+  if (const std::int64_t down = goes_down_ ? rows - rows % kAccumulatorVectors : 0; down != 0) {
+    const int slot_count = static_cast<int>(streams + code_.numbers.size()) + code_.temporaries;
+    Slot slots[2 * kMaxTerms];
+    std::copy_n(workspace.slots, slot_count, slots);
+    SLIPSTREAM_FOR_ISA(isa_, interpret_down)(code_.instructions.data(), slots, slot_count, steps,
+                                             static_cast<int>(streams), down,
+                                             static_cast<int>(nest_.sizes[0]));
+    for (std::size_t i = 0; i < streams; ++i) steps[i].data += down * steps[i].stride;
+    rows -= down;
+  }
   SLIPSTREAM_FOR_ISA(isa_, interpret_rows)(code_.instructions.data(), workspace.slots, steps,
                                            static_cast<int>(streams), rows,
                                            static_cast<int>(nest_.sizes[0]));

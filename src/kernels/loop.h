@@ -23,8 +23,8 @@ struct Term {
   std::array<int, 3> arguments = {};
   int stream = 0;       // Load, Store
   double constant = 0;  // Constant
-  // Load: a Store writes the same elements. The load sees what was there before.
-  bool overwritten = false;
+  // Load: a stream that is stored to the same elements. The load sees what was there before.
+  int overwritten_by = -1;
 };
 
 // An array that a loop either loads from or stores to, in one term.
@@ -88,6 +88,7 @@ class Loop {
   std::int64_t scratch_floats_ = 0;
   bool stages_stores_ = false;
   bool has_plain_rows_ = true;
+  bool goes_down_ = false;
 };
 
 }  // namespace slipstream::kernels

@@ -64,6 +64,12 @@ SLIPSTREAM_DECLARE_PER_ISA(void interpret_rows(const Instruction* code, Slot* sl
                                                const RowStep* steps, int streams, std::int64_t rows,
                                                int count));
 
+// The same for short rows of whole vectors, which it takes kAccumulatorVectors at a time. `rows` is
+// a multiple of that, and a repeated number is the same in each. It leaves the slots unfit for use.
+SLIPSTREAM_DECLARE_PER_ISA(void interpret_down(const Instruction* code, Slot* slots, int slot_count,
+                                               const RowStep* steps, int streams, std::int64_t rows,
+                                               int count));
+
 // These copy between a patch and adjacent floats, after which kMaxLanes more must be free for use.
 SLIPSTREAM_DECLARE_PER_ISA(void gather(const Patch& from, float* to));
 SLIPSTREAM_DECLARE_PER_ISA(void scatter(const float* from, const Patch& to));

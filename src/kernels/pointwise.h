@@ -4,26 +4,28 @@
 #include <cstdint>
 
 // Name and number of arguments. These run in registers.
-#define SLIPSTREAM_BASIC_OPS(X)                                           \
-  X(Neg, 1)                                                               \
-  X(Abs, 1)                                                               \
-  X(Square, 1)                                                            \
-  X(Add, 2)                                                               \
-  X(Sub, 2)                                                               \
-  X(Mul, 2)                                                               \
-  X(Div, 2)                                                               \
-  X(Max, 2) /* NaN if either argument is */                               \
-  X(Min, 2)                                                               \
-  X(AtLeast, 2) /* a faster Max, for a second argument that is not NaN */ \
-  X(AtMost, 2)                                                            \
-  X(Less, 2)                                                              \
-  X(LessEqual, 2)                                                         \
-  X(Equal, 2)                                                             \
-  X(NotEqual, 2)                                                          \
-  X(And, 2) /* of truth values */                                         \
-  X(Or, 2)                                                                \
-  X(Where, 3)                                                             \
-  X(MulAdd, 3)
+#define SLIPSTREAM_BASIC_OPS(X)                                                              \
+  X(Neg, 1)                                                                                  \
+  X(Abs, 1)                                                                                  \
+  X(Square, 1)                                                                               \
+  X(Add, 2)                                                                                  \
+  X(Sub, 2)                                                                                  \
+  X(Mul, 2)                                                                                  \
+  X(Div, 2)                                                                                  \
+  X(Max, 2) /* NaN if either argument is */                                                  \
+  X(Min, 2)                                                                                  \
+  X(AtLeast, 2) /* a faster Max, for a second argument that is not NaN */                    \
+  X(AtMost, 2)                                                                               \
+  X(Less, 2)                                                                                 \
+  X(LessEqual, 2)                                                                            \
+  X(Equal, 2)                                                                                \
+  X(NotEqual, 2)                                                                             \
+  X(And, 2) /* of truth values */                                                            \
+  X(Or, 2)                                                                                   \
+  X(Where, 3)                                                                                \
+  X(MulAdd, 3)                                                                               \
+  X(AddProduct, 3) /* c + a * b, rounded twice; only the assembler makes it, and the next */ \
+  X(SubProduct, 3)
 
 // These take one argument, and are long enough to be called rather than inlined.
 #define SLIPSTREAM_FUNCTIONS(X) \

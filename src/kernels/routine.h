@@ -8,6 +8,7 @@
 #include <variant>
 #include <vector>
 
+#include "kernels/convolution.h"
 #include "kernels/isa.h"
 #include "kernels/matmul.h"
 #include "kernels/pointwise.h"
@@ -77,6 +78,14 @@ struct Resample {
   bool blends = false;
 };
 
+// Dense planes of Float, the maxima of their windows, and the int64 position of each in its plane:
+// that of the last NaN, or else of the first maximum. There is no dilation.
+struct Peaks {
+  std::int64_t planes = 1;
+  WindowAxis height;
+  WindowAxis width;
+};
+
 // One float, and a result that is never written. Fails unless the float is zero.
 struct Forbid {};
 
@@ -96,7 +105,7 @@ struct WideProduct {
 };
 
 using Routine =
-    std::variant<Gather, Fold, Locate, Scan, Spread, Resample, Forbid, Solve, WideProduct>;
+    std::variant<Gather, Fold, Locate, Scan, Spread, Resample, Peaks, Forbid, Solve, WideProduct>;
 
 inline constexpr std::size_t kMaxRoutineOperands = Gather::kMaxIndices + 2;
 
@@ -107,6 +116,7 @@ bool run(Isa isa, const Locate& shape, std::byte* const* operands);
 bool run(Isa isa, const Scan& shape, std::byte* const* operands);
 bool run(Isa isa, const Spread& shape, std::byte* const* operands);
 bool run(Isa isa, const Resample& shape, std::byte* const* operands);
+bool run(Isa isa, const Peaks& shape, std::byte* const* operands);
 inline bool run(Isa /*isa*/, Forbid /*shape*/, std::byte* const* operands) {
   return *reinterpret_cast<const float*>(operands[0]) == 0;
 }

@@ -58,7 +58,8 @@ Builder::Builder(Schedule& schedule, Lowered& lowered, const ir::Node& node,
       schema_(schema),
       first_task_(schedule.tasks.size()) {
   for (const ir::ValueId id : node.outputs) {
-    results_.push_back(array_at(lowered.places[id], schedule.graph[id].type));
+    const ir::Value& value = schedule.graph[id];
+    results_.push_back(is_tensor(value) ? array_at(lowered.places[id], value.type) : Array());
   }
   if (result().dtype == at::kDouble || result().dtype == at::kLong) domain_ = result().dtype;
   if (result().dtype != at::kBool) return;
@@ -151,8 +152,18 @@ const Padding* Builder::zero_padding_of(std::string_view name) const {
   return intact ? &padding : nullptr;
 }
 
+Array Builder::variable_number(ir::NumberId number, bool checked) {
+  require(result().dtype == at::kFloat && domain_ == at::kFloat);
+  Array array = temporary({});
+  add(NumberWork{.number = number, .checked = checked}, 1, {array.access()});
+  return array;
+}
+
 Array Builder::array_of(ir::ValueId id) {
-  const ir::Value& value = schedule_.graph[id];
+  const auto wraps = lowered_.wrapped.find(id);
+  const ir::Value& value = schedule_.graph[wraps == lowered_.wrapped.end() ? id : wraps->second];
+  if (value.number != ir::kNoNumber)
+    return variable_number(value.number, wraps == lowered_.wrapped.end());
   if (is_tensor(value)) {
     require(value.type.numel() != 0);
     return array_at(lowered_.places[id], value.type);
@@ -321,6 +332,7 @@ bool Builder::redirect_last_task(const Array& from, const Array& to) {
   // A rule may go on reading `from` after it has copied it to another temporary.
   if (schedule_.buffers[to.buffer].value == kNone) return false;
   Task& last = schedule_.tasks.back();
+  if (std::holds_alternative<NumberWork>(last.work)) return false;
   const Order order = to.order();
   if (last.operands.back() != from.expand(to.sizes).access(order)) return false;
   Access target = to.access(order);

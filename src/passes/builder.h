@@ -31,6 +31,8 @@ struct Padding {
 struct Lowered {
   std::vector<Place> places;
   std::unordered_map<ir::ValueId, Padding> paddings;
+  std::unordered_map<ir::ValueId, ir::ValueId>
+      wrapped;  // the number that each such tensor stands for
 };
 
 // A rule may refuse at any point, and the node then stays a boxed call. It may also carry on after
@@ -57,6 +59,8 @@ class Builder {
 
   // A rule need not write the later results. It stands if nothing uses those that it leaves.
   [[nodiscard]] const Array& result(std::size_t index = 0) const { return results_[index]; }
+  // Whether the operator gives this one, and not an undefined tensor.
+  [[nodiscard]] bool gives(std::size_t index) const { return !results_[index].is_number(); }
   [[nodiscard]] std::size_t result_count() const { return results_.size(); }
 
   // The type that `map` and `reduce` compute in: float32, float64 or int64. It starts as that of
@@ -92,6 +96,7 @@ class Builder {
  private:
   [[nodiscard]] std::optional<ir::ValueId> find(std::string_view name) const;
   Array array_of(ir::ValueId id);
+  Array variable_number(ir::NumberId number, bool checked);
   [[nodiscard]] bool fits_domain(const Array& array) const;
   void add_pointwise(PointwiseWork work, std::initializer_list<Array> arguments, const Array& to);
   void copy_bits(Array from, Array to, bool is_piece);
@@ -112,6 +117,9 @@ Array multiply_matrices(Builder& builder, const Array& left, const Array& right,
 
 void einsum(Builder& builder);
 Array log_sigmoid(Builder& builder, const Array& x);
+// From one number for each channel to an array that broadcasts to `x`.
+Array along_channels(Array array, const Array& x);
+void batch_norm_in_training(Builder& builder);
 
 // An array that is dense in `order`, as lines along `dims`. None if those are not neighbours there.
 std::optional<kernels::Lines> lines_along(const Array& array, const Order& order, Dims dims);
@@ -131,5 +139,6 @@ std::span<const Rule> convolution_rules();
 std::span<const Rule> resample_rules();
 std::span<const Rule> recurrent_rules();
 std::span<const Rule> loss_rules();
+std::span<const Rule> gradient_rules();
 
 }  // namespace slipstream::passes

@@ -97,15 +97,15 @@ struct Operands {
   std::int64_t groups = 1;
 };
 
-Operands read_operands(Builder& b) {
+Operands read_operands(Builder& b, const Array& out) {
   Operands o{.x = b.input("input"), .weight = b.input("weight")};
   if (b.has("bias")) o.bias = b.input("bias");
   o.count = o.weight.rank() - 2;
   for (const Array* array : {&o.x, &o.weight, &o.bias}) b.require(array->dtype == at::kFloat);
-  if (!b.require(o.count >= 1 && o.count <= 3 && b.result().dtype == at::kFloat)) return o;
+  if (!b.require(o.count >= 1 && o.count <= 3 && out.dtype == at::kFloat)) return o;
   o.x = with_all_axes(o.x, o.count);
   o.weight = with_all_axes(o.weight, o.count);
-  o.out = with_all_axes(b.result(), o.count);
+  o.out = with_all_axes(out, o.count);
   o.groups = static_cast<std::int64_t>(b.number("groups", 1));
   read_axes(b, "stride", o.count, &WindowAxis::step, o.axes);
   read_axes(b, "dilation", o.count, &WindowAxis::dilation, o.axes);
@@ -189,10 +189,44 @@ void transposed_convolution(Builder& b, const Operands& o) {
 
 template <bool Transposed>
 void convolution(Builder& b) {
-  const Operands operands = read_operands(b);
+  const Operands operands = read_operands(b, b.result());
   if (!b.accepted()) return;
   if (Transposed || b.number("transposed", 0) != 0) return transposed_convolution(b, operands);
   forward_convolution(b, operands);
+}
+
+// A weight's gradient is a convolution too. Images and channels change places, as do steps and
+// dilations, and the result's gradient is the filter.
+void weight_gradient(Builder& b, const Operands& o, const Array& given, const Array& out) {
+  // The windows of a block must fit the second-level cache, or ATen is faster.
+  constexpr std::int64_t kLargestSum = std::int64_t{1} << 14;
+  const auto swapped = [](const Array& array) { return array.permuted({1, 0, 2, 3, 4}); };
+  if (!b.require(given.elements() / given.sizes[1] <= kLargestSum)) return;
+  Axes axes = o.axes;
+  for (std::size_t i = 0; i < axes.size(); ++i) {
+    std::swap(axes[i].step, axes[i].dilation);
+    axes[i].window = given.sizes[2 + i];
+  }
+  const Array sums = b.temporary(swapped(out).sizes);
+  slide(b, Combine::Weighted, swapped(o.x), swapped(given), {}, axes, 1, sums);
+  b.copy(swapped(sums), out);
+}
+
+void convolution_gradients(Builder& b) {
+  const Operands o = read_operands(b, b.input("grad_output"));
+  if (!b.require(o.groups == 1 && b.number("transposed", 0) == 0)) return;
+  const Array& given = o.out;
+  b.compute_in(at::kFloat);
+  if (b.gives(0)) {
+    Operands back = o;
+    back.x = given;
+    back.out = with_all_axes(b.result(0), o.count);
+    transposed_convolution(b, back);
+  }
+  if (b.gives(1)) weight_gradient(b, o, given, with_all_axes(b.result(1), o.count));
+  if (!b.gives(2)) return;
+  const Array total = b.reduce(kernels::Reduction::Sum, given, Dims().set().reset(1));
+  b.copy(total.squeeze(4).squeeze(3).squeeze(2).squeeze(0), b.result(2));
 }
 
 // ---- Pools ----
@@ -232,6 +266,25 @@ template <int Count>
 void max_pool(Builder& b) {
   pool_any(b, Combine::Max, with_all_axes(b.input("self"), Count), read_pool_axes(b, Count),
            with_all_axes(b.result(), Count));
+}
+
+void max_pool_with_indices(Builder& b) {
+  const Array x = with_all_axes(b.input("self"), 2);
+  const Array peaks = with_all_axes(b.result(0), 2);
+  const Array& places = b.result(1);
+  Axes axes = read_pool_axes(b, 2);
+  // With a dilation, a window may lie wholly in the padding.
+  if (!b.require(peaks.access().is_adjacent_floats() &&
+                 places.access().is_adjacent(places.item_size()) && axes[1].dilation == 1 &&
+                 axes[2].dilation == 1))
+    return;
+  pool(b, Combine::Max, x, axes, peaks);
+  for (std::size_t i = 0; i < axes.size(); ++i) {
+    axes[i].input = x.sizes[2 + i];
+    axes[i].output = peaks.sizes[2 + i];
+  }
+  b.add(kernels::Routine(kernels::Peaks{x.sizes[0] * x.sizes[1], axes[1], axes[2]}), x.elements(),
+        {b.row_major(x).access(), peaks.access(), places.access()});
 }
 
 Array window_sums(Builder& b, const Array& x, const Axes& axes, const Array& like) {
@@ -306,6 +359,7 @@ constexpr Rule kRules[] = {
     {"conv2d", convolution<false>},
     {"conv3d", convolution<false>},
     {"convolution", convolution<false>},
+    {"convolution_backward", convolution_gradients},
     {"conv_transpose1d", convolution<true>},
     {"conv_transpose2d", convolution<true>},
     {"conv_transpose3d", convolution<true>},
@@ -313,6 +367,7 @@ constexpr Rule kRules[] = {
     {"max_pool1d", max_pool<1>},
     {"max_pool2d", max_pool<2>},
     {"max_pool3d", max_pool<3>},
+    {"max_pool2d_with_indices", max_pool_with_indices},
     {"avg_pool1d", average_pool<1>},
     {"avg_pool2d", average_pool<2>},
     {"avg_pool3d", average_pool<3>},

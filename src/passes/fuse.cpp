@@ -68,8 +68,9 @@ class LoopWriter {
     const std::size_t read_count = operands_.size();
     for (const Known& known : known_) {
       if (!known.stored) continue;
-      if (known.load != kNone) terms_[known.load].overwritten = true;
-      push({.op = Op::Store, .arguments = {known.term}, .stream = stream(*known.access)});
+      const int stored = stream(*known.access);
+      if (known.load != kNone) terms_[known.load].overwritten_by = stored;
+      push({.op = Op::Store, .arguments = {known.term}, .stream = stored});
     }
     const std::int64_t elements = stage.members[0].task->elements;
     return {LoopWork{std::move(terms_), domain_of(*stage.members[0].task)}, elements,
@@ -174,6 +175,7 @@ class Fuser {
 
   // A routine that may fail stays for the sake of the operator's error.
   [[nodiscard]] bool is_needed(const Task& task) const {
+    if (std::holds_alternative<NumberWork>(task.work)) return true;
     const auto* routine = std::get_if<kernels::Routine>(&task.work);
     return is_read_after(task, newest() + 1) || (routine != nullptr && kernels::may_fail(*routine));
   }
@@ -206,13 +208,13 @@ class Fuser {
         TORCH_INTERNAL_ASSERT(join(task, stage), "a task does not fit an empty loop");
       } else {
         stages_.back().members.push_back({&task, true});
-        next_producer_ = stage;
+        if (!std::holds_alternative<NumberWork>(task.work)) next_producer_ = stage;
       }
     }
     for (const Access& read : task.reads()) {
       if (read.buffer != kNone) note_read(schedule_.storage_of(read), stage);
     }
-    note_write(schedule_.storage_of(task.operands.back()), stage);
+    for (const Access& written : task.writes()) note_write(schedule_.storage_of(written), stage);
   }
 
   // Puts the task into an existing loop, if it can, and returns that loop.

@@ -27,6 +27,7 @@ Label label_of(const ir::Graph& graph, std::span<const Task> tasks, std::size_t 
   for (const std::size_t index : nodes) {
     const ir::Node& node = graph.nodes[index];
     label.operators.push_back(*node.op);
+    label.sites.push_back(node.site);
     node.for_each_read(graph, [&](ir::ValueId id) {
       if (!is_tensor(graph[id]) || std::ranges::find(seen, id) != seen.end()) return;
       seen.push_back(id);

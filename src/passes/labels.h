@@ -20,6 +20,7 @@ struct Label {
 
   std::size_t step = 0;
   std::vector<c10::OperatorHandle> operators;  // in program order
+  std::vector<ir::SiteId> sites;               // of each
   std::vector<Operand> inputs;                 // the tensors that none of them makes
 
   // As in `aten::add, aten::tanh`, with each name once.

@@ -196,6 +196,11 @@ class Layout {
 
   void add_group(const Group& group) {
     const std::span<const Task> tasks = tasks_of(group);
+    const auto writes_outside = [&](const Task& task) { return schedule_.writes_outside(task); };
+    if (std::ranges::any_of(tasks, writes_outside) && !std::exchange(committed_, true)) {
+      for (const ir::ValueId id : schedule_.graph.outputs) allocate(id);
+      plan_.steps.emplace_back(CommitStep());
+    }
     if (const auto* boxed = std::get_if<BoxedWork>(&tasks[0].work)) {
       add_call(*boxed);
     } else if (group.rows != 0) {
@@ -204,7 +209,8 @@ class Layout {
       for_each_buffer(group, [&](BufferId id) { place(id, nullptr); });
       add_kernel(tasks);
     }
-    if (!std::holds_alternative<CallStep>(plan_.steps.back())) {
+    if (!std::holds_alternative<CallStep>(plan_.steps.back()) &&
+        !std::holds_alternative<NumberStep>(plan_.steps.back())) {
       plan_.labels.push_back(label_of(schedule_.graph, tasks, plan_.steps.size() - 1));
     }
     retire(group);
@@ -270,6 +276,9 @@ class Layout {
       if (tasks.size() > 1) step.epilogue = loop_stage(tasks[1], 1);
       work_ += task.elements * product->k;
       plan_.steps.emplace_back(std::move(step));
+    } else if (const auto* number = std::get_if<NumberWork>(&task.work)) {
+      plan_.steps.emplace_back(
+          NumberStep{*number, address_of(task.operands[0]), task.operands[0].format});
     } else if (const auto* attention = std::get_if<kernels::AttentionShape>(&task.work)) {
       work_ += 2 * task.elements * attention->keys;
       plan_.steps.emplace_back(AttentionStep{*attention, addresses_of<5>(task)});
@@ -295,6 +304,7 @@ class Layout {
   std::vector<bool> filled_;            // for each register
   Offsets arena_;
   int now_ = 0;
+  bool committed_ = false;
   std::size_t calls_ = 0;
   std::int64_t work_ = 0;
 };

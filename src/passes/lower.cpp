@@ -23,8 +23,12 @@ constexpr std::string_view kViews[] = {
     "squeeze",        "swapaxes",     "swapdims",  "t",
     "transpose",      "unbind",       "unflatten", "unfold",
     "unsafe_chunk",   "unsafe_split", "unsqueeze", "view",
-    "view_as",
+    "view_as",        "data",         "type_as",
 };
+
+bool works_in_place(const ir::Node& node) {
+  return !node.writes.empty() && !updates_statistics(node);
+}
 
 struct Treatment {
   bool may_be_view = false;
@@ -35,9 +39,9 @@ Treatment treatment_of(const ir::Node& node, const c10::FunctionSchema& schema) 
   static const auto table = [] {
     std::unordered_map<std::string_view, Treatment> rows;
     for (const std::string_view name : kViews) rows[name].may_be_view = true;
-    for (const auto rules :
-         {pointwise_rules(), reduction_rules(), copy_rules(), index_rules(), product_rules(),
-          convolution_rules(), resample_rules(), recurrent_rules(), loss_rules()}) {
+    for (const auto rules : {pointwise_rules(), reduction_rules(), copy_rules(), index_rules(),
+                             product_rules(), convolution_rules(), resample_rules(),
+                             recurrent_rules(), loss_rules(), gradient_rules()}) {
       for (const Rule& rule : rules) rows[rule.name].build = rule.build;
     }
     return rows;
@@ -46,8 +50,9 @@ Treatment treatment_of(const ir::Node& node, const c10::FunctionSchema& schema) 
   std::string_view name = schema.name();
   if (!name.starts_with(kPrefix)) return {};
   name.remove_prefix(kPrefix.size());
-  const bool in_place = !node.writes.empty();
-  if (in_place != (node.effect == ir::Effect::Writes) || node.effect > ir::Effect::Writes)
+  const bool in_place = works_in_place(node);
+  if (node.writes.empty() == (node.effect == ir::Effect::Writes) ||
+      node.effect > ir::Effect::Writes)
     return {};
   if (in_place && !name.ends_with('_')) return {};
   if (in_place && !name.starts_with("__")) name.remove_suffix(1);
@@ -57,16 +62,6 @@ Treatment treatment_of(const ir::Node& node, const c10::FunctionSchema& schema) 
 
 std::int64_t item_size(const ir::TensorType& type) {
   return static_cast<std::int64_t>(c10::elementSize(type.dtype));
-}
-
-// From the first element to the end of the last.
-std::int64_t span_in_elements(const ir::TensorType& type) {
-  std::int64_t span = 1;
-  for (std::size_t dim = 0; dim < type.sizes.size(); ++dim) {
-    if (type.sizes[dim] == 0) return 0;
-    span += (type.sizes[dim] - 1) * type.strides[dim];
-  }
-  return span;
 }
 
 // Whether the strides alone show that no two elements share an address.
@@ -120,6 +115,13 @@ class Lowering {
       id = tensors_[id];
       for (ir::ValueId& item : graph_.values[id].items) item = tensors_[item];
     }
+    if (node.kind == ir::NodeKind::Compute && node.compute == ir::Compute::Wrap) {
+      // Kernels take the number itself, so the tensor is made only for a boxed call.
+      lowered_.wrapped[node.outputs[0]] = node.inputs[0];
+      schedule_.tasks.push_back({BoxedWork{index, true}});
+      return give(node.outputs[0]);
+    }
+    if (takes_number_out(node)) return add_reading(node);
     if (node.op && !node.outputs.empty() && has_known_operands(node)) {
       const c10::FunctionSchema& schema = node.op->schema();
       const Treatment treatment = treatment_of(node, schema);
@@ -135,9 +137,31 @@ class Lowering {
     }
   }
 
+  [[nodiscard]] bool takes_number_out(const ir::Node& node) const {
+    if (!node.op || node.op->schema().name() != "aten::item") return false;
+    const ir::Value& tensor = graph_[node.inputs[0]];
+    const c10::ScalarType dtype = tensor.type.dtype;
+    return graph_[node.outputs[0]].number != ir::kNoNumber && is_tensor(tensor) &&
+           is_known(tensor) && (dtype == at::kFloat || dtype == at::kDouble || dtype == at::kLong);
+  }
+
+  void add_reading(const ir::Node& node) {
+    const Place& place = places_[node.inputs[0]];
+    const kernels::Format format =
+        format_of(graph_[node.inputs[0]].type.dtype).value_or(kernels::Format::Float);
+    const NumberWork work{.number = graph_[node.outputs[0]].number, .from_memory = true};
+    schedule_.tasks.push_back({work, 1, {{place.buffer, format, place.offset}}, 1});
+  }
+
+  [[nodiscard]] bool is_known(const ir::Value& value) const {
+    if (!is_tensor(value)) return value.kind == ir::ValueKind::Constant;
+    return is_plain(value.type) && !schedule_.storages[value.storage].unstable &&
+           value.type.sizes.size() < kernels::kMaxRank;
+  }
+
   Place add_buffer(ir::ValueId id, bool given) {
     const ir::Value& value = graph_[id];
-    const std::int64_t bytes = span_in_elements(value.type) * item_size(value.type);
+    const std::int64_t bytes = span_in_bytes(value.type);
     schedule_.buffers.push_back({id, value.storage, bytes, given});
     return {static_cast<BufferId>(schedule_.buffers.size() - 1), 0};
   }
@@ -149,15 +173,17 @@ class Lowering {
   // Whether all that the node reads and makes is a constant, or a tensor that kernels can address.
   [[nodiscard]] bool has_known_operands(const ir::Node& node) const {
     bool known = true;
-    const auto check = [&](ir::ValueId id) {
-      const ir::Value& value = graph_[id];
-      known &= is_tensor(value)
-                   ? is_plain(value.type) && !schedule_.storages[value.storage].unstable &&
-                         value.type.sizes.size() < kernels::kMaxRank
-                   : value.kind == ir::ValueKind::Constant;
-    };
-    node.for_each_read(graph_, check);
-    for (const ir::ValueId id : node.outputs) graph_.for_each_leaf(id, check);
+    const auto check = [&](ir::ValueId id) { known &= is_known(graph_[id]); };
+    for (std::size_t i = 0; i < node.inputs.size(); ++i) {
+      // Rules read a Scalar argument as an array, so it may come from a register.
+      const c10::TypePtr& type = node.op->schema().arguments()[i].type();
+      const auto optional = type->cast<c10::OptionalType>();
+      const bool is_scalar =
+          (optional ? optional->getElementType() : type)->kind() == c10::TypeKind::NumberType;
+      if (!is_scalar || graph_[node.inputs[i]].number == ir::kNoNumber)
+        graph_.for_each_leaf(node.inputs[i], check);
+    }
+    ir::for_each_result(graph_, node, check);
     return known;
   }
 
@@ -186,9 +212,10 @@ class Lowering {
     const ir::Value& result = graph_[output];
     if (result.kind != ir::ValueKind::Tensor || result.type.requires_grad) return false;
     if (result.type.numel() == 0 || !is_free_of_overlap(result.type)) return false;
-    const bool in_place = !node.writes.empty();
+    const bool in_place = works_in_place(node);
     if (in_place ? schedule_.storages[result.storage].autograd || node.writes[0] != node.inputs[0]
-                 : result.offset != 0 || span_in_elements(result.type) != result.type.numel()) {
+                 : result.offset != 0 ||
+                       span_in_bytes(result.type) != result.type.numel() * item_size(result.type)) {
       return false;
     }
     // An argument may share memory with the result only by being the very same elements.
@@ -205,12 +232,19 @@ class Lowering {
 
   bool build(const ir::Node& node, const c10::FunctionSchema& schema, Treatment treatment) {
     const auto is_ours = [&](ir::ValueId id) { return may_write(node, id); };
-    if (!std::ranges::all_of(node.outputs, is_ours)) return false;
+    const auto is_absent = [&](ir::ValueId id) {
+      return graph_[id].kind == ir::ValueKind::Constant && graph_[id].constant.isTensor() &&
+             !is_tensor(graph_[id]);
+    };
+    const auto fits = [&](ir::ValueId id) {
+      return is_ours(id) || (node.outputs.size() > 1 && is_absent(id));
+    };
+    if (!std::ranges::all_of(node.outputs, fits)) return false;
     const std::size_t tasks = schedule_.tasks.size();
     const std::size_t buffers = schedule_.buffers.size();
-    const bool in_place = !node.writes.empty();
+    const bool in_place = works_in_place(node);
     for (const ir::ValueId id : node.outputs) {
-      places_[id] = in_place ? places_[node.inputs[0]] : add_buffer(id, false);
+      if (!is_absent(id)) places_[id] = in_place ? places_[node.inputs[0]] : add_buffer(id, false);
     }
     Builder builder(schedule_, lowered_, node, schema);
     builder.require(builder.number("pin_memory", 0) == 0);
@@ -219,7 +253,7 @@ class Lowering {
       const auto writes_it = [&](const Task& task) {
         return task.operands.back().buffer == places_[id].buffer;
       };
-      builder.require(!used_[id] ||
+      builder.require(!used_[id] || is_absent(id) ||
                       std::ranges::any_of(std::span(schedule_.tasks).subspan(tasks), writes_it));
     }
     if (!builder.accepted()) {

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "ir/graph.h"
+#include "passes/kernel_text.h"
 #include "passes/labels.h"
 #include "passes/tasks.h"
 
@@ -96,8 +97,18 @@ struct RoutineStep {
   std::vector<Address> operands;
 };
 
-using Step = std::variant<AllocateStep, CallStep, ReleaseStep, BandStep, ProductStep, AttentionStep,
-                          ConvolutionStep, RoutineStep>;
+// Leaves the plan if the number does not fit.
+struct NumberStep {
+  NumberWork work;
+  Address element;
+  kernels::Format format = kernels::Format::Float;
+};
+
+// The steps after it write to the plan's inputs, and none of them can fail.
+struct CommitStep {};
+
+using Step = std::variant<AllocateStep, NumberStep, CommitStep, CallStep, ReleaseStep, BandStep,
+                          ProductStep, AttentionStep, ConvolutionStep, RoutineStep>;
 
 struct Plan {
   kernels::Isa isa = kernels::Isa::Baseline;
@@ -117,7 +128,6 @@ struct Plan {
 
 // One line for each step.
 std::string to_string(const Plan& plan);
-// For each kernel, the operators that it stands for and its own text.
-std::vector<std::string> kernels_of(const Plan& plan);
+std::vector<KernelText> kernels_of(const Plan& plan);
 
 }  // namespace slipstream::passes

@@ -30,9 +30,10 @@ template <Op AddOrSub, bool Reversed = false>
 void scaled_sum(Builder& b) {
   const Array x = b.input(Reversed ? "other" : "self");
   const Array y = b.input(Reversed ? "self" : "other");
-  const double alpha = b.number("alpha", 1);
-  b.finish(alpha == 1 ? b.map(AddOrSub, {x, y})
-                      : b.map(MulAdd, {y, AddOrSub == Add ? alpha : -alpha, x}));
+  Array alpha = b.has("alpha") ? b.input("alpha") : 1.0;
+  if (alpha.is_number() && alpha.number == 1) return b.finish(b.map(AddOrSub, {x, y}));
+  if (AddOrSub == Sub) alpha = alpha.is_number() ? -alpha.number : b.map(Neg, {alpha});
+  b.finish(b.map(MulAdd, {y, alpha, x}));
 }
 
 template <Op MulOrDiv>
@@ -192,12 +193,6 @@ Array celu(Builder& b, const Array& x) {
   return exponential_unit(b, x, alpha, 1, 1 / alpha);
 }
 
-// From one number for each channel to an array that broadcasts to `x`.
-Array along_channels(Array array, const Array& x) {
-  for (std::int64_t dim = 2; dim < x.rank(); ++dim) array = array.unsqueeze(-1);
-  return array;
-}
-
 Array prelu(Builder& b, const Array& x) {
   const Array weight = b.input("weight");
   const Array slope = weight.elements() == 1 ? weight.reshaped({}) : along_channels(weight, x);
@@ -232,16 +227,23 @@ Array gelu(Builder& b, const Array& x) {
 
 Array lerp(Builder& b, const Array& start) {
   const Array end = b.input("end");
-  const double given = b.number("weight", 0);
-  const double weight = b.domain() == at::kFloat ? static_cast<float>(given) : given;
+  const Array given = b.input("weight");
   const Array distance = b.map(Sub, {end, start});
+  if (!given.is_number()) {
+    b.require(given.dtype == b.domain());
+    const Array is_near = b.map(Less, {b.map(Abs, {given}), 0.5});
+    const Array share = b.map(Where, {is_near, given, b.map(Sub, {given, 1.0})});
+    return b.map(MulAdd, {distance, share, b.map(Where, {is_near, start, end})});
+  }
+  const double weight = b.domain() == at::kFloat ? static_cast<float>(given.number) : given.number;
   return std::abs(weight) < 0.5 ? b.map(MulAdd, {distance, weight, start})
                                 : b.map(MulAdd, {distance, weight - 1, end});
 }
 
 void batch_norm(Builder& b) {
   const Array x = b.input("input");
-  if (!b.require(b.number("training", 1) == 0 && x.rank() >= 2)) return;
+  if (!b.require(x.rank() >= 2)) return;
+  if (b.number("training", 1) != 0) return batch_norm_in_training(b);
   const Array deviation = b.map(Sqrt, {b.map(Add, {b.input("running_var"), b.input("eps")})});
   Array scale = reciprocal(b, deviation);
   if (b.has("weight")) scale = b.map(Mul, {scale, b.input("weight")});
@@ -270,6 +272,7 @@ constexpr Rule kRules[] = {
     {"trunc", unary<Trunc>},
     {"round", formula<round>},
     {"sign", formula<sign>},
+    {"sgn", formula<sign>},
     {"reciprocal", formula<reciprocal>},
     {"rsqrt", formula<rsqrt>},
     {"pow", formula<power>},
@@ -338,6 +341,11 @@ constexpr Rule kRules[] = {
 };
 
 }  // namespace
+
+Array along_channels(Array array, const Array& x) {
+  for (std::int64_t dim = 2; dim < x.rank(); ++dim) array = array.unsqueeze(-1);
+  return array;
+}
 
 Array log_sigmoid(Builder& b, const Array& x) {
   const Array tail = b.map(Log1p, {b.map(Exp, {b.map(Neg, {b.map(Abs, {x})})})});

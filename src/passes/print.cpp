@@ -10,8 +10,8 @@ namespace slipstream::passes {
 namespace {
 
 constexpr const char* kReductions[] = {"Sum", "SumOfSquares", "Max", "Min"};
-constexpr const char* kRoutines[] = {"gather",   "fold",   "locate", "scan",         "spread",
-                                     "resample", "forbid", "solve",  "matmul Double"};
+constexpr const char* kRoutines[] = {"gather",   "fold",  "locate", "scan",  "spread",
+                                     "resample", "peaks", "forbid", "solve", "matmul Double"};
 static_assert(std::size(kRoutines) == std::variant_size_v<kernels::Routine>);
 
 class Printer {
@@ -41,6 +41,12 @@ class Printer {
   }
 
   void operator()(const ReleaseStep& /*step*/) {}
+
+  void operator()(const CommitStep& /*step*/) { out_ << "commit"; }
+
+  void operator()(const NumberStep& step) {
+    out_ << (step.work.from_memory ? "read" : "write") << " a number";
+  }
 
   void operator()(const AllocateStep& step) {
     const ir::TensorType& type = plan_.calls[step.target].type;
@@ -117,10 +123,12 @@ class Printer {
 
 std::string to_string(const Plan& plan) { return Printer(plan).print(); }
 
-std::vector<std::string> kernels_of(const Plan& plan) {
-  std::vector<std::string> kernels;
+std::vector<KernelText> kernels_of(const Plan& plan) {
+  std::vector<KernelText> kernels;
   kernels.reserve(plan.labels.size());
-  for (const Label& label : plan.labels) kernels.push_back(Printer(plan).print(label));
+  for (const Label& label : plan.labels) {
+    kernels.push_back({Printer(plan).print(label), label.sites});
+  }
   return kernels;
 }
 

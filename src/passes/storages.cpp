@@ -21,7 +21,7 @@ Storages renumber(ir::Graph& graph) {
     if (value.kind == ir::ValueKind::Tensor) {
       const auto [entry, is_new] = numbers.try_emplace(value.storage, next);
       const bool unknown = value.storage < 0;
-      if (is_new) storages.push_back({unknown, unknown, unknown, unknown});
+      if (is_new) storages.push_back({unknown, unknown, unknown, false, unknown});
       value.storage = entry->second;
       continue;
     }
@@ -70,7 +70,7 @@ Storages study_storages(ir::Graph& graph) {
     }
     if (node.writes.empty()) continue;
     for (const ir::ValueId id : node.writes) mark(id, &StorageFacts::written);
-    if (!changes_metadata(graph, node)) continue;
+    if (updates_statistics(node) || !changes_metadata(graph, node)) continue;
     for (const auto* ids : {&node.inputs, &node.outputs}) {
       for (const ir::ValueId id : *ids) {
         mark(id, &StorageFacts::unstable);
@@ -79,6 +79,22 @@ Storages study_storages(ir::Graph& graph) {
     }
   }
   return storages;
+}
+
+std::int64_t span_in_bytes(const ir::TensorType& type) {
+  std::int64_t span = 1;
+  for (std::size_t dim = 0; dim < type.sizes.size(); ++dim) {
+    if (type.sizes[dim] == 0) return 0;
+    span += (type.sizes[dim] - 1) * type.strides[dim];
+  }
+  return span * static_cast<std::int64_t>(c10::elementSize(type.dtype));
+}
+
+bool updates_statistics(const ir::Node& node) {
+  if (!node.op || node.writes.empty()) return false;
+  const c10::OperatorName& op = node.op->operator_name();
+  return op.overload_name.empty() &&
+         (op.name == "aten::batch_norm" || op.name == "aten::native_batch_norm");
 }
 
 c10::Scalar number_in(const at::Tensor& wrapped) {

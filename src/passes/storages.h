@@ -11,6 +11,7 @@ struct StorageFacts {
   bool written = false;   // by an in-place operator
   bool escapes = false;   // an output lies in it
   bool autograd = false;  // a backward pass may read it, and check its version
+  bool outside = false;   // it is an input's, and is written
   bool unstable = false;  // a tensor in it does not keep its recorded type: only ATen may touch it
 };
 
@@ -22,6 +23,12 @@ Storages study_storages(ir::Graph& graph);
 
 // Whether the value is a tensor, constant or not. Wrapped numbers do not count.
 inline bool is_tensor(const ir::Value& value) { return value.storage >= 0; }
+
+// From the first element to the end of the last.
+std::int64_t span_in_bytes(const ir::TensorType& type);
+
+// Whether it is a batch norm whose only writes are to its running statistics.
+bool updates_statistics(const ir::Node& node);
 
 // The Python number that a wrapped number stands for.
 c10::Scalar number_in(const at::Tensor& wrapped);

@@ -3,6 +3,7 @@
 
 #include <c10/util/SmallVector.h>
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <span>
@@ -103,8 +104,15 @@ struct ReduceWork {
   kernels::Rows rows;
 };
 
+// Writes a register's number to one float, or reads one element into a register.
+struct NumberWork {
+  ir::NumberId number = ir::kNoNumber;
+  bool from_memory = false;
+  bool checked = false;  // it fails if the number is too large for a float
+};
+
 struct Task {
-  std::variant<BoxedWork, PointwiseWork, LoopWork, ReduceWork, kernels::MatmulShape,
+  std::variant<BoxedWork, NumberWork, PointwiseWork, LoopWork, ReduceWork, kernels::MatmulShape,
                kernels::AttentionShape, kernels::ConvolutionShape, kernels::Routine>
       work;
   std::int64_t elements = 0;     // those it writes or, for a reduction, reads
@@ -128,6 +136,11 @@ struct Schedule {
 
   [[nodiscard]] std::int32_t storage_of(const Access& access) const {
     return buffers[access.buffer].storage;
+  }
+
+  [[nodiscard]] bool writes_outside(const Task& task) const {
+    return std::ranges::any_of(
+        task.writes(), [&](const Access& access) { return storages[storage_of(access)].outside; });
   }
 
   // Calls `visit(storage, written)` for all memory whose elements the task touches.

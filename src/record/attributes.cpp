@@ -62,6 +62,16 @@ bool is_own_to_type_expression(const Value* object, PyObject* name) {
           name == SLIPSTREAM_NAME("__class__"));
 }
 
+Value* set_on_class(Recorder& r, Value* type, PyObject* name, Value* value) {
+  const bool is_plain = type->is_class() && type->origin == Origin::Constant && value != nullptr &&
+                        !PyType_HasFeature(type->as_class(), Py_TPFLAGS_IMMUTABLETYPE) &&
+                        !cpython::text(name).starts_with("__") &&
+                        r.lookup(type->type, name) == nullptr;
+  if (!is_plain) return r.unsupported("storing an attribute", type);
+  r.set_class_attribute(type->as_class(), name, value);
+  return r.refused() ? nullptr : r.none();
+}
+
 Task with_fallback(Recorder& r, Task first, Value* fallback, Value* object, PyObject* name) {
   Value* value = co_await attempt(std::move(first));
   if (value != nullptr || !r.caught(PyExc_AttributeError)) co_return value;
@@ -100,6 +110,7 @@ Task find_attribute(Recorder& r, Value* object, PyObject* name) {
 
 Task builtin_set_attribute(Recorder& r, PyObject* slot, Value* object, PyObject* name,
                            Value* value) {
+  if (wraps(slot, PyType_Type.tp_setattro)) return set_on_class(r, object, name, value);
   if (!wraps(slot, PyObject_GenericSetAttr)) return r.unsupported("storing an attribute", object);
   Value* found = r.lookup(object->type, name);
   if (found != nullptr && is_data_descriptor(r, found)) return set_through(r, found, object, value);

@@ -105,7 +105,7 @@ std::optional<Values> Recorder::prepare(exec::Barrier& barrier, Builder& commit,
 void Recorder::close(exec::Barrier barrier, const std::optional<Values>& exposed) {
   barrier.end_node = tape().taken_nodes();
   barrier.numbers = tape().numbers();
-  tape().close_barrier();
+  tape().close_barrier(exposed.has_value());
   if (exposed && !refused()) {
     barrier.epoch = recording_.epochs.size();
     begin_epoch(*exposed);

@@ -210,6 +210,12 @@ void Heap::assign(Value* table, Value* key, Value* value) {
     const Ref name = stand_in(key);
     if (const Table::Entry* known = entry(own, name.get())) {
       check_droppable(known->value);
+      const auto is_number = [](const Value* each) {
+        return each != nullptr && (each->type == &PyLong_Type || each->type == &PyFloat_Type);
+      };
+      if (is_number(value) && is_number(known->value) && known->value->origin == Origin::Outside) {
+        recording_.rewritten.push_back(known->value->route);
+      }
     } else if (!own.complete && table->is_dict() && !refused()) {
       check_droppable({.source = Source::DictItem, .from = table->slot, .key = name.get()});
     }

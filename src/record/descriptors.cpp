@@ -33,8 +33,6 @@ constexpr FunctionField kFunctionFields[] = {
     {"__type_params__", cpython::kTypeParametersOffset},
 };
 
-std::string name_of(PyObject* descriptor) { return cpython::text(PyDescr_NAME(descriptor)); }
-
 std::optional<Py_ssize_t> function_field(PyObject* descriptor) {
   for (const FunctionField& field : kFunctionFields) {
     if (field.name == name_of(descriptor)) return field.offset;
@@ -183,6 +181,10 @@ Task builtin_set(Recorder& r, PyTypeObject* kind, Value* descriptor, Value* obje
   }
   if (kind == &PyGetSetDescr_Type && is_only_for_backward(descriptor->real, object))
     return r.none();
+  if (kind == &PyGetSetDescr_Type && object->is_tensor()) {
+    if (std::optional<Task> task = set_tensor_attribute(r, descriptor->real, object, value))
+      return *std::move(task);
+  }
   std::optional<Py_ssize_t> offset;
   cpython::ObjectMember member;
   const bool own_function = object->form == Form::Function && !object->is_shared();

@@ -4,6 +4,8 @@
 
 #include <string_view>
 
+#include <algorithm>
+#include <array>
 #include "exec/tensor/sigtrap.h"
 
 namespace slipstream::record {
@@ -36,6 +38,20 @@ bool draws_random_numbers(const c10::OperatorHandle& op, Arguments arguments) {
   return !is_dropout || !switched_off(schema, arguments, {"p"});
 }
 
+bool reads_data(const c10::OperatorHandle& op) {
+  // Only a mask decides the sizes of a subscript, and `nonzero` then runs inside it.
+  return op.hasTag(at::Tag::data_dependent_output) ||
+         (op.hasTag(at::Tag::dynamic_output_shape) && op.schema().name() != "aten::index");
+}
+
+bool is_composite(const c10::OperatorHandle& op) {
+  using enum c10::DispatchKey;
+  return op.hasKernelForDispatchKey(CompositeImplicitAutograd) &&
+         std::ranges::none_of(
+             std::array{CPU, AutogradCPU, CompositeExplicitAutograd},
+             [&](c10::DispatchKey key) { return op.hasKernelForDispatchKey(key); });
+}
+
 bool ignores_layout(const c10::OperatorHandle& op, c10::function_ref<bool(std::size_t)> is_none) {
   const c10::FunctionSchema& schema = op.schema();
   if (schema.name() == "aten::to") return is_none(schema.arguments().size() - 1);  // the format
@@ -51,6 +67,7 @@ std::vector<std::size_t> written_arguments(const c10::OperatorHandle& op, Argume
     const bool declared = argument.alias_info() != nullptr && argument.alias_info()->isWrite();
     // The normalisation operators update their statistics without declaring it.
     const bool statistics = argument.name().starts_with("running_") &&
+                            !schema.name().ends_with("_backward") &&
                             !switched_off(schema, arguments, {"training", "use_input_stats"});
     if (declared || statistics) written.push_back(position);
   }

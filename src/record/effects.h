@@ -19,6 +19,12 @@ bool is_custom(const c10::OperatorHandle& op);
 
 bool draws_random_numbers(const c10::OperatorHandle& op, Arguments arguments);
 
+// Whether it takes a number out of a tensor, or has results whose sizes depend on data.
+bool reads_data(const c10::OperatorHandle& op);
+
+// Whether it is written in terms of other operators, and autograd sees only those.
+bool is_composite(const c10::OperatorHandle& op);
+
 // Whether sizes and strides have no say in whether the operator gives back its argument.
 bool ignores_layout(const c10::OperatorHandle& op, c10::function_ref<bool(std::size_t)> is_none);
 

@@ -39,7 +39,7 @@ void forget_contents(Value& value) {
   value.dict = value.owner = nullptr;
   value.fields.clear();
   if (value.origin == Origin::Constant) return;
-  value.written = false;
+  value.written = value.is_plain_leaf = false;
   value.tensor = kNoTensor;
   value.sequence.reset();
   value.table.reset();
@@ -73,6 +73,18 @@ Values Heap::exposed_from(Values roots) {
   return exposed;
 }
 
+bool Heap::is_held_from(Values roots, const Value* object) {
+  std::unordered_set<Value*> met;
+  while (!roots.empty() && spend()) {
+    Value* value = roots.back();
+    roots.pop_back();
+    if (value == object) return true;
+    if (value == nullptr || !met.insert(value).second) continue;
+    if (PyType_IsSubtype(value->type, &_PyWeakref_RefType) == 0) add_parts(*value, roots);
+  }
+  return false;
+}
+
 void Heap::check_thread() {
   if (epoch().state.hooked) refuse(Reason::Hooked);
   if (!Tape::can_listen()) refuse(Reason::Interrupted, "RecordFunction is switched off");
@@ -95,9 +107,11 @@ void Heap::begin_epoch(const Values& exposed) {
   unsteady_.clear();
   type_attributes_.clear();
   tensor_attributes_.clear();
+  stored_in_classes_.clear();
   guarded_bases_.clear();
   queries_.clear();
   has_stored_ = true;
+  first_of_epoch_ = values_.size();
 
   recording_.epochs.push_back({.state = bridge::ThreadState::current()});
   check_thread();

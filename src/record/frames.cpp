@@ -128,7 +128,7 @@ Task run_frame(Recorder& r, std::shared_ptr<Frame> shared) {
 }  // namespace
 
 Task call_function(Recorder& r, Value* function, Args arguments) {
-  if (std::optional<Task> model = python_model(r, function)) return *std::move(model);
+  if (std::optional<Task> model = python_model(r, function, arguments)) return *std::move(model);
   Value* code_value = r.field(function, offsetof(PyFunctionObject, func_code));
   auto* code = cpython::as<PyCodeObject>(code_value->real);
   if ((code->co_flags & (CO_COROUTINE | CO_ASYNC_GENERATOR | CO_ITERABLE_COROUTINE)) != 0 ||

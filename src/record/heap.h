@@ -137,6 +137,8 @@ class Heap {
   Value* query(PyObject* function, const Values& arguments);
 
   Value* lookup(PyTypeObject* type, PyObject* name, PyTypeObject* after = nullptr);
+  // `name` must be no special name, which would also change the type's slots.
+  void set_class_attribute(PyTypeObject* type, PyObject* name, Value* value);
   void guard_bases(PyTypeObject* type);
   bool is_subtype(PyTypeObject* type, PyTypeObject* base);
   bool same(Value* a, Value* b);
@@ -149,6 +151,13 @@ class Heap {
   // The tensor's entry on the tape. For an outside one, this guards its metadata.
   TensorId tensor_id(Value* tensor);
   Value* tensor_value(TensorId id);
+
+  // `tensor.grad`. Null unless the tensor is known to be a leaf and, with `plain`, to have no
+  // hooks.
+  Value* gradient(Value* tensor, bool plain);
+  void set_gradient(Value* tensor, Value* gradient);
+  // Whether the program still holds the object, by a way that it has taken from one of these.
+  bool is_held_from(Values roots, const Value* object);
 
   // ---- Lists, tuples, dicts and sets (containers.cpp).
 
@@ -234,6 +243,7 @@ class Heap {
   void check_droppable(Value* old);
   void check_droppable(guards::Step step);
   void note_slotted(Value* value);
+  Value* lookup_in_dicts(PyTypeObject* type, PyObject* name, PyTypeObject* after);
   guards::Slot give_slot(PyObject* object, std::int32_t held, guards::Route route);
   Value* make_variable(const cpython::Ref& now, Form form);
   ir::NumberId add_number_input(Value* value);
@@ -261,9 +271,11 @@ class Heap {
   Values slotted_;                             // in this epoch
   Values escaped_;                             // tensors, in this epoch
   std::size_t oldest_touched_ = 0;
+  std::size_t first_of_epoch_ = 0;  // the serial of a value
   std::unordered_set<PyObject*> kept_;
   std::map<std::tuple<PyTypeObject*, PyObject*, PyTypeObject*>, Value*> type_attributes_;
   std::map<std::pair<Value*, PyObject*>, Value*> tensor_attributes_;
+  std::unordered_set<PyObject*> stored_in_classes_;  // names
   std::unordered_set<PyTypeObject*> guarded_bases_;
   std::map<std::pair<PyObject*, Values>, Value*> queries_;
   std::unordered_map<Value*, cpython::Ref> key_markers_;

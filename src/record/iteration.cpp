@@ -252,14 +252,12 @@ Task ask_length(Recorder& r, Value* iterable) {
 }
 
 Task collect_for_tuple(Recorder& r, Value* iterable) {
-  Value* list = r.make_list(Values());
-  co_await extend_list(r, list, iterable, cpython::kTuplesAskLength);
-  co_return list;
+  return collect(r, iterable, cpython::kTuplesAskLength);
 }
 
-Task collect(Recorder& r, Value* iterable) {
+Task collect(Recorder& r, Value* iterable, bool asks_length) {
   Value* list = r.make_list(Values());
-  co_await extend_list(r, list, iterable);
+  co_await extend_list(r, list, iterable, asks_length);
   co_return list;
 }
 

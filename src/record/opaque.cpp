@@ -7,8 +7,6 @@
 
 namespace slipstream::record {
 
-using cpython::as;
-
 namespace {
 
 // They use their caller's variables, or change how it runs, and a replay has no such caller.
@@ -29,12 +27,7 @@ constexpr std::int64_t kFrameCost = 700;
 constexpr std::int64_t kTolerableLoss = 3000;
 
 bool is_one_of(const Value* callee, std::span<const std::string_view> names) {
-  if (callee->real == nullptr) return false;
-  const bool is_function = PyCFunction_Check(callee->real);
-  if (!is_function && !callee->is_class()) return false;
-  const std::string_view name = is_function ? as<PyCFunctionObject>(callee->real)->m_ml->ml_name
-                                            : callee->as_class()->tp_name;
-  return std::ranges::find(names, name) != names.end();
+  return callee->real != nullptr && std::ranges::count(names, name_of(callee->real)) != 0;
 }
 
 // The recorder and the replay both hold objects for longer than eager would.
@@ -72,9 +65,9 @@ bool Recorder::can_call_opaquely() const {
   return refusal_ && can_be_opaque(refusal_->reason) && has_offer();
 }
 
-Task Recorder::look_away_until_return() {
+Task Recorder::look_away_until_return(bool listens) {
   unwatched_.emplace();
-  tape().suspend();
+  if (!listens) tape().suspend();
   co_await next_event();
   last_unwatched_ = {unwatched_->ran_python, tape().carry_on()};
   unwatched_.reset();

@@ -1,5 +1,6 @@
 // Reads of objects and types, and the guards that stand for them.
 #include <algorithm>
+#include <span>
 
 #include "cpython/objects.h"
 #include "guards/literal.h"
@@ -13,6 +14,9 @@ using guards::Source;
 using guards::Test;
 
 namespace {
+
+// Among the fields of a tensor, it stands for `grad`.
+constexpr Py_ssize_t kGradientField = -1;
 
 // Whether one Value stands for the object however it was reached, under a guard that it stays so.
 // Immutable objects need neither.
@@ -134,6 +138,7 @@ Value* Heap::query(PyObject* function, const Values& arguments) {
 }
 
 Value* Heap::lookup(PyTypeObject* type, PyObject* name, PyTypeObject* after) {
+  if (stored_in_classes_.contains(name)) return lookup_in_dicts(type, name, after);
   const auto [entry, is_new] = type_attributes_.try_emplace({type, name, after});
   if (!is_new) return entry->second;
   if (PyType_HasFeature(type, Py_TPFLAGS_IMMUTABLETYPE)) {
@@ -142,6 +147,32 @@ Value* Heap::lookup(PyTypeObject* type, PyObject* name, PyTypeObject* after) {
   }
   return entry->second =
              load({.source = Source::TypeAttribute, .key = name, .type = type, .after = after});
+}
+
+// Unlike the class itself, the models of its dicts tell what was there before a store from what is.
+Value* Heap::lookup_in_dicts(PyTypeObject* type, PyObject* name, PyTypeObject* after) {
+  guard_bases(type);
+  for (PyObject* base :
+       std::span(PySequence_Fast_ITEMS(type->tp_mro), PyTuple_GET_SIZE(type->tp_mro))) {
+    if (after != nullptr) {
+      if (base == as_object(after)) after = nullptr;
+    } else if (Value* found =
+                   find(load_global(cpython::type_dict(cpython::as<PyTypeObject>(base))), name)) {
+      return found;
+    }
+  }
+  return nullptr;
+}
+
+void Heap::set_class_attribute(PyTypeObject* type, PyObject* name, Value* value) {
+  Value* dict = load_global(cpython::type_dict(type));
+  check_droppable(find(dict, name));
+  if (refused()) return;
+  // Only this one tells the interpreter's caches. The dict's own store then changes nothing.
+  PyObject* setter = cpython::type_lookup(&PyType_Type, nullptr, SLIPSTREAM_NAME("__setattr__"));
+  store({.operands = {constant(setter), constant(type), constant(name), value}});
+  assign(dict, constant(name), value);
+  stored_in_classes_.insert(name);
 }
 
 void Heap::guard_bases(PyTypeObject* type) {
@@ -266,6 +297,36 @@ Value* Heap::tensor_value(TensorId id) {
     tensors_[id]->tensor = id;
   }
   return tensors_[id];
+}
+
+Value* Heap::gradient(Value* tensor, bool plain) {
+  const TensorId id = tensor_id(tensor);
+  if (refused()) return nullptr;
+  const auto known = std::ranges::find(tensor->fields, kGradientField, &Field::offset);
+  Value* value = known != tensor->fields.end() ? known->value : nullptr;
+  if (tensor->origin == Origin::Made) {
+    // A real call may have given it hooks or a gradient, through a graph that it is part of.
+    const Ref real = tensor->serial >= first_of_epoch_ ? tape_.object(id) : Ref();
+    if (!real || !bridge::is_plain_leaf(real.get())) return nullptr;
+    return value != nullptr ? value : none();
+  }
+  if (plain && !tensor->is_plain_leaf) {
+    if (load({.source = Source::PlainLeaf, .from = tensor->slot}) == nullptr) return nullptr;
+    tensor->is_plain_leaf = true;
+  }
+  if (value != nullptr) return value;
+  value = load({.source = Source::Gradient, .from = tensor->slot});
+  if (value != nullptr) tensor->fields.push_back({kGradientField, value});
+  return value;
+}
+
+void Heap::set_gradient(Value* tensor, Value* gradient) {
+  PyObject* descriptor =
+      cpython::type_lookup(bridge::torch_types().tensor_base, nullptr, SLIPSTREAM_NAME("grad"));
+  std::erase_if(tensor->fields, [](const Field& field) { return field.offset == kGradientField; });
+  tensor->fields.push_back({kGradientField, gradient});
+  tensor->written = true;
+  store({.action = exec::Action::SetThrough, .operands = {constant(descriptor), tensor, gradient}});
 }
 
 // Whether `reader` would have read something else, were it the same object as `written`.

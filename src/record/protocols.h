@@ -106,7 +106,7 @@ Task extend_list(Recorder& r, Value* list, Value* iterable, bool asks_length = t
 // CPython does this to size a list, and it shows if `__len__` is Python code.
 Task ask_length(Recorder& r, Value* iterable);
 // Gives a new list.
-Task collect(Recorder& r, Value* iterable);
+Task collect(Recorder& r, Value* iterable, bool asks_length = true);
 // The same, where CPython makes a tuple.
 Task collect_for_tuple(Recorder& r, Value* iterable);
 // An iterator over a built-in sequence, a set or a view, whatever its class overrides.

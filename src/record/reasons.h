@@ -35,6 +35,7 @@ enum class Reason : std::uint8_t {
   Finaliser,
   // Notes on a trace.
   RealCall,
+  UnfusedBackward,
   TaskHasEffects,
   TaskDraws,
   TaskWrites,
@@ -120,6 +121,10 @@ inline constexpr std::array kReasons = std::to_array<ReasonInfo>({
      "a replay makes this call for real, so it cannot fuse across it, and checks again what it "
      "reads after it",
      "None needed, unless it lies in a hot loop."},
+    {Reason::UnfusedBackward, "unfused-backward", Permanence::Excused,
+     "a replay builds autograd's graph and runs its engine, since an operator cannot be planned "
+     "together with the backward pass",
+     "Look for a Python number that changes between calls, or a write that has no kernel."},
     {Reason::TaskHasEffects, "task-has-effects", Permanence::Excused,
      "a task runs in program order, as it stores into Python state or calls a custom operator",
      "Return the value from the task, and do that after the wait."},

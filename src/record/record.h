@@ -19,6 +19,7 @@ struct Failure {
   guards::Program guards;    // what it had read by then
   cpython::Ref constants;    // owns what the guards borrow
   bool in_function = false;  // it was in the forward of an `autograd.Function`
+  bool in_backward = false;  // it was in a backward pass
   bool read_data = false;    // tensor data, which no guard sees, may have chosen its path
 };
 
@@ -29,9 +30,11 @@ struct Watched {
 };
 
 struct Options {
-  bool planned = true;
+  exec::Tier tier;
   bool fullgraph = false;  // no Python function may be an opaque call, and slowness is no objection
   bool inlines_functions = true;  // else each `autograd.Function` is an opaque call
+  bool records_backward = true;   // else each backward pass is one
+
   guards::Changes changes;
   // The guards of the callable's last failure for Reason::Finaliser, if it has one.
   const guards::Program* doubted = nullptr;

@@ -4,6 +4,7 @@
 #include <ranges>
 
 #include "bridge/exceptions.h"
+#include "bridge/origins.h"
 #include "cpython/interruptions.h"
 #include "guards/literal.h"
 #include "record/builder.h"
@@ -19,6 +20,8 @@ namespace {
 constexpr std::size_t kFramesShown = 8;
 constexpr Py_ssize_t kItemsCompared = 16;
 constexpr std::size_t kLargeLoopBody = 64;  // operators
+
+bool is_pytorchs(const Frame* frame) { return bridge::is_part_of_pytorch(frame->globals->real); }
 
 }  // namespace
 
@@ -57,10 +60,11 @@ Watched Recorder::watch() {
   if (!refused()) check_finalisers(doubted);
   weigh_opaque_calls();
   recording_.numbers = tape().numbers();
+  recording_.differentiates = differentiates;
   if (!refused()) {
     try {
       watched.trace =
-          std::make_shared<exec::Trace>(std::move(recording_), tape().work(), options_.planned);
+          std::make_shared<exec::Trace>(std::move(recording_), tape().work(), options_.tier);
       return watched;
     } catch (const std::exception& error) {
       bridge::count_exceptions();
@@ -72,10 +76,15 @@ Watched Recorder::watch() {
       open_functions != 0 && info(refusal_->reason).permanence != Permanence::OneOff;
   if (in_function)
     refusal_ = {Reason::FirstUse, "how to call an autograd.Function", refusal_->place};
+  const bool in_pass = in_backward && watched.result != nullptr;
+  if (in_pass) refusal_ = {Reason::FirstUse, "how to run a backward pass", refusal_->place};
   guards::Program& guards = recording_.epochs[0].guards;
   guards.steps.resize(steps_at_refusal_.value_or(guards.steps.size()));
-  watched.failure = {refusal_.value_or(Refusal()), std::move(guards),
-                     std::move(recording_.constants), in_function,
+  watched.failure = {refusal_.value_or(Refusal()),
+                     std::move(guards),
+                     std::move(recording_.constants),
+                     in_function,
+                     in_pass,
                      (tape().has_checks() || epochs() > 1) && refusal_->reason != Reason::DataLoop};
   return watched;
 }
@@ -331,7 +340,11 @@ ir::SiteId Recorder::site(std::size_t outward) {
   exec::Site& site = recording_.sites.emplace_back();
   if (outward < frames_.size()) {
     const Frame* top = frames_[frames_.size() - 1 - outward];
-    site = {top->code->code(), top->current->unit, keep(top->globals->real)};
+    const auto found = std::find_if_not(frames_.rbegin() + static_cast<std::ptrdiff_t>(outward),
+                                        frames_.rend(), is_pytorchs);
+    const Frame* user = found != frames_.rend() ? *found : top;
+    site = {top->code->code(), top->current->unit, keep(top->globals->real), user->code->code(),
+            user->current->unit};
   }
   return static_cast<ir::SiteId>(recording_.sites.size() - 1);
 }

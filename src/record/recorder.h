@@ -60,9 +60,16 @@ class Recorder final : public Heap, private cpython::Observer {
   void enter(Frame& frame);
   void leave();
 
+  // All that the frames hold, and the current instruction with them.
+  [[nodiscard]] Values roots(const Tail& tail = {}, Value* result = nullptr) const;
+  // Whether the frames could be rebuilt, after a barrier at the current instruction.
+  [[nodiscard]] bool can_resume(const Tail& tail) const;
+
   // Unfinished generators, by their real frames.
   std::unordered_map<cpython::FrameId, Value*> suspended;
-  Value* handled = nullptr;  // the exception whose handler is running
+  bool differentiates = false;  // it has begun a backward pass
+  bool in_backward = false;     // one is being recorded
+  Value* handled = nullptr;     // the exception whose handler is running
   bool grad_enabled;
   // For each ContextVar, the tokens that are not yet reset, oldest first.
   std::unordered_map<Value*, Values> context_tokens;
@@ -92,9 +99,11 @@ class Recorder final : public Heap, private cpython::Observer {
   [[nodiscard]] bool can_call_opaquely() const;
   Task call_opaquely();
   [[nodiscard]] bool inlines_functions() const { return options_.inlines_functions; }
+  [[nodiscard]] bool records_backward() const { return options_.records_backward; }
   [[nodiscard]] bool may_call_python() const { return !options_.fullgraph; }
   // Leaves out whatever runs until one of the recorded frames goes on.
-  Task look_away_until_return();
+  // With `listens`, the tape goes on.
+  Task look_away_until_return(bool listens = false);
 
  private:
   void on_instruction(const cpython::Event& event) override;
@@ -119,8 +128,7 @@ class Recorder final : public Heap, private cpython::Observer {
   ir::SiteId current_site() override { return site(); }
 
   // ---- Barriers (barriers.cpp).
-  [[nodiscard]] bool can_resume(const Tail& tail) const;
-  [[nodiscard]] Values roots(const Tail& tail, Value* result) const;
+
   // Writes its scripts. If it is opaque, gives the objects that it may change.
   std::optional<Values> prepare(exec::Barrier& barrier, Builder& commit, const Tail& tail,
                                 Value* result, bool opaque);

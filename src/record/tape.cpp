@@ -122,9 +122,8 @@ Ref Tape::object(TensorId tensor) const {
 }
 
 void Tape::add_data_alias(TensorId input, PyObject* result) {
-  state_->running = {.op = c10::Dispatcher::singleton().findSchemaOrThrow("aten::data", ""),
-                     .inputs = {state_->tensors[input].latest},
-                     .grad_enabled = c10::GradMode::is_enabled()};
+  state_->start({.op = c10::Dispatcher::singleton().findSchemaOrThrow("aten::data", ""),
+                 .inputs = {state_->tensors[input].latest}});
   state_->end({bridge::unwrap(result)});
 }
 
@@ -187,10 +186,21 @@ Ref Tape::last_number() const {
 
 std::size_t Tape::taken_nodes() const { return state_->taken_end; }
 
-void Tape::close_barrier() { state_->barrier_end = taken_nodes(); }
+void Tape::close_barrier(bool begins_epoch) {
+  state_->barrier_end = taken_nodes();
+  if (begins_epoch) state_->epoch_start = taken_nodes();
+}
 
 exec::TensorWork Tape::work() const {
-  return {state_->graph, state_->tensor_of_value, state_->held_of_tensor};
+  const auto example = [&tape = *state_](const ir::Value& value) {
+    for (const TensorId id : tape.storages[value.storage].tensors) {
+      at::Tensor tensor(tape.tensors[id].impl.lock());
+      if (tensor.defined() && value.type.matches(tensor)) return tensor;
+    }
+    return at::Tensor();
+  };
+  return {state_->graph, state_->tensor_of_value, state_->held_of_tensor, state_->grad_fns,
+          example};
 }
 
 bool Tape::is_operator_name(std::string_view name) {

@@ -108,6 +108,9 @@ class Tape {
   ir::NumberId measure(ir::Compute op, TensorId tensor, std::int64_t which);
   void check(const Term& term);
   void pin_layout(TensorId tensor);
+  // Whether one of them gave back an operand that it did not write, and no check can follow it.
+  // For other numbers or sizes it might not.
+  [[nodiscard]] bool gave_back_operand() const;
   // Puts the numbers among a call's arguments into the operators that are not yet taken. If it
   // fails, those must be pinned, and for a subscript the tensors' layouts too.
   bool bind(std::span<const Given> arguments);
@@ -117,6 +120,31 @@ class Tape {
   // Gives a register, in place of a check, to the number from the one operator that is not taken.
   ir::NumberId free_number();
 
+  // ---- Autograd (tape_autograd.cpp).
+
+  [[nodiscard]] bool requires_grad(TensorId tensor) const;
+  // Records `tensor.requires_grad_()`, which the dispatcher does not see.
+  void add_requires_grad(TensorId tensor);
+
+  // The arguments of exec::backward_operator.
+  struct Backward {
+    std::vector<TensorId> roots;
+    std::vector<TensorId> seeds;
+    std::vector<TensorId> targets;
+    bool retain = false;
+    bool create = false;
+    bool accumulate = false;
+    std::vector<TensorId> leaves;
+    std::vector<TensorId> sums;
+  };
+  // Where a gradient of the roots may end: tensors that the present epoch found, or made into
+  // leaves. Nothing if it would pass through another device, or a result of an earlier epoch.
+  [[nodiscard]] std::optional<std::vector<TensorId>> leaves_under(
+      std::span<const TensorId> roots) const;
+  // Operators that run in between are its parts. None stands for a gradient that is missing.
+  void begin_backward(const Backward& backward);
+  void end_backward(std::span<PyObject* const> gradients);
+
   // ---- The whole.
 
   [[nodiscard]] ir::NumberId numbers() const;
@@ -125,7 +153,7 @@ class Tape {
   [[nodiscard]] bool has_checks() const;
   [[nodiscard]] std::size_t taken_nodes() const;
   // From here on, a write to any tensor that now exists is irreversible.
-  void close_barrier();
+  void close_barrier(bool begins_epoch);
 
   [[nodiscard]] exec::TensorWork work() const;
 

@@ -178,6 +178,7 @@ class Binder {
                         passes::converts_number(node_.op->schema());
     const ValueId result =
         tape_.define(ir::wrap(given.term.now, narrow ? at::kFloat : seen.scalar_type()), true);
+    tape_.wrapped[seen.unsafeGetTensorImpl()] = result;
     graph_.values[result].type.loose = false;
     std::size_t at = tape_.taken_end;
     tape_.insert({.kind = ir::NodeKind::Compute,
@@ -194,6 +195,24 @@ class Binder {
 };
 
 }  // namespace
+
+bool Tape::gave_back_operand() const {
+  const State& tape = *state_;
+  bool found = false;
+  for (const ir::Node& node : std::span(tape.graph.nodes).subspan(tape.taken_end)) {
+    if (tape.general && node.effect == ir::Effect::Pure) continue;
+    ir::for_each_result(tape.graph, node, [&](ValueId result) {
+      if (tape.graph[result].kind != ValueKind::Tensor) return;
+      node.for_each_read(tape.graph, [&](ValueId operand) {
+        found |= tape.graph[operand].kind == ValueKind::Tensor &&
+                 tape.tensor_of_value[operand] == tape.tensor_of_value[result] &&
+                 std::ranges::count(node.writes, operand) == 0 &&
+                 node.op != ir::identity_operator();
+      });
+    });
+  }
+  return found;
+}
 
 bool Tape::bind(std::span<const Given> arguments) {
   State& tape = *state_;

@@ -24,7 +24,7 @@
 
 namespace slipstream::record {
 
-// The RecordFunction callbacks run without the GIL, so nothing that they reach touches Python.
+// The RecordFunction callbacks run without the GIL, so nothing that they reach runs Python code.
 struct Tape::State final : c10::WarningHandler {
   using ValueId = ir::ValueId;
   using ValueKind = ir::ValueKind;
@@ -50,6 +50,7 @@ struct Tape::State final : c10::WarningHandler {
   struct Storage {
     c10::weak_intrusive_ptr<c10::StorageImpl> impl;
     std::optional<std::size_t> made_by;  // a node
+    std::vector<TensorId> tensors;
   };
 
   ir::Graph graph;
@@ -108,7 +109,39 @@ struct Tape::State final : c10::WarningHandler {
     outer_handler->process(warning);
   }
 
-  struct Counted : at::ObserverContext {};  // marks a call that `depth` includes
+  // A call that `depth` includes.
+  struct Counted : at::ObserverContext {
+    bool descends = false;         // the operators just inside it are parts
+    std::optional<ir::Node> part;  // if it is one itself
+  };
+  std::vector<Counted*> open;  // outermost first
+
+  // These are in tape_autograd.cpp.
+  [[nodiscard]] bool has_parts(const c10::OperatorHandle& op, Arguments arguments) const;
+  void begin_inner(Counted& call, const c10::OperatorHandle& op, Arguments arguments);
+  void end_inner(Counted& call, c10::ArrayRef<c10::IValue> outputs);
+  ValueId part_argument(const c10::IValue& value);
+  [[nodiscard]] TensorId saved_from(const at::Tensor& tensor) const;
+  // Once the results of the outermost operator are defined.
+  void close_parts();
+  void note_history(c10::ArrayRef<c10::IValue> outputs);
+  // The value for a result of the outermost operator, which its parts must give too.
+  ValueId outer_result(const at::Tensor& tensor);
+  [[nodiscard]] bool in_backward() const {
+    return unseen && running.effect == ir::Effect::Backward;
+  }
+
+  TensorId first_new_tensor = 0;  // of the outermost operator, as is the next
+  ValueId first_new_value = 0;
+  std::size_t epoch_start = 0;  // a node
+  bool descended = false;
+  std::vector<std::pair<TensorId, ValueId>> overwritten_by_parts;
+  std::unordered_set<ValueId> outer_results;
+  // For each differentiated node, the sequence number that follows its own, and a result.
+  std::vector<std::pair<std::uint64_t, ValueId>> sequence;
+  std::unordered_map<ValueId, std::string> grad_fns;
+  // What stands for each wrapped number that varies.
+  std::unordered_map<const c10::TensorImpl*, ValueId> wrapped;
 
   static inline thread_local State* active = nullptr;
 
@@ -134,6 +167,7 @@ struct Tape::State final : c10::WarningHandler {
     if (is_new) {
       tensors.push_back({decltype(Tensor::impl)(tensor.getIntrusivePtr()), value, value});
       held_of_tensor.push_back(is_result ? kMadeInCall : kUnclaimed);
+      storages[graph[value].storage].tensors.push_back(entry->second);
     }
     graph.values[value].type.loose =
         is_new ? general : graph[tensors[entry->second].latest].type.loose;
@@ -169,20 +203,37 @@ struct Tape::State final : c10::WarningHandler {
 
   ValueId result(const c10::IValue& value) {
     if (value.isTensorList()) return list(value, &State::result);
-    if (value.isTensor() && value.toTensor().defined()) return define(value.toTensor(), true);
+    if (value.isTensor() && value.toTensor().defined()) {
+      return depth == 0 && descended ? outer_result(value.toTensor())
+                                     : define(value.toTensor(), true);
+    }
     if (value.isTensor() || value.isNone()) return graph.add_constant(value);
     return value.isScalar() ? graph.add({.kind = ValueKind::Scalar}) : give_up();
   }
 
-  void note_write(ValueId id) {
-    if (graph[id].kind != ValueKind::Tensor) return;
-    running.writes.push_back(id);
-    running.effect = std::max(running.effect, ir::Effect::Writes);
+  void note_writes(ir::Node& node, Arguments arguments) const {
+    for (const std::size_t position : written_arguments(*node.op, arguments)) {
+      graph.for_each_leaf(node.inputs[position], [&](ValueId id) {
+        if (graph[id].kind != ValueKind::Tensor) return;
+        node.writes.push_back(id);
+        node.effect = std::max(node.effect, ir::Effect::Writes);
+      });
+    }
+  }
+
+  void start(ir::Node node) {
+    running = std::move(node);
+    running.grad_enabled = c10::GradMode::is_enabled();
+    exceptions_at_start = std::uncaught_exceptions();
+    first_new_tensor = static_cast<TensorId>(tensors.size());
+    first_new_value = static_cast<ValueId>(graph.values.size());
+    descended = false;
+    overwritten_by_parts.clear();
+    outer_results.clear();
   }
 
   void begin(const c10::OperatorHandle& op, Arguments arguments) {
-    running = {.op = op, .grad_enabled = c10::GradMode::is_enabled()};
-    exceptions_at_start = std::uncaught_exceptions();
+    start({.op = op});
     if (op.schema().name() == "aten::lift_fresh") {
       // The binding has filled this tensor from Python data, unseen. Each replay gets a fresh copy.
       running.op = c10::Dispatcher::singleton().findSchemaOrThrow("aten::clone", "");
@@ -192,9 +243,8 @@ struct Tape::State final : c10::WarningHandler {
       return;
     }
     for (const c10::IValue& value : arguments) running.inputs.push_back(argument(value));
-    for (const std::size_t position : written_arguments(op, arguments)) {
-      graph.for_each_leaf(running.inputs[position], [&](ValueId id) { note_write(id); });
-    }
+    first_new_tensor = static_cast<TensorId>(tensors.size());
+    note_writes(running, arguments);
     note_effects(op, arguments);
   }
 
@@ -203,6 +253,7 @@ struct Tape::State final : c10::WarningHandler {
     if (draws_random_numbers(op, arguments)) {
       running.effect = std::max(running.effect, ir::Effect::Draws);
     }
+    running.reads_data |= reads_data(op);
   }
 
   void forget(const at::Tensor& tensor) {
@@ -215,10 +266,13 @@ struct Tape::State final : c10::WarningHandler {
     if (running.effect != ir::Effect::Pure || outputs.size() != 1 || !outputs[0].isTensor()) {
       return false;
     }
-    return tensor_of_impl.contains(outputs[0].toTensor().unsafeGetTensorImpl()) &&
-           (!general || ignores_layout(*running.op, [&](std::size_t position) {
-             return graph[running.inputs[position]].constant.isNone();
-           }));
+    const auto known = tensor_of_impl.find(outputs[0].toTensor().unsafeGetTensorImpl());
+    return known != tensor_of_impl.end() && known->second < first_new_tensor &&
+           (!general || ignores_layout(
+                            *running.op,
+                            [&](std::size_t position) {
+                              return graph[running.inputs[position]].constant.isNone();
+                            }));
   }
 
   // For other sizes, an operator that gave back its argument may not, and a copy may be a view.
@@ -261,10 +315,9 @@ struct Tape::State final : c10::WarningHandler {
       const auto known = tensor_of_impl.find(other.unsafeGetTensorImpl());
       if (other.requires_grad() && !graph[before].type.requires_grad &&
           known != tensor_of_impl.end() && std::cmp_equal(known->second, id)) {
-        graph.nodes.push_back(
-            {.op = c10::Dispatcher::singleton().findSchemaOrThrow("aten::type_as", ""),
-             .inputs = {before, before},
-             .outputs = {define(other, true)}});
+        graph.nodes.push_back({.op = ir::identity_operator(),
+                               .inputs = {before, before},
+                               .outputs = {define(other, true)}});
       }
       if (other.unsafeGetTensorImpl() == base) return;
     }
@@ -287,6 +340,8 @@ struct Tape::State final : c10::WarningHandler {
           graph[id].items.empty() ? std::vector{id} : graph[id].items;
       for (const ValueId leaf : leaves) allow_for_other_sizes(leaf, checks);
     }
+    close_parts();
+    note_history(outputs);
     ++operators;
     running.varies = general;
     has_checks |= !checks.empty();
@@ -317,7 +372,7 @@ struct Tape::State final : c10::WarningHandler {
     if (!op) return nullptr;  // a scope that is not an operator
     self->ran_while_suspended |= self->suspended;
     if (self->suspended) return nullptr;
-    if (!cpython::Observer::sees_current_frame()) {
+    if (!self->in_backward() && !cpython::Observer::sees_current_frame()) {
       self->note_unobserved(*op, call.inputs());
       return nullptr;
     }
@@ -325,21 +380,27 @@ struct Tape::State final : c10::WarningHandler {
       self->outer_handler = c10::WarningUtils::get_warning_handler();
       c10::WarningUtils::set_warning_handler(self);
     }
+    auto counted = std::make_unique<Counted>();
     self->muted = true;
     if (call.inputs().size() != op->schema().arguments().size()) {
       self->give_up();
     } else if (self->depth == 1) {
       self->begin(*op, call.inputs());
+      self->descended = counted->descends = self->has_parts(*op, call.inputs());
     } else {
       self->note_effects(*op, call.inputs());
+      self->begin_inner(*counted, *op, call.inputs());
     }
     self->muted = false;
-    return std::make_unique<Counted>();
+    self->open.push_back(counted.get());
+    return counted;
   }
 
   static void on_end(const at::RecordFunction& call, at::ObserverContext* counted) {
     State* self = active;
-    if (self == nullptr || counted == nullptr || --self->depth != 0) return;
+    if (self == nullptr || counted == nullptr) return;
+    self->open.pop_back();
+    if (--self->depth != 0) return self->end_inner(static_cast<Counted&>(*counted), call.outputs());
     c10::WarningUtils::set_warning_handler(self->outer_handler);
     if (std::uncaught_exceptions() > self->exceptions_at_start) {
       self->trouble = Trouble::OperatorThrew;

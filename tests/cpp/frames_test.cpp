@@ -76,7 +76,9 @@ class Script {
     host.profiled = profiled;
     host.events = events;
     const ir::Outline outline{std::make_shared<std::vector<ir::Span>>(spans_), marks_};
-    return exec::make_framed(graph_, outline, true)->run(nullptr, nullptr, host);
+    return exec::make_framed(graph_, outline,
+                             [](ir::Graph part) { return exec::make_plan(std::move(part)); })
+        ->run(nullptr, nullptr, host);
   }
 
  private:

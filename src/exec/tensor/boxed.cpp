@@ -1,5 +1,6 @@
 #include "exec/tensor/boxed.h"
 
+#include <ATen/core/LegacyTypeDispatch.h>
 #include <c10/core/GradMode.h>
 
 #include <optional>
@@ -21,7 +22,15 @@ class NodeRun {
   bool call(torch::jit::Stack& stack) {
     c10::GradMode::set_enabled(node_.grad_enabled);
     for (const ir::ValueId id : node_.inputs) stack.push_back(load(id));
-    node_.op->callBoxed(stack);
+    if (node_.effect == ir::Effect::Draws && host_.generator != nullptr) {
+      stack[node_.op->schema().argumentIndexWithName("generator").value_or(0)] = *host_.generator;
+    }
+    if (node_.bare) {
+      const at::AutoDispatchBelowADInplaceOrView beneath_autograd;
+      node_.op->callBoxed(stack);
+    } else {
+      node_.op->callBoxed(stack);
+    }
     bool fits = true;
     for (std::size_t i = 0; i < node_.outputs.size(); ++i) {
       fits &= store(node_.outputs[i], std::move(stack[i]));
@@ -159,8 +168,8 @@ BoxedProgram::BoxedProgram(ir::Graph graph, bool run_to_end)
     };
     for (const ir::ValueId id : node.outputs) graph_.for_each_leaf(id, note);
     node.for_each_read(graph_, note);
-    // A custom operator may wait for a thread that needs the GIL.
-    is_long_ |= node.effect == ir::Effect::Opaque;
+    // A custom operator may wait for a thread that needs the GIL, and the engine refuses it.
+    is_long_ |= node.effect >= ir::Effect::Backward;
   }
   is_long_ |= elements >= kLongRunElements;
 }

@@ -30,7 +30,7 @@ class Cutter {
         profiled_(profiled),
         piece_of_(graph.values.size(), kNone) {}
 
-  Frames cut(bool planned) && {
+  Frames cut(const Planner& planner) && {
     result_.spans = outline_.spans;
     open_frame("");
     auto mark = outline_.marks.begin();
@@ -39,7 +39,7 @@ class Cutter {
       if (node < graph_.nodes.size()) add_node(node);
     }
     assign_registers();
-    for (std::size_t piece = 0; piece < extents_.size(); ++piece) lower(piece, planned);
+    for (std::size_t piece = 0; piece < extents_.size(); ++piece) lower(piece, planner);
     return std::move(result_);
   }
 
@@ -177,7 +177,7 @@ class Cutter {
     }
   }
 
-  void lower(std::size_t index, bool planned) {
+  void lower(std::size_t index, const Planner& planner) {
     const Extent& extent = extents_[index];
     Piece& piece = result_.pieces[index];
     ir::Graph part{.intercepted = graph_.intercepted};
@@ -208,8 +208,8 @@ class Cutter {
     for (const ir::ValueId id : exports_[index]) part.outputs.push_back(copies.at(id));
     const std::optional<std::string> problem = ir::verify(part);
     TORCH_INTERNAL_ASSERT(!problem, problem.value_or(""));
-    piece.program = planned && !extent.writes_older ? make_plan(std::move(part))
-                                                    : make_boxed(std::move(part), false);
+    piece.program =
+        extent.writes_older ? make_boxed(std::move(part), false) : planner(std::move(part));
   }
 
   const ir::Graph& graph_;
@@ -229,9 +229,9 @@ class Cutter {
 
 }  // namespace
 
-Frames cut_into_frames(const ir::Graph& graph, const ir::Outline& outline, bool planned,
+Frames cut_into_frames(const ir::Graph& graph, const ir::Outline& outline, const Planner& planner,
                        bool profiled) {
-  return Cutter(graph, outline, profiled).cut(planned);
+  return Cutter(graph, outline, profiled).cut(planner);
 }
 
 }  // namespace slipstream::exec

@@ -29,8 +29,8 @@ class FramedProgram final : public Program {
     return text;
   }
 
-  [[nodiscard]] std::vector<std::string> kernels() const override {
-    std::vector<std::string> all;
+  [[nodiscard]] std::vector<passes::KernelText> kernels() const override {
+    std::vector<passes::KernelText> all;
     for (const Piece& piece : frames_.pieces) {
       std::ranges::move(piece.program->kernels(), std::back_inserter(all));
     }
@@ -57,7 +57,9 @@ class Alternatives final : public Program {
   }
 
   [[nodiscard]] std::string describe() const override { return plain_->describe(); }
-  [[nodiscard]] std::vector<std::string> kernels() const override { return plain_->kernels(); }
+  [[nodiscard]] std::vector<passes::KernelText> kernels() const override {
+    return plain_->kernels();
+  }
 
  private:
   std::unique_ptr<Program> plain_;
@@ -66,22 +68,23 @@ class Alternatives final : public Program {
 
 }  // namespace
 
-std::unique_ptr<Program> make_framed(ir::Graph graph, const ir::Outline& outline, bool planned) {
+std::unique_ptr<Program> make_framed(ir::Graph graph, const ir::Outline& outline,
+                                     const Planner& planner) {
   const auto is_of_task = [&](const ir::Mark& mark) {
     return (*outline.spans)[mark.span].kind == ir::Span::Kind::Task;
   };
   const auto forks = [&](const ir::Mark& mark) {
     return mark.kind == ir::Mark::Kind::Begin && is_of_task(mark);
   };
-  Frames profiled = cut_into_frames(graph, outline, planned, true);
+  Frames profiled = cut_into_frames(graph, outline, planner, true);
   if (std::ranges::all_of(outline.marks, is_of_task)) {
     return std::make_unique<FramedProgram>(std::move(profiled));
   }
   std::unique_ptr<Program> plain;
   if (std::ranges::any_of(outline.marks, forks)) {
-    plain = std::make_unique<FramedProgram>(cut_into_frames(graph, outline, planned, false));
+    plain = std::make_unique<FramedProgram>(cut_into_frames(graph, outline, planner, false));
   } else {
-    plain = planned ? make_plan(std::move(graph)) : make_boxed(std::move(graph), false);
+    plain = planner(std::move(graph));
   }
   return std::make_unique<Alternatives>(std::move(plain), std::move(profiled));
 }

@@ -49,12 +49,13 @@ struct Frames {
 };
 
 // The outline has only the marks of this graph, counted from its first node.
-// As make_plan, or without `planned` as make_boxed, but tasks run in parallel, and all have ended
+// As the planner's program, but tasks run in parallel, and all have ended
 // when it returns. If any frame fails, so does the stretch, and no exception passes through.
-std::unique_ptr<Program> make_framed(ir::Graph graph, const ir::Outline& outline, bool planned);
+std::unique_ptr<Program> make_framed(ir::Graph graph, const ir::Outline& outline,
+                                     const Planner& planner);
 
 // Cuts the graph wherever a task begins, ends or is needed and, if `profiled`, at every other mark.
-Frames cut_into_frames(const ir::Graph& graph, const ir::Outline& outline, bool planned,
+Frames cut_into_frames(const ir::Graph& graph, const ir::Outline& outline, const Planner& planner,
                        bool profiled);
 
 // As Program::run.

@@ -12,7 +12,7 @@
 #include <utility>
 
 #include "exec/tensor/boxed.h"
-#include "exec/tensor/plan.h"
+
 #include "ir/hash.h"
 #include "passes/specialise.h"
 
@@ -60,8 +60,8 @@ struct Variant {
 
 class GeneralProgram final : public Program {
  public:
-  explicit GeneralProgram(ir::Graph graph)
-      : boxed_(std::move(graph), false), graph_(boxed_.graph()) {
+  GeneralProgram(ir::Graph graph, Planner planner)
+      : planner_(std::move(planner)), boxed_(std::move(graph), false), graph_(boxed_.graph()) {
     for (std::size_t position = 0; position < graph_.inputs.size(); ++position) {
       if (graph_[graph_.inputs[position]].type.loose) loose_inputs_.push_back(position);
     }
@@ -108,7 +108,7 @@ class GeneralProgram final : public Program {
   }
 
   // Those of the plan that ran last.
-  [[nodiscard]] std::vector<std::string> kernels() const override {
+  [[nodiscard]] std::vector<passes::KernelText> kernels() const override {
     const std::scoped_lock lock(mutex_);
     const auto latest = std::ranges::max_element(variants_, {}, &Variant::last_used);
     if (latest == variants_.end() || !(*latest)->plan) return {};
@@ -224,7 +224,7 @@ class GeneralProgram final : public Program {
       const auto varying = std::ranges::count_if(special.graph.nodes, &ir::Node::varies);
       variant->mostly_fixed = 2 * varying < std::ssize(special.graph.nodes);
       variant->presets = std::move(special.presets);
-      variant->plan = make_plan(std::move(special.graph), kernels::best_isa());
+      variant->plan = planner_(std::move(special.graph));
     }
     variant->profile = std::move(profile);
 
@@ -239,6 +239,7 @@ class GeneralProgram final : public Program {
     variants_.insert(place, std::move(variant));
   }
 
+  Planner planner_;
   BoxedProgram boxed_;
   const ir::Graph& graph_;
   std::vector<std::size_t> loose_inputs_;
@@ -256,8 +257,8 @@ class GeneralProgram final : public Program {
 
 }  // namespace
 
-std::unique_ptr<Program> make_general(ir::Graph graph) {
-  return std::make_unique<GeneralProgram>(std::move(graph));
+std::unique_ptr<Program> make_general(ir::Graph graph, Planner planner) {
+  return std::make_unique<GeneralProgram>(std::move(graph), std::move(planner));
 }
 
 }  // namespace slipstream::exec

@@ -1,6 +1,8 @@
 #include "exec/tensor/launch.h"
 
 #include <algorithm>
+#include <cmath>
+#include <limits>
 
 #include "exec/tensor/arena.h"
 #include "kernels/parallel.h"
@@ -94,6 +96,26 @@ void launch(kernels::Isa /*isa*/, const passes::ProductStep& step, std::byte* co
 void launch(kernels::Isa /*isa*/, const passes::ConvolutionStep& step, std::byte* const* bases) {
   const auto at = [&](int operand) { return Memory{bases}.at<float>(step.operands[operand]); };
   step.convolution({at(0), at(1), at(2), at(3), at(4), at(5), at(6)});
+}
+
+bool exchange(const passes::NumberStep& step, std::byte* const* bases, ir::Number* numbers) {
+  const Memory memory{bases};
+  ir::Number& number = numbers[step.work.number];
+  if (!step.work.from_memory) {
+    float& element = *memory.at<float>(step.element);
+    element =
+        number.is_float() ? static_cast<float>(number.real()) : static_cast<float>(number.bits);
+    return !step.work.checked || !std::isfinite(number.real()) ||
+           std::abs(number.real()) <= std::numeric_limits<float>::max();
+  }
+  switch (step.format) {
+    case kernels::Format::Float:
+      number = ir::Number::of(double{*memory.at<float>(step.element)});
+      break;
+    case kernels::Format::Double: number = ir::Number::of(*memory.at<double>(step.element)); break;
+    default: number = ir::Number::of(*memory.at<std::int64_t>(step.element));
+  }
+  return true;
 }
 
 bool attempt(kernels::Isa isa, const passes::RoutineStep& step, std::byte* const* bases) {

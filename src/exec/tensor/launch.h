@@ -12,6 +12,9 @@ void launch(kernels::Isa isa, const passes::AttentionStep& step, std::byte* cons
 void launch(kernels::Isa isa, const passes::ProductStep& step, std::byte* const* bases);
 void launch(kernels::Isa isa, const passes::ConvolutionStep& step, std::byte* const* bases);
 
+// Returns false if the number does not fit.
+bool exchange(const passes::NumberStep& step, std::byte* const* bases, ir::Number* numbers);
+
 // Returns false if the routine fails.
 bool attempt(kernels::Isa isa, const passes::RoutineStep& step, std::byte* const* bases);
 

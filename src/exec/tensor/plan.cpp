@@ -12,6 +12,7 @@
 #include "exec/tensor/boxed.h"
 #include "exec/tensor/general.h"
 #include "exec/tensor/launch.h"
+#include "exec/tensor/small_blocks.h"
 #include "ir/compute.h"
 #include "passes/passes.h"
 
@@ -62,7 +63,9 @@ class Run {
   bool operator()(const passes::AllocateStep& step) {
     const ir::TensorType& type = plan_.calls[step.target].type;
     c10::Allocator* allocator = c10::GetCPUAllocator();
-    c10::DataPtr data = allocator->allocate(step.bytes);
+    static const c10::Allocator* const usual = c10::GetDefaultCPUAllocator();
+    c10::DataPtr data = allocator == usual && !host_.profiled ? allocate_quickly(step.bytes)
+                                                              : allocator->allocate(step.bytes);
     if (step.base != passes::kNone) bases_[step.base] = static_cast<std::byte*>(data.get());
     auto storage = c10::make_intrusive<c10::StorageImpl>(
         c10::StorageImpl::use_byte_size_t(), step.bytes, std::move(data), allocator, true);
@@ -87,6 +90,12 @@ class Run {
   bool operator()(const passes::ReleaseStep& step) {
     registers_[step.target] = c10::IValue();
     return true;
+  }
+
+  bool operator()(const passes::CommitStep& /*step*/) { return host_.commit(); }
+
+  bool operator()(const passes::NumberStep& step) {
+    return exchange(step, bases_.data(), host_.numbers);
   }
 
   bool operator()(const passes::RoutineStep& step) {
@@ -134,7 +143,7 @@ class PlanProgram final : public Program {
   }
 
   [[nodiscard]] std::string describe() const override { return passes::to_string(plan_); }
-  [[nodiscard]] std::vector<std::string> kernels() const override {
+  [[nodiscard]] std::vector<passes::KernelText> kernels() const override {
     return passes::kernels_of(plan_);
   }
 
@@ -159,17 +168,28 @@ class PlanProgram final : public Program {
 
 std::unique_ptr<Program> make_plan(ir::Graph graph, kernels::Isa isa) {
   if (graph.intercepted) return make_boxed(std::move(graph), false);
+  passes::unroll_foreach(graph);
+  return plan_tasks(make_tasks(std::move(graph)), isa);
+}
+
+passes::Schedule make_tasks(ir::Graph graph) {
   passes::Storages storages = passes::study_storages(graph);
   passes::simplify(graph, storages);
-  passes::Schedule schedule = passes::lower(std::move(graph), std::move(storages));
+  return passes::lower(std::move(graph), std::move(storages));
+}
+
+std::unique_ptr<Program> plan_tasks(passes::Schedule schedule, kernels::Isa isa) {
   passes::absorb(schedule);
   passes::fuse(schedule);
   return std::make_unique<PlanProgram>(passes::lay_out(schedule, passes::group(schedule), isa));
 }
 
 std::unique_ptr<Program> make_plan(ir::Graph graph) {
-  if (ir::is_general(graph) && !graph.intercepted) return make_general(std::move(graph));
-  return make_plan(std::move(graph), kernels::best_isa());
+  const auto plan = [](ir::Graph fixed) {
+    return make_plan(std::move(fixed), kernels::best_isa());
+  };
+  if (ir::is_general(graph) && !graph.intercepted) return make_general(std::move(graph), plan);
+  return plan(std::move(graph));
 }
 
 }  // namespace slipstream::exec

@@ -3,12 +3,14 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <functional>
 #include <memory>
 #include <string>
 #include <vector>
 
 #include "exec/tensor/profile.h"
 #include "ir/graph.h"
+#include "passes/kernel_text.h"
 
 namespace slipstream::exec {
 
@@ -23,6 +25,12 @@ class Host {
   int exceptions = 0;
   bool profiled = false;
   Events events;  // if it is
+
+  // If it is set, random operators draw from it instead of from the default generator.
+  const at::Generator* generator = nullptr;
+
+  // A plan is about to write to its inputs, and can no longer fail. False makes it fail first.
+  virtual bool commit() { return true; }
 
   // Lets other Python threads run until the program returns. They may then swap the storage of an
   // input, so a program first takes a reference to each storage that it keeps a pointer into.
@@ -45,8 +53,11 @@ class Program {
 
   [[nodiscard]] virtual std::string describe() const = 0;
   // One text for each of our own kernels in it.
-  [[nodiscard]] virtual std::vector<std::string> kernels() const { return {}; }
+  [[nodiscard]] virtual std::vector<passes::KernelText> kernels() const { return {}; }
 };
+
+// Makes the program for a graph that is safe to abandon midway.
+using Planner = std::function<std::unique_ptr<Program>(ir::Graph)>;
 
 // The general tier: one boxed dispatcher call per node, right for any graph. If the graph has an
 // irreversible node, give `run_to_end`: a wrong result type then stops nothing, `outputs` are all

@@ -33,10 +33,13 @@ SLIPSTREAM_INLINE Vec compute(Vec a, [[maybe_unused]] Vec b, [[maybe_unused]] Ve
   if constexpr (Operation == Or) return from_bits(bits(a) | bits(b));
   if constexpr (Operation == Where) return a != 0 ? b : c;
   if constexpr (Operation == MulAdd) return fma(a, b, c);
+  if constexpr (Operation == AddProduct) return c + a * b;
+  if constexpr (Operation == SubProduct) return c - a * b;
 }
 
-// The accumulator at one position. A ragged one has a single vector, with only `lanes` in use.
-template <int Vectors, bool Ragged>
+// The accumulator at one position. A ragged one has a single vector, with only `lanes` in use. One
+// that goes down has a vector in each of several rows, and its slots have steps in place of masks.
+template <int Vectors, bool Ragged, bool Down>
 struct Accumulator {
   const Slot* slots;
   int position;
@@ -51,8 +54,8 @@ struct Accumulator {
 
   [[nodiscard]] SLIPSTREAM_INLINE Cursor open(int index) const {
     const Slot& slot = slots[index];
-    return {slot.data + (position & slot.position_mask), kLanes & slot.step_mask,
-            !Ragged || slot.position_mask == 0};
+    return {slot.data + (position & slot.position_mask),
+            Down ? slot.step_mask : kLanes & slot.step_mask, !Ragged || slot.position_mask == 0};
   }
 
   SLIPSTREAM_INLINE Vec next(Cursor& cursor) const {
@@ -77,7 +80,7 @@ struct Accumulator {
   SLIPSTREAM_INLINE void step(Instruction instruction) {
     if constexpr (Position >= Arity) {
       __builtin_unreachable();
-    } else if constexpr (Arity == 2 && Vectors == kAccumulatorVectors) {
+    } else if constexpr (Arity == 2 && Vectors == kAccumulatorVectors && !Down) {
       // With the step known, a number is loaded once and an array needs no address arithmetic.
       const Cursor other = open(instruction.first);
       if (other.step == 0) return combine<Operation, Arity, Position>({other.data, 0, true}, {});
@@ -97,14 +100,22 @@ struct Accumulator {
     const Cursor to = open(slot);
     if (!to.whole) return store_first(to.data, held[0], lanes);
     SLIPSTREAM_UNROLL
-    for (std::ptrdiff_t v = 0; v < Vectors; ++v) store(to.data + v * kLanes, held[v]);
+    for (std::ptrdiff_t v = 0; v < Vectors; ++v)
+      store(to.data + v * (Down ? to.step : kLanes), held[v]);
   }
 
   SLIPSTREAM_INLINE void prefetch(int slot) const {
     constexpr int kLine = 16;
     const float* ahead = slots[slot].data + position + kPrefetchFloats;
-    SLIPSTREAM_UNROLL
-    for (int i = 0; i < Vectors * kLanes; i += kLine) __builtin_prefetch(ahead + i, 0, 2);
+    if constexpr (Down) {
+      if (position % kLine != 0) return;
+      SLIPSTREAM_UNROLL
+      for (std::ptrdiff_t v = 0; v < Vectors; ++v)
+        __builtin_prefetch(ahead + v * slots[slot].step_mask, 0, 2);
+    } else {
+      SLIPSTREAM_UNROLL
+      for (int i = 0; i < Vectors * kLanes; i += kLine) __builtin_prefetch(ahead + i, 0, 2);
+    }
   }
 
   SLIPSTREAM_INLINE void call(Op function) {
@@ -122,7 +133,7 @@ struct Accumulator {
 //
 // Each handler ends in its own jump to the next. Processors predict those far better than the one
 // jump of a switch, which makes a chain of cheap operations twice as fast.
-template <int Vectors, bool Ragged = false>
+template <int Vectors, bool Ragged = false, bool Down = false>
 int advance(const Instruction* start, const Slot* slots, int position, int count) {
 #define SLIPSTREAM_LABELS(name, arity) &&name##0, &&name##1, &&name##2,
 #define SLIPSTREAM_SAME_LABEL(label) &&label, &&label, &&label,
@@ -142,7 +153,7 @@ int advance(const Instruction* start, const Slot* slots, int position, int count
       SLIPSTREAM_BASIC_OPS(SLIPSTREAM_LABELS) SLIPSTREAM_FUNCTIONS(SLIPSTREAM_CALL_LABEL)};
   static_assert(opcode(Op::Load) == 0 && opcode(Op::Store) == 3 && kEndOfCode == 6 && kPrefetch == 7);
 
-  Accumulator<Vectors, Ragged> accumulator{slots, position, min(kLanes, count - position), {}};
+  Accumulator<Vectors, Ragged, Down> accumulator{slots, position, min(kLanes, count - position), {}};
   const Instruction* code = start;
   goto* kHandlers[code->opcode];
   SLIPSTREAM_HANDLER(fetch, accumulator.fetch(code->first))
@@ -152,8 +163,9 @@ int advance(const Instruction* start, const Slot* slots, int position, int count
   SLIPSTREAM_BASIC_OPS(SLIPSTREAM_HANDLERS)
   // clang-format on
 end:
-  accumulator.position += Vectors * kLanes;
-  if (Ragged || count - accumulator.position < Vectors * kLanes) return accumulator.position;
+  constexpr int kWidth = Down ? kLanes : Vectors * kLanes;
+  accumulator.position += kWidth;
+  if (Ragged || count - accumulator.position < kWidth) return accumulator.position;
   code = start;
   goto* kHandlers[code->opcode];
 }
@@ -182,6 +194,27 @@ void interpret_rows(const Instruction* code, Slot* slots, const RowStep* steps, 
       }
     }
     interpret(code, slots, count);
+  }
+}
+
+void interpret_down(const Instruction* code, Slot* slots, int slot_count, const RowStep* steps,
+                    int streams, std::int64_t rows, int count) {
+  for (int i = 0; i < slot_count; ++i) {
+    const bool repeats = slots[i].step_mask == 0;
+    if (i >= streams) {
+      slots[i].step_mask &= kLanes;
+    } else if (repeats) {
+      store(slots[i].data, repeat(*reinterpret_cast<const float*>(steps[i].data)));
+    } else {
+      slots[i].step_mask = static_cast<std::int32_t>(steps[i].stride / std::int64_t{sizeof(float)});
+    }
+  }
+  for (std::int64_t row = 0; row < rows; row += kAccumulatorVectors) {
+    for (int i = 0; i < streams; ++i) {
+      if (slots[i].position_mask != 0)
+        slots[i].data = reinterpret_cast<float*>(steps[i].data + row * steps[i].stride);
+    }
+    advance<kAccumulatorVectors, false, true>(code, slots, 0, count);
   }
 }
 

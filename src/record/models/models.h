@@ -29,6 +29,7 @@ std::span<const Row> set_rows();
 std::span<const Row> state_rows();
 std::span<const Row> task_rows();
 std::span<const Row> autograd_rows();
+std::span<const Row> gradient_rows();
 
 // ---- table.cpp
 
@@ -38,6 +39,8 @@ Task call_model(Recorder& r, Value* callee, Args a);
 bool binds_like_function(PyTypeObject* type);
 // For messages. `callable` is a Python or C function.
 std::string qualified_name(PyObject* callable);
+// Of a C function, method or attribute, or of a class. Empty for anything else.
+std::string name_of(PyObject* callable);
 // The object at a Row's path, which lives as long as its module. Null if there is none.
 PyObject* resolve(std::string_view path);
 
@@ -56,7 +59,7 @@ std::optional<Task> apply_to_variables(Recorder& r, const Args& a);
 // ---- python.cpp
 
 // What stands for a Python function that is not to be recorded, if it is one.
-std::optional<Task> python_model(Recorder& r, Value* callee);
+std::optional<Task> python_model(Recorder& r, Value* callee, const Args& a);
 
 // ---- tensors.cpp
 
@@ -69,6 +72,14 @@ Value* take_result(Recorder& r, const Tail& tail);
 
 // Whether a store through this getset descriptor may be left out.
 bool is_only_for_backward(PyObject* descriptor, const Value* object);
+
+// ---- gradients.cpp
+
+// PyTorch's `_engine_run_backward`.
+Task run_backward(Recorder& r, Args a);
+// A store through one of the tensor base class's getset descriptors. Nothing if it has no model.
+std::optional<Task> set_tensor_attribute(Recorder& r, PyObject* descriptor, Value* tensor,
+                                         Value* value);
 
 // ---- Shared between the tables.
 

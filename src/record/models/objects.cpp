@@ -150,7 +150,7 @@ Task property_init(Recorder& r, Args a) {
 Task referent(Recorder& r, Args a) {
   Value* object = r.field(a[0], offsetof(PyWeakReference, wr_object));
   if (object == nullptr || !r.has_stored() || object->origin == Origin::Constant) return object;
-  if (r.frame() != nullptr && std::ranges::count(r.frame()->locals, object) != 0) return object;
+  if (r.is_held_from(r.roots(), object)) return object;
   return r.unsupported("following it after a store that may have cleared it", a[0]);
 }
 

@@ -27,6 +27,15 @@ Task device_setting(Recorder& r, Args a) {
   return answer ? setting(r, std::move(a)) : r.adopt(answer);
 }
 
+// PyTorch switches torch.compile off around some of its functions, such as `zero_grad`. That does
+// nothing while it is off already.
+Task set_frame_callback(Recorder& r, Args a) {
+  static PyObject* const getter = resolve("torch._C._dynamo.eval_frame:get_eval_frame_callback");
+  const Value* present = a[0]->is_none() && getter != nullptr ? r.query(getter, {}) : nullptr;
+  return present != nullptr && present->is_none() ? r.none()
+                                                  : r.refuse(Reason::OpaqueCall, name_of(a.callee));
+}
+
 Task is_grad_enabled(Recorder& r, Args /*a*/) { return r.boolean(r.grad_enabled); }
 
 Task set_grad_enabled(Recorder& r, Args a) {
@@ -141,6 +150,7 @@ constexpr Row kRows[] = {
     {"contextvars:ContextVar.set", context_set, 2},
     {"functools:_lru_cache_wrapper.__call__", call_cached, 1, kAny, true},
     {"sys:getrecursionlimit", setting, 0},
+    {"torch._C._dynamo.eval_frame:set_eval_frame", set_frame_callback},
     {"torch._C._functorch:unwrap_if_dead", unwrap},
     {"torch._C:_accelerator_getAccelerator", device_setting, 0},
     {"torch._C:_cuda_isCurrentStreamCapturing", device_setting, 0},

@@ -90,6 +90,15 @@ std::string qualified_name(PyObject* callable) {
   return text.starts_with("pybind11_") ? text.substr(text.rfind('.') + 1) : text;
 }
 
+std::string name_of(PyObject* callable) {
+  if (PyType_Check(callable)) return as<PyTypeObject>(callable)->tp_name;
+  if (PyCFunction_Check(callable)) return as<PyCFunctionObject>(callable)->m_ml->ml_name;
+  const std::array kinds{&PyWrapperDescr_Type, &PyMethodDescr_Type, &PyClassMethodDescr_Type,
+                         &PyGetSetDescr_Type, &PyMemberDescr_Type};
+  return std::ranges::count(kinds, Py_TYPE(callable)) != 0 ? cpython::text(PyDescr_NAME(callable))
+                                                           : "";
+}
+
 PyObject* resolve(std::string_view path) {
   const std::string module(path.substr(0, path.find(':')));
   // Our own module is still being imported when the rows are loaded.
@@ -126,7 +135,7 @@ bool load_models(const Wrappers& own) {
   };
   for (const std::span<const Row> table :
        {builtin_rows(), object_rows(), iterator_rows(), sequence_rows(), dict_rows(), set_rows(),
-        state_rows(), task_rows(), autograd_rows()}) {
+        state_rows(), task_rows(), autograd_rows(), gradient_rows()}) {
     for (const Row& row : table) add(resolve(row.path), row);
   }
   PyObject* call_name = SLIPSTREAM_NAME("__call__");

@@ -57,11 +57,6 @@ bool listed(Names names, std::string_view name) {
   return std::ranges::find(names, name) != names.end();
 }
 
-std::string name_of(PyObject* callable) {
-  if (PyCFunction_Check(callable)) return as<PyCFunctionObject>(callable)->m_ml->ml_name;
-  return cpython::text(PyDescr_NAME(callable));
-}
-
 bool is_number(const Value* value) {
   return value->has_flag(Py_TPFLAGS_LONG_SUBCLASS) ||
          PyType_IsSubtype(value->type, &PyFloat_Type) || value->type == &PyComplex_Type;
@@ -147,6 +142,10 @@ void generalise(Recorder& r, const Args& a, const std::string& name, bool is_alo
   bool varies = false;
   for_each_leaf(r, a, [&](Value* leaf) { varies |= r.varies(leaf); });
   if (!varies && !r.tape().is_general()) return;
+  if (r.tape().gave_back_operand()) {
+    pin_numbers(r, a);
+    return pin_layouts(r, a);
+  }
   if (name == "__getitem__" || name == "__setitem__") {
     if (a.size() == 3 && r.varies(a[2]) && !(is_alone && r.tape().bind_data(given(r, a[2]))))
       pin_numbers(r, a[2]);
@@ -409,6 +408,9 @@ Value* take_result(Recorder& r, const Tail& tail) {
 }
 
 Task tensor_attribute(Recorder& r, PyObject* descriptor, Value* tensor) {
+  if (!tensor->is_tensor())
+    return r.unsupported(("the attribute " + name_of(descriptor)).c_str(), tensor);
+  if (has_model(descriptor)) return call_model(r, r.constant(descriptor), args(tensor));
   const Model model = tensor_model(descriptor);
   if (model == nullptr)
     return r.unsupported(("the attribute " + name_of(descriptor)).c_str(), tensor);

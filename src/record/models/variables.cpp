@@ -78,12 +78,6 @@ bool is_method(PyObject* callable) {
   return Py_IS_TYPE(callable, &PyWrapperDescr_Type) || Py_IS_TYPE(callable, &PyMethodDescr_Type);
 }
 
-std::string name_of(PyObject* callable) {
-  if (PyType_Check(callable)) return cpython::as<PyTypeObject>(callable)->tp_name;
-  if (PyCFunction_Check(callable)) return cpython::as<PyCFunctionObject>(callable)->m_ml->ml_name;
-  return is_method(callable) ? cpython::text(PyDescr_NAME(callable)) : "";
-}
-
 Value* arithmetic(Recorder& r, const Args& a, std::string_view name) {
   if (name == "__pos__") return a[0];
   const bool is_truth = name == "__bool__";
