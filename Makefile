@@ -8,6 +8,7 @@
 # make debug     build with assertions and symbols; see docs/debugging.md
 # make sanitize  run the guard, parity and tool tests under AddressSanitizer and UBSan
 # make test-samples  compare with eager on all of PyTorch's samples of its operators and modules
+# make test-install  install by each route into a new environment, and run the README's example
 # make test-matrix   run the Python tests on every supported CPython; it needs micromamba
 #
 # Each target installs what it needs into a virtual environment. Another PYTHON= or TORCH= gets an
@@ -42,7 +43,7 @@ NINJA = "$(BIN)/ninja" -C $(BUILD) -j $(JOBS)
 RUN = $(RUNTIME_$(BUILD_TYPE)) PYTHONPATH="$(abspath $(BUILD))/python" "$(BIN)/python"
 CONDA_CREATE = micromamba create --yes --quiet --override-channels -c conda-forge --prefix
 GDB_ENV = $(abspath $(VENV))/gdb
-NATIVE_SOURCES = $(shell find src tests -name '*.cpp' -o -name '*.c' -o -name '*.h')
+NATIVE_SOURCES = $(shell find benchmarks src tests -name '*.cpp' -o -name '*.c' -o -name '*.h')
 HAS = $(VENV)/.has
 
 # Python itself is not instrumented. So the sanitiser's library must be loaded first, with the C++
@@ -54,7 +55,7 @@ SANITIZED_TESTS = $(wildcard tests/test_guards*.py) tests/parity \
 	$(addprefix tests/test_,tracers.py tools.py interruptions.py debug.py)
 
 .PHONY: demo test test-cpp test-python test-matrix lint lint-cpp lint-python format bench build
-.PHONY: test-samples counts counts-update debug sanitize clean
+.PHONY: test-install test-samples counts counts-update debug sanitize clean
 .NOTPARALLEL:
 
 demo: build $(HAS)-demo
@@ -71,6 +72,9 @@ test-python: build $(HAS)-test $(HAS)-gdb
 
 test-samples: build $(HAS)-test
 	$(RUN) tests/samples.py $(SAMPLES_ARGS)
+
+test-install:
+	$(PYTHON) tests/installs.py --torch $(TORCH) $(INSTALL_ARGS)
 
 test-matrix:
 	$(MAKE) --keep-going $(addprefix test-python-,$(MATRIX))
@@ -92,7 +96,7 @@ debug:
 	$(MAKE) build BUILD_TYPE=Debug
 	@echo 'To use it: PYTHONPATH=$(BUILD)$(SUFFIX_Debug)/python gdb --args $(VENV)/bin/python SCRIPT'
 
-bench: build $(HAS)-demo
+bench: build $(HAS)-bench
 	$(RUN) benchmarks/race.py --csv build/race.csv --chart build/race.svg $(BENCH_ARGS)
 
 counts: build $(HAS)-demo
@@ -148,6 +152,6 @@ $(HAS)-gdb: | $(HAS)-torch-$(TORCH)
 	elif command -v micromamba >/dev/null; then $(CONDA_CREATE) "$(GDB_ENV)" gdb && touch $@; fi
 
 # One of the dependency groups in pyproject.toml.
-$(addprefix $(HAS)-,build demo test lint): $(HAS)-%: pyproject.toml | $(HAS)-torch-$(TORCH)
+$(addprefix $(HAS)-,bench build demo test lint): $(HAS)-%: pyproject.toml | $(HAS)-torch-$(TORCH)
 	$(PIP) --group $*
 	touch $@
