@@ -22,7 +22,7 @@ endforeach()
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
 endif()
-add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
+add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -fno-plt)
 include_directories(src)
 
 find_program(CCACHE ccache)
@@ -46,10 +46,10 @@ target_precompile_headers(slipstream_tensor PRIVATE
 # The files that need both Python's headers and PyTorch's.
 set(bridging_sources
   src/bridge/thread_state.cpp src/bridge/torch_objects.cpp
-  src/exec/digest.cpp src/exec/replay.cpp src/exec/script.cpp src/exec/trace.cpp
-  src/exec/warnings.cpp
-  src/record/effects.cpp src/record/tape.cpp src/record/tape_indexing.cpp
-  src/record/tape_numbers.cpp)
+  src/exec/backend.cpp src/exec/digest.cpp src/exec/leaps.cpp src/exec/replay.cpp
+  src/exec/script.cpp src/exec/trace.cpp src/exec/warnings.cpp
+  src/record/effects.cpp src/record/tape.cpp src/record/tape_autograd.cpp
+  src/record/tape_indexing.cpp src/record/tape_numbers.cpp)
 list(TRANSFORM bridging_sources PREPEND "${PROJECT_SOURCE_DIR}/")
 add_library(slipstream_bridging OBJECT ${bridging_sources})
 target_link_libraries(slipstream_bridging PRIVATE torch Python::Module)
@@ -83,4 +83,6 @@ install(FILES "${package}/_build.py" DESTINATION slipstream)
 
 if(SLIPSTREAM_TESTS)
   add_subdirectory(tests/cpp)
+  # For clang-tidy to find. benchmarks/shares.py builds it for the machine that it runs on.
+  add_executable(peaks EXCLUDE_FROM_ALL benchmarks/peaks.cpp)
 endif()

@@ -21,7 +21,7 @@ Fn = Callable[..., Any]
 Row = dict[str, Any]
 Scope = Callable[[], AbstractContextManager[Any]]
 
-CONTENDERS = ("eager", "inductor", "inductor-freeze", "jit", "slipstream")
+CONTENDERS = ("eager", "inductor", "inductor-freeze", "jit", "onnxruntime", "slipstream")
 CALL_COUNTS = ("calls", "replays", "recordings", "fallbacks")
 WARM_CALLS = 3
 ROUND_SECONDS = 0.03
@@ -40,12 +40,34 @@ def trace_and_freeze(fn: Fn, example: tuple[Any, ...]) -> Fn:
     )
 
 
+def export_to_onnx(fn: Fn, example: tuple[Any, ...]) -> Fn:
+    import onnxruntime
+
+    if not isinstance(fn, torch.nn.Module):
+        raise TypeError("only a module can be exported")
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    # Or its idle threads would take time from the next contender.
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    exported = torch.onnx.export(fn, example, dynamo=True, verbose=False)
+    session = onnxruntime.InferenceSession(exported.model_proto.SerializeToString(), options)
+    names = [each.name for each in session.get_inputs()]
+
+    def run(*args: torch.Tensor) -> list[torch.Tensor]:
+        feeds = {name: arg.numpy() for name, arg in zip(names, args, strict=True)}
+        return [torch.from_numpy(array) for array in session.run(None, feeds)]
+
+    return run
+
+
 def load(name: str) -> tuple[Fn, Scope]:
     """Imports a contender; returns `compiler(fn, example)` and the scope its calls must run in."""
     if name == "eager":
         return lambda fn, _: fn, nullcontext
     if name == "jit":
         return trace_and_freeze, nullcontext
+    if name == "onnxruntime":
+        return export_to_onnx, nullcontext
     if name == "slipstream":
         import slipstream
 
@@ -187,22 +209,16 @@ def resident_bytes(field: str) -> int:
     return 1024 * int(re.findall(rf"{field}:\s+(\d+) kB", status)[0])
 
 
-def peak_memory(workload: Any, names: list[str], threads: int) -> dict[str, int | None]:
-    """For each contender, how far importing it and making every call raise the resident size."""
-    torch.set_num_threads(1)  # OpenMP's threads would not survive the fork
-    case = build(workload)
-    ctypes.CDLL(None).malloc_trim(0)  # or a contender could reuse freed pages unseen
-
-    def grow(name: str) -> int | None:
-        torch.set_num_threads(threads)
-        before, runner = resident_bytes("VmRSS"), Runner(name)
-        runner.warm_up(workload, case)
-        with runner.attempt(), workload.grad_mode():
-            for args in runner.inputs:
-                runner.call(*args)
-        return resident_bytes("VmHWM") - before if runner.ok else None
-
-    return {name: in_child(lambda name=name: grow(name)) for name in names}
+def peak_memory(workload: Any, name: str) -> int | None:
+    """The largest resident size of the process while a contender loads and makes its calls."""
+    case, runner = build(workload), Runner(name)
+    ctypes.CDLL(None).malloc_trim(0)  # or the contender could reuse freed pages unseen
+    Path("/proc/self/clear_refs").write_text("5")  # forgets the peak that building reached
+    runner.warm_up(workload, case)
+    with runner.attempt(), workload.grad_mode():
+        for args in runner.inputs:
+            runner.call(*args)
+    return resident_bytes("VmHWM") if runner.ok else None
 
 
 def count(workload: Any) -> Row:
