@@ -120,6 +120,9 @@ Array log_sigmoid(Builder& builder, const Array& x);
 // From one number for each channel to an array that broadcasts to `x`.
 Array along_channels(Array array, const Array& x);
 void batch_norm_in_training(Builder& builder);
+Dims last_dims(const Array& x, std::int64_t count);
+// How many elements a reduction along `dims` takes for each result.
+double count_of(const Array& x, Dims dims);
 
 // An array that is dense in `order`, as lines along `dims`. None if those are not neighbours there.
 std::optional<kernels::Lines> lines_along(const Array& array, const Order& order, Dims dims);

@@ -49,7 +49,7 @@ std::vector<ir::ValueId> extract_calls(const Schedule& schedule, Plan& plan) {
     if (schedule.needs_tensor[id]) add_register(id);
   }
   for (const ir::Node& node : calls.nodes) {
-    for (const ir::ValueId id : node.outputs) graph.for_each_leaf(id, add_register);
+    ir::for_each_result(graph, node, add_register);
   }
   plan.registers = calls.values.size();
   std::vector<ir::ValueId> registers = renamed;

@@ -115,16 +115,8 @@ struct Moments {
   double count = 1;
 };
 
-double count_along(const Array& x, Dims dims) {
-  double count = 1;
-  for (std::int64_t dim = 0; dim < x.rank(); ++dim) {
-    if (dims[dim]) count *= static_cast<double>(x.sizes[dim]);
-  }
-  return count;
-}
-
 Moments moments_of(Builder& b, const Array& x, Dims dims) {
-  Moments moments{.count = count_along(x, dims)};
+  Moments moments{.count = count_of(x, dims)};
   moments.mean = b.map(Div, {b.reduce(Reduction::Sum, x, dims), moments.count});
   moments.centred = b.map(Sub, {x, moments.mean});
   moments.squares = b.reduce(Reduction::SumOfSquares, moments.centred, dims);
@@ -151,11 +143,7 @@ Array affine(Builder& b, const Array& x, const Array& weight, const Array& bias)
 }
 
 Dims normalised_dims(Builder& b, const Array& x) {
-  Dims dims;
-  for (std::size_t back = 1; back <= b.constant("normalized_shape").toListRef().size(); ++back) {
-    dims.set(x.rank() - back);
-  }
-  return dims;
+  return last_dims(x, std::ssize(b.constant("normalized_shape").toListRef()));
 }
 
 // Without these dimensions, which have size 1.
@@ -183,7 +171,7 @@ void of_layer_norm(Builder& b) {
   const Array inverse_deviation = b.input("rstd");
   if (!b.require(x.dtype == b.domain() && inverse_deviation.rank() == x.rank())) return;
   const Dims dims = normalised_dims(b, x);
-  const double count = count_along(x, dims);
+  const double count = count_of(x, dims);
   const Array unit = b.map(Mul, {b.map(Sub, {x, b.input("mean")}), inverse_deviation});
   if (b.gives(0)) {
     const Array inner = scaled(b, given, parameter(b, "weight", 1));
@@ -209,7 +197,7 @@ void of_batch_norm(Builder& b) {
   const Array given = b.input("grad_out");
   const Array x = b.input("input");
   if (!b.require(b.number("train", 0) != 0 && x.dtype == b.domain())) return;
-  const double count = count_along(x, kAllButChannels);
+  const double count = count_of(x, kAllButChannels);
   const Array inverse_deviation = per_channel(b, "save_invstd", 1, x);
   const Array mean = per_channel(b, "save_mean", 0, x);
   const auto unit = [&] { return b.map(Mul, {b.map(Sub, {x, mean}), inverse_deviation}); };

@@ -102,7 +102,7 @@ class Layout {
     if (const auto* boxed = std::get_if<BoxedWork>(&tasks_of(group)[0].work)) {
       const ir::Node& node = schedule_.graph.nodes[boxed->node];
       node.for_each_read(schedule_.graph, visit_value);
-      for (const ir::ValueId id : node.outputs) schedule_.graph.for_each_leaf(id, visit_value);
+      ir::for_each_result(schedule_.graph, node, visit_value);
     }
   }
 

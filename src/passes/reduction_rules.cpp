@@ -11,12 +11,6 @@ namespace {
 using kernels::Op;
 using kernels::Reduction;
 
-Dims last_dims(const Array& x, std::int64_t count) {
-  Dims dims;
-  for (std::int64_t dim = x.rank() - count; dim < x.rank(); ++dim) dims.set(dim);
-  return dims;
-}
-
 // Those that the argument `dim` names, or all if there is none.
 Dims named_dims(Builder& b, const Array& x) {
   const c10::IValue& dim = b.constant("dim");
@@ -26,14 +20,6 @@ Dims named_dims(Builder& b, const Array& x) {
   if (!b.require(dim.isIntList())) return dims;
   for (const c10::IValue& item : dim.toListRef()) dims.set(x.wrap(item.toInt()));
   return dims.any() ? dims : last_dims(x, x.rank());
-}
-
-double count_of(const Array& x, Dims dims) {
-  double count = 1;
-  for (std::int64_t dim = 0; dim < x.rank(); ++dim) {
-    if (dims[dim]) count *= static_cast<double>(x.sizes[dim]);
-  }
-  return count;
 }
 
 Array mean_of(Builder& b, Reduction sum, const Array& x, Dims dims) {
@@ -280,6 +266,20 @@ constexpr Rule kRules[] = {
 };
 
 }  // namespace
+
+Dims last_dims(const Array& x, std::int64_t count) {
+  Dims dims;
+  for (std::int64_t dim = x.rank() - count; dim < x.rank(); ++dim) dims.set(dim);
+  return dims;
+}
+
+double count_of(const Array& x, Dims dims) {
+  double count = 1;
+  for (std::int64_t dim = 0; dim < x.rank(); ++dim) {
+    if (dims[dim]) count *= static_cast<double>(x.sizes[dim]);
+  }
+  return count;
+}
 
 std::span<const Rule> reduction_rules() { return kRules; }
 

@@ -166,7 +166,7 @@ BoxedProgram::BoxedProgram(ir::Graph graph, bool run_to_end)
       if (!needed_later[id]) last_uses_[index].push_back(id);
       needed_later[id] = true;
     };
-    for (const ir::ValueId id : node.outputs) graph_.for_each_leaf(id, note);
+    ir::for_each_result(graph_, node, note);
     node.for_each_read(graph_, note);
     // A custom operator may wait for a thread that needs the GIL, and the engine refuses it.
     is_long_ |= node.effect >= ir::Effect::Backward;
