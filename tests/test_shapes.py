@@ -158,6 +158,33 @@ def test_a_growing_cache_leaves_the_rest_on_the_fast_tier():
     assert sum("matmul" in kernel for kernel in kernels) == 2
 
 
+@pytest.mark.parametrize("data", [[], [[1.0, 2.0, 3.0, 4.0]]])
+@torch.no_grad()
+def test_a_tensor_made_from_a_list_leaves_the_rest_on_the_fast_tier(data):
+    def start(x):
+        cache = torch.tensor(data)
+        return cache, torch.cat([cache, x.tanh()])
+
+    compiled = slipstream.compile(start, dynamic=True)
+    for rows in 3, 3, 3, 3, 5, 3:
+        x = torch.randn(rows, 4)
+        assert_same(compiled(x), start(x))
+    assert slipstream.stats(compiled).replays == 5
+    assert any("Tanh" in loop for loop in steps(compiled, "loop"))
+
+
+@torch.no_grad()
+def test_a_reshape_in_place_follows_the_sizes_of_each_call():
+    def squeezes(x):
+        return (x * 2).squeeze_(0) + 1
+
+    compiled = slipstream.compile(squeezes, dynamic=True)
+    for rows in 3, 3, 3, 3, 1, 1, 1, 1, 3:
+        x = torch.randn(rows, 4)
+        assert_same(compiled(x), squeezes(x))
+    assert slipstream.stats(compiled).replays >= 4
+
+
 @torch.no_grad()
 def test_the_plans_of_one_trace_are_bounded():
     compiled = slipstream.compile(lambda x: x * 2 + 1, dynamic=True)

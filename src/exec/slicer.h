@@ -19,7 +19,7 @@ class Slicer {
   void add(ir::Node node) {
     node.parts = {};
     node.spends = {};
-    reshapes_in_place |= node.varies && node.op->hasTag(at::Tag::inplace_view);
+    reshapes_in_place |= node.varies && node.op && may_reshape(*node.op);
     for (ir::ValueId& id : node.inputs) id = copy(id, false);
     for (ir::ValueId& id : node.writes) id = copy(id, false);
     for (ir::ValueId& id : node.outputs) id = copy(id, true);
@@ -35,6 +35,11 @@ class Slicer {
   bool reshapes_in_place = false;
 
  private:
+  // Every `torch.tensor(...)` ends with a `detach_`, which has the tag but moves nothing.
+  static bool may_reshape(const c10::OperatorHandle& op) {
+    return op.hasTag(at::Tag::inplace_view) && op.schema().name() != "aten::detach_";
+  }
+
   ir::ValueId copy(ir::ValueId id, bool is_result) {
     if (const auto known = copies_.find(id); known != copies_.end()) return known->second;
     ir::Value value = work_.graph[id];
