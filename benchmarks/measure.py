@@ -209,16 +209,18 @@ def resident_bytes(field: str) -> int:
     return 1024 * int(re.findall(rf"{field}:\s+(\d+) kB", status)[0])
 
 
-def peak_memory(workload: Any, name: str) -> int | None:
-    """The largest resident size of the process while a contender loads and makes its calls."""
+def peak_memory(workload: Any, name: str) -> Row:
+    """The resident size of the process with the workload built, and the largest that it reaches
+    while a contender loads and makes its calls."""
     case, runner = build(workload), Runner(name)
     ctypes.CDLL(None).malloc_trim(0)  # or the contender could reuse freed pages unseen
     Path("/proc/self/clear_refs").write_text("5")  # forgets the peak that building reached
+    built = resident_bytes("VmRSS")
     runner.warm_up(workload, case)
     with runner.attempt(), workload.grad_mode():
         for args in runner.inputs:
             runner.call(*args)
-    return resident_bytes("VmHWM") if runner.ok else None
+    return {"built_bytes": built, "peak_bytes": resident_bytes("VmHWM")} if runner.ok else {}
 
 
 def count(workload: Any) -> Row:
