@@ -23,7 +23,7 @@ inline constexpr int kAccumulatorVectors = 8;
 inline constexpr std::uint8_t kEndOfCode = opcode(Op::Constant);
 // Asks for the part of a slot's array that the accumulator will reach kPrefetchFloats later.
 inline constexpr std::uint8_t kPrefetch = opcode(Op::Constant, 1);
-inline constexpr int kPrefetchFloats = 2048;
+inline constexpr int kPrefetchFloats = 1024;
 
 struct Instruction {
   std::uint8_t opcode = kEndOfCode;

@@ -17,6 +17,11 @@ constexpr std::int64_t kBoxedWorkPerElement = 16;
 // Of the largest task in a band. A few such blocks fit the first-level cache.
 constexpr std::int64_t kBlockElements = 4096;
 
+// A band this large waits on memory, which takes a while to get up to speed after each stage that
+// does not use it. Its blocks are sized for the second-level cache instead.
+constexpr std::int64_t kLargeBandElements = std::int64_t{1} << 18;
+constexpr std::int64_t kLargeBlockElements = 16384;
+
 kernels::LoopNest nest_for(const Task& task) {
   Cuts cuts;
   for (const Access& access : task.operands) cuts.add(access);
@@ -250,8 +255,9 @@ class Layout {
     const std::span<const Task> tasks = tasks_of(group);
     BandStep band{.rows = group.rows, .block_rows = group.rows};
     if (group.count > 1) {
-      const std::int64_t row = std::ranges::max(tasks, {}, &Task::elements).elements / group.rows;
-      band.block_rows = std::clamp<std::int64_t>(kBlockElements / row, 1, group.rows);
+      const std::int64_t elements = std::ranges::max(tasks, {}, &Task::elements).elements;
+      const auto block = elements < kLargeBandElements ? kBlockElements : kLargeBlockElements;
+      band.block_rows = std::clamp<std::int64_t>(block / (elements / group.rows), 1, group.rows);
     }
     for_each_buffer(group, [&](BufferId id) { place(id, group.count > 1 ? &band : nullptr); });
     const std::int64_t work_before = work_;

@@ -111,10 +111,10 @@ struct Accumulator {
       if (position % kLine != 0) return;
       SLIPSTREAM_UNROLL
       for (std::ptrdiff_t v = 0; v < Vectors; ++v)
-        __builtin_prefetch(ahead + v * slots[slot].step_mask, 0, 2);
+        __builtin_prefetch(ahead + v * slots[slot].step_mask, 0, 3);
     } else {
       SLIPSTREAM_UNROLL
-      for (int i = 0; i < Vectors * kLanes; i += kLine) __builtin_prefetch(ahead + i, 0, 2);
+      for (int i = 0; i < Vectors * kLanes; i += kLine) __builtin_prefetch(ahead + i, 0, 3);
     }
   }
 
