@@ -141,10 +141,17 @@ TEST_EACH_ISA(matmul_is_accurate_on_large_operands) {
   for (const Layout b : kWeightLayouts) {
     for (const Sizes sizes : kLarge) make(sizes, Layout::Rows, b).check(isa);
     make({300, 277, 200}, Layout::Columns, b).check(isa);
-    make({20, 50, 20000}, Layout::Rows, b).check(isa);
-    // Terms of one sign, whose errors grow fastest.
-    for (const int64_t m : {1, 32}) {
-      Product(at::randn({m, 3072}).abs(), matrix(3072, 100, b).abs(), false).check(isa);
+  }
+}
+
+TEST_EACH_ISA(matmul_is_accurate_on_long_sums) {
+  for (const Layout b : kWeightLayouts) {
+    for (const int64_t m : {1, 2, 5, 8, 20, 32, 70}) {
+      for (const int64_t k : {3072, 40001}) {
+        make({m, 75, k}, Layout::Rows, b).check(isa);
+        // Terms of one sign, whose errors grow fastest.
+        Product(at::randn({m, k}).abs(), matrix(k, 75, b).abs(), false).check(isa);
+      }
     }
   }
 }

@@ -79,76 +79,86 @@ struct Stage {
 Stage stage_for(int64_t rows) {
   // Memory is the limit here, and the processor's own prefetcher does best on a few long rows.
   if (rows <= 2) return {8, 4096, false, false};
-  if (rows <= 12) return {32, 2048, true, false};
+  // Up to a point, longer rows save more time in memory than shorter sums cost.
+  if (rows <= 24) return {32, 2048, true, rows > tile_rows(kPanelColumns)};
+  if (rows <= 64) return {64, 1024, true, true};
   return {kSummedDepth, 256, true, true};
 }
 
-// A cache line more than a panel takes, which spreads the panels over the cache's sets.
-constexpr int64_t kCopiedPanel = kSummedDepth * kPanelColumns + 16;
+// Each addition of a stage to a running sum rounds. So a long sum is split into about as many
+// spans as a span has stages. Returns the terms in a span.
+int64_t span_for(int64_t terms, int64_t stage_depth) {
+  int64_t stages = 32;
+  while (stages * stages * stage_depth < terms) stages *= 2;
+  return stages * stage_depth;
+}
 
-// Rows of B that lie far apart fall in few cache sets, and each on its own page. So they are first
-// copied, one after another, into dense panels.
-void multiply_through_panels(Tile tile, int64_t rows, int64_t columns, float* panels,
-                             Prefetcher& ahead) {
-  for (int64_t k = 0; k < tile.depth; ++k) {
-    const float* from = tile.vectors + k * tile.vector_step;
-    float* to = panels + k * kPanelColumns;
-    int64_t column = 0;
-    for (; column + kPanelColumns <= columns; column += kPanelColumns, to += kCopiedPanel) {
-      SLIPSTREAM_UNROLL
-      for (int i = 0; i < kPanelColumns; i += kLanes) store(to + i, load(from + column + i));
-    }
-    for (; column < columns; column += kLanes, to += kLanes) {
-      store(to,
-            load_up_to(from + column, static_cast<int>(min<int64_t>(columns - column, kLanes))));
+// Writes `sums`, whose rows are `sums_row` apart, plus the addend.
+void add_out(const float* sums, int64_t sums_row, int64_t rows, int64_t columns, Destination to) {
+  for (int64_t row = 0; row < rows; ++row) {
+    for (int64_t column = 0; column < columns; column += kLanes) {
+      const int count = static_cast<int>(min<int64_t>(columns - column, kLanes));
+      store_up_to(to.out + row * to.out_row + column,
+                  load_up_to(to.addend + row * to.addend_row + column, count) +
+                      load_up_to(sums + row * sums_row + column, count),
+                  count);
     }
   }
-  tile.vectors = panels;
-  tile.vector_step = kPanelColumns;
-  for (int64_t column = 0; column < columns; column += kPanelColumns) {
-    multiply_tiles(tile, rows, min<int64_t>(kPanelColumns, columns - column), ahead);
-    tile.vectors += kCopiedPanel;
-    tile.out += kPanelColumns;
-    if (tile.addend != nullptr) tile.addend += kPanelColumns;
+}
+
+// Multiplies one stage through a copy of B, and of A unless its terms are adjacent.
+void multiply_copies(Tile tile, int64_t rows, int64_t columns, float* copies, Prefetcher& ahead) {
+  if (tile.scalar_step > 1) {
+    float* dense = copies + tile.depth * kPanelColumns;
+    transpose_in(tile.scalars, {tile.scalar_step, tile.scalar_row}, tile.depth, rows, dense);
+    tile.scalars = dense;
+    tile.scalar_row = round_up(tile.depth, kLanes);
+    tile.scalar_step = 1;
   }
+  multiply_tiles_through(copies, tile, rows, columns, ahead);
 }
 
 void multiply_along_n(const MatmulShape& shape, const MatmulOperands& operands,
                       const MatmulBlock& part, const MatmulEpilogue& epilogue) {
   const Stage stage = stage_for(part.rows);
   const int64_t width = even_piece(part.columns, stage.width, kPanelColumns);
-  const int64_t panel_floats = divide_up(width, kPanelColumns) * kCopiedPanel;
-  float* copy = stage.copied ? scratch_floats(panel_floats + stage.depth * part.rows) : nullptr;
+  const int64_t span = span_for(shape.k, stage.depth);
+  const int64_t span_row = span < shape.k ? round_up(width, kLanes) : 0;
+  const int64_t copied_floats = stage.copied ? stage.depth * (kPanelColumns + part.rows) : 0;
+  float* copies = scratch_floats(copied_floats + part.rows * span_row);
+  float* span_sums = copies + copied_floats;
   const MatmulOperands at = corner(shape, operands, part);
   Prefetcher ahead;
 
   for (int64_t column = 0; column < part.columns; column += width) {
     const int64_t columns = min(width, part.columns - column);
-    for (int64_t k = 0; k < shape.k; k += stage.depth) {
-      const int64_t depth = min(stage.depth, shape.k - k);
-      const int64_t next_k = k + depth < shape.k ? k + depth : 0;
-      const int64_t next_column = next_k > 0 ? column : column + columns;
-      if (stage.prefetched && next_column < part.columns) {
-        ahead.aim(at.b + next_k * shape.b.row + next_column, min(stage.depth, shape.k - next_k),
-                  min(width, part.columns - next_column), shape.b.row,
-                  depth * tile_count(part.rows, columns));
+    for (int64_t first = 0; first < shape.k; first += span) {
+      // The first span is summed in C, and the others apart from it.
+      Destination to = first == 0 ? destination(shape, at, 0, column)
+                                  : Destination{span_sums, span_row, nullptr, 0};
+      for (int64_t k = first; k < min(first + span, shape.k); k += stage.depth) {
+        const int64_t depth = min(stage.depth, shape.k - k);
+        const int64_t next_k = k + depth < shape.k ? k + depth : 0;
+        const int64_t next_column = next_k > 0 ? column : column + columns;
+        if (stage.prefetched && next_column < part.columns) {
+          ahead.aim(at.b + next_k * shape.b.row + next_column, min(stage.depth, shape.k - next_k),
+                    min(width, part.columns - next_column), shape.b.row,
+                    depth * tile_count(part.rows, columns));
+        }
+        const float* a = at.a + k * shape.a.column;
+        const float* b = at.b + k * shape.b.row + column;
+        const Tile tile{a,     shape.a.row, shape.a.column, b,      shape.b.row,
+                        depth, to.addend,   to.addend_row,  to.out, to.out_row};
+        if (stage.copied) {
+          multiply_copies(tile, part.rows, columns, copies, ahead);
+        } else {
+          multiply_tiles(tile, part.rows, columns, ahead);
+        }
+        to.addend = to.out;
+        to.addend_row = to.out_row;
       }
-      const float* a = at.a + k * shape.a.column;
-      MatrixStrides a_strides = shape.a;
-      if (stage.copied && shape.a.column > 1) {
-        float* dense = copy + panel_floats;
-        transpose_in(a, {shape.a.column, shape.a.row}, depth, part.rows, dense);
-        a = dense;
-        a_strides = {round_up(depth, kLanes), 1};
-      }
-      const Destination to = destination(shape, at, k, column);
-      const float* b = at.b + k * shape.b.row + column;
-      Tile tile{a,     a_strides.row, a_strides.column, b,      shape.b.row,
-                depth, to.addend,     to.addend_row,    to.out, to.out_row};
-      if (stage.copied) {
-        multiply_through_panels(tile, part.rows, columns, copy, ahead);
-      } else {
-        multiply_tiles(tile, part.rows, columns, ahead);
+      if (first > 0) {
+        add_out(span_sums, span_row, part.rows, columns, destination(shape, at, first, column));
       }
     }
     finish(epilogue, part, column, columns);

@@ -5,13 +5,22 @@ namespace {
 
 using std::int64_t;
 
-// One tile, whose corner is at `row` and `column`. A ragged one has `lanes` columns. In a dense
-// one, each step follows the last in both operands, which saves all work on addresses.
-template <int Rows, int Vectors, bool Ragged, bool Dense>
+// How a tile reads its operands.
+enum class Walk : std::uint8_t {
+  Strided,
+  Ragged,   // Only the first lanes of one vector.
+  Dense,    // Each step follows the last in both operands, which saves all work on addresses.
+  Copying,  // Also writes the vectors out, one step after another.
+};
+
+// One tile, whose corner is at `row` and `column`. A ragged one has `lanes` columns.
+template <int Rows, int Vectors, Walk How>
 SLIPSTREAM_INLINE void compute_tile(const Tile& tile, int64_t row, int64_t column, int lanes,
-                                    Prefetcher& ahead) {
+                                    Prefetcher& ahead, float* copy = nullptr) {
+  constexpr bool kRagged = How == Walk::Ragged;
+  constexpr bool kDense = How == Walk::Dense;
   const auto read = [lanes](const float* from) {
-    return Ragged ? load_first(from, lanes) : load(from);
+    return kRagged ? load_first(from, lanes) : load(from);
   };
   Vec sums[Rows][Vectors];
   const float* scalars[Rows];
@@ -23,14 +32,18 @@ SLIPSTREAM_INLINE void compute_tile(const Tile& tile, int64_t row, int64_t colum
   }
 
   const float* vectors = tile.vectors + column;
-  const int64_t scalar_step = Dense ? 1 : tile.scalar_step;
-  const int64_t vector_step = Dense ? Vectors * kLanes : tile.vector_step;
+  const int64_t scalar_step = kDense ? 1 : tile.scalar_step;
+  const int64_t vector_step = kDense ? Vectors * kLanes : tile.vector_step;
   int64_t offset = 0;
   const auto step = [&](int ahead_by) __attribute__((always_inline)) {
     Vec factors[Vectors];
     SLIPSTREAM_UNROLL
     for (int v = 0; v < Vectors; ++v)
       factors[v] = read(vectors + ahead_by * vector_step + v * kLanes);
+    if constexpr (How == Walk::Copying) {
+      SLIPSTREAM_UNROLL
+      for (int v = 0; v < Vectors; ++v, copy += kLanes) store(copy, factors[v]);
+    }
     SLIPSTREAM_UNROLL
     for (int r = 0; r < Rows; ++r) {
       const Vec scalar = broadcast(scalars[r][offset + ahead_by * scalar_step]);
@@ -40,14 +53,24 @@ SLIPSTREAM_INLINE void compute_tile(const Tile& tile, int64_t row, int64_t colum
   };
   const auto move = [&](int steps) __attribute__((always_inline)) {
     vectors += steps * vector_step;
-    offset += steps * scalar_step;
     // Left to itself, the compiler keeps more addresses than there are registers.
-    asm("" : "+r"(offset), "+r"(vectors));
+    asm("" : "+r"(vectors));
+    if constexpr (kDense) {
+      // On Intel's processors, a multiply-add from an indexed address is an operation more.
+      SLIPSTREAM_UNROLL
+      for (const float*& next : scalars) {
+        next += steps;
+        asm("" : "+r"(next));
+      }
+    } else {
+      offset += steps * scalar_step;
+      asm("" : "+r"(offset));
+    }
   };
   int64_t left = tile.depth;
   for (; left >= Prefetcher::kInterval; left -= Prefetcher::kInterval) {
     ahead.advance();
-    if constexpr (Dense) {
+    if constexpr (kDense) {
       SLIPSTREAM_UNROLL
       for (int i = 0; i < Prefetcher::kInterval; ++i) step(i);
       move(Prefetcher::kInterval);
@@ -72,23 +95,23 @@ SLIPSTREAM_INLINE void compute_tile(const Tile& tile, int64_t row, int64_t colum
   for (int r = 0; r < Rows; ++r, out += out_row) {
     SLIPSTREAM_UNROLL
     for (int v = 0; v < Vectors; ++v) {
-      Ragged ? store_first(out, sums[r][v], lanes) : store(out + v * kLanes, sums[r][v]);
+      kRagged ? store_first(out, sums[r][v], lanes) : store(out + v * kLanes, sums[r][v]);
     }
   }
 }
 
-template <int Rows, int Vectors, bool Ragged>
+template <int Rows, int Vectors, Walk How>
 [[gnu::noinline]] void multiply_tile(const Tile& tile, int64_t row, int64_t column, int lanes,
                                      Prefetcher& ahead) {
-  compute_tile<Rows, Vectors, Ragged, false>(tile, row, column, lanes, ahead);
+  compute_tile<Rows, Vectors, How>(tile, row, column, lanes, ahead);
 }
 
 // Takes `count` dense tiles down a whole panel, from `row` on.
-template <int Rows>
+template <int Rows, int Vectors = kPanelVectors>
 [[gnu::noinline]] void multiply_down(const Tile& tile, int64_t row, int64_t count,
                                      Prefetcher& ahead) {
   for (; count > 0; --count, row += Rows) {
-    compute_tile<Rows, kPanelVectors, false, true>(tile, row, 0, kLanes, ahead);
+    compute_tile<Rows, Vectors, Walk::Dense>(tile, row, 0, kLanes, ahead);
   }
 }
 
@@ -97,11 +120,12 @@ template <int Rows, int Vectors = tile_columns(Rows) / kLanes>
 void multiply_band(const Tile& tile, int64_t row, int64_t column, int64_t columns,
                    Prefetcher& ahead) {
   if constexpr (Vectors == 0) {
-    multiply_tile<Rows, 1, true>(tile, row, column, static_cast<int>(columns - column), ahead);
+    multiply_tile<Rows, 1, Walk::Ragged>(tile, row, column, static_cast<int>(columns - column),
+                                         ahead);
   } else {
     if constexpr (Rows <= tile_rows(Vectors * kLanes)) {
       for (; column + Vectors * kLanes <= columns; column += Vectors * kLanes) {
-        multiply_tile<Rows, Vectors, false>(tile, row, column, kLanes, ahead);
+        multiply_tile<Rows, Vectors, Walk::Strided>(tile, row, column, kLanes, ahead);
       }
       if (column == columns) return;
     }
@@ -115,9 +139,11 @@ constexpr void (*kBands[])(const Tile&, int64_t, int64_t, int64_t, Prefetcher&) 
     multiply_band<5>, multiply_band<6>, multiply_band<7>, multiply_band<8>,
 };
 
-void multiply_bands(const Tile& tile, int64_t rows, int64_t columns, Prefetcher& ahead) {
+// The rows from `row` up to `rows`.
+void multiply_bands(const Tile& tile, int64_t row, int64_t rows, int64_t columns,
+                    Prefetcher& ahead) {
   const int tallest = tile_rows(columns);
-  for (int64_t row = 0; row < rows;) {
+  while (row < rows) {
     // The last two bands share what is left, since a very short one cannot hide its latency.
     const int64_t left = rows - row;
     const int64_t band = left <= tallest ? left : min<int64_t>((left + 1) / 2, tallest);
@@ -126,27 +152,9 @@ void multiply_bands(const Tile& tile, int64_t rows, int64_t columns, Prefetcher&
   }
 }
 
-}  // namespace
-
-void Prefetcher::aim(const float* start, int64_t runs, int64_t length, int64_t stride,
-                     int64_t steps) {
-  if (length == stride) {
-    length *= runs;
-    runs = min<int64_t>(runs, 1);
-  }
-  const auto skew = static_cast<int64_t>(reinterpret_cast<std::uintptr_t>(start) % kCacheLineBytes);
-  next_ = reinterpret_cast<const char*>(start) - skew;
-  run_bytes_ = length * int64_t{sizeof(float)} + skew;
-  run_end_ = next_ + run_bytes_;
-  stride_bytes_ = stride * int64_t{sizeof(float)};
-  runs_ = runs;
-  burst_ = static_cast<int>(divide_up(runs * length * kInterval, steps * kCacheLineBytes / 4));
-}
-
-void multiply_tiles(const Tile& tile, int64_t rows, int64_t columns, Prefetcher& ahead) {
-  const bool is_dense =
-      columns == kPanelColumns && tile.vector_step == kPanelColumns && tile.scalar_step == 1;
-  if (!is_dense || rows < 4 || rows == 7) return multiply_bands(tile, rows, columns, ahead);
+// Dense operands, and a whole panel.
+void multiply_wide(const Tile& tile, int64_t rows, Prefetcher& ahead) {
+  if (rows < 4 || rows == 7) return multiply_bands(tile, 0, rows, kPanelColumns, ahead);
   // Tiles of six rows, then at most two of four and one of five.
   const int64_t odd = rows % 2;
   const int64_t even = rows - 5 * odd;
@@ -154,7 +162,76 @@ void multiply_tiles(const Tile& tile, int64_t rows, int64_t columns, Prefetcher&
   const int64_t tall_tiles = (even - 4 * short_tiles) / 6;
   multiply_down<6>(tile, 0, tall_tiles, ahead);
   if (short_tiles != 0) multiply_down<4>(tile, 6 * tall_tiles, short_tiles, ahead);
-  if (odd != 0) multiply_band<5>(tile, even, 0, columns, ahead);
+  if (odd != 0) multiply_band<5>(tile, even, 0, kPanelColumns, ahead);
+}
+
+// Dense operands, and fewer vectors than a panel has.
+template <int Vectors = kPanelVectors - 1>
+void multiply_narrow(const Tile& tile, int64_t rows, int64_t columns, Prefetcher& ahead) {
+  if constexpr (Vectors > 1) {
+    if (columns < Vectors * kLanes) return multiply_narrow<Vectors - 1>(tile, rows, columns, ahead);
+  }
+  constexpr int kRows = tile_rows(Vectors * kLanes);
+  // What is left over makes no band of less than half that height.
+  const int64_t count = (rows % kRows == 0 ? rows : rows - kRows / 2) / kRows;
+  if (count > 0) multiply_down<kRows, Vectors>(tile, 0, count, ahead);
+  multiply_bands(tile, count * kRows, rows, columns, ahead);
+}
+
+// The part of `tile` from this row and column on.
+Tile corner(Tile tile, int64_t row, int64_t column) {
+  tile.scalars += row * tile.scalar_row;
+  tile.vectors += column;
+  if (tile.addend != nullptr) tile.addend += row * tile.addend_row + column;
+  tile.out += row * tile.out_row + column;
+  return tile;
+}
+
+}  // namespace
+
+void Prefetcher::aim(const float* start, int64_t runs, int64_t length, int64_t stride,
+                     int64_t steps) {
+  constexpr int64_t kFloatBytes = sizeof(float);
+  if (length == stride || runs == 1) {
+    half_bytes_ = length * runs / 2 * kFloatBytes;
+    length = divide_up(length * runs, 2);
+    runs = min<int64_t>(runs, 1);
+  } else {
+    half_bytes_ = runs / 2 * stride * kFloatBytes;
+    runs = divide_up(runs, 2);
+  }
+  const auto skew = static_cast<int64_t>(reinterpret_cast<std::uintptr_t>(start) % kCacheLineBytes);
+  next_ = reinterpret_cast<const char*>(start) - skew;
+  run_bytes_ = length * kFloatBytes + skew;
+  run_end_ = next_ + run_bytes_;
+  stride_bytes_ = stride * kFloatBytes;
+  runs_ = runs;
+  burst_ = static_cast<int>(divide_up(runs * length * kInterval, steps * kCacheLineBytes / 4));
+}
+
+void multiply_tiles(const Tile& tile, int64_t rows, int64_t columns, Prefetcher& ahead) {
+  const bool is_dense = tile.vector_step == columns && tile.scalar_step == 1;
+  if (is_dense && columns == kPanelColumns) {
+    multiply_wide(tile, rows, ahead);
+  } else if (is_dense && columns > 0 && columns < kPanelColumns && columns % kLanes == 0) {
+    multiply_narrow(tile, rows, columns, ahead);
+  } else {
+    multiply_bands(tile, 0, rows, columns, ahead);
+  }
+}
+
+void multiply_tiles_through(float* panel, const Tile& tile, int64_t rows, int64_t columns,
+                            Prefetcher& ahead) {
+  constexpr int kRows = tile_rows(kPanelColumns);
+  int64_t column = 0;
+  for (; column + kPanelColumns <= columns; column += kPanelColumns) {
+    compute_tile<kRows, kPanelVectors, Walk::Copying>(tile, 0, column, kLanes, ahead, panel);
+    Tile rest = corner(tile, kRows, column);
+    rest.vectors = panel;
+    rest.vector_step = kPanelColumns;
+    multiply_tiles(rest, rows - kRows, kPanelColumns, ahead);
+  }
+  if (column < columns) multiply_tiles(corner(tile, 0, column), rows, columns - column, ahead);
 }
 
 }  // namespace slipstream::kernels::SLIPSTREAM_ISA

@@ -10,7 +10,8 @@ namespace slipstream::kernels::SLIPSTREAM_ISA {
 inline constexpr int kCacheLineBytes = 64;
 
 // Walks a rectangle of memory that will be needed next, and asks for it a few lines at a time, so
-// that the wait for it overlaps the arithmetic.
+// that the wait for it overlaps the arithmetic. It walks both halves at once, since memory delivers
+// two distant streams faster than one.
 class Prefetcher {
  public:
   // A tile calls `advance` once in this many steps.
@@ -25,6 +26,7 @@ class Prefetcher {
     const char* next = next_;
     for (int line = 0; line < burst_; ++line) {
       __builtin_prefetch(next, 0, 2);
+      __builtin_prefetch(next + half_bytes_, 0, 2);
       next += kCacheLineBytes;
       if (next < run_end_) continue;
       if (--runs_ == 0) return;
@@ -39,6 +41,7 @@ class Prefetcher {
   const char* run_end_ = nullptr;
   std::int64_t run_bytes_ = 0;
   std::int64_t stride_bytes_ = 0;
+  std::int64_t half_bytes_ = 0;
   std::int64_t runs_ = 0;
   int burst_ = 0;
 };
@@ -77,5 +80,11 @@ constexpr std::int64_t tile_count(std::int64_t rows, std::int64_t columns) {
 
 // Computes any number of rows and columns, as a grid of tiles. It touches no other element.
 void multiply_tiles(const Tile& tile, std::int64_t rows, std::int64_t columns, Prefetcher& ahead);
+
+// The same, for more rows than one tile has and `vectors` whose steps lie far apart. Those fall in
+// few cache sets, and each on its own page. So the first tile to read a panel of them leaves a
+// dense copy for the others in `panel`, which has room for `depth` times kPanelColumns floats.
+void multiply_tiles_through(float* panel, const Tile& tile, std::int64_t rows, std::int64_t columns,
+                            Prefetcher& ahead);
 
 }  // namespace slipstream::kernels::SLIPSTREAM_ISA
