@@ -69,7 +69,7 @@ Watched Recorder::watch() {
     } catch (const std::exception& error) {
       bridge::count_exceptions();
       recording_ = {.epochs = std::vector<exec::Epoch>(1)};
-      refuse(Reason::Interrupted, error.what());
+      refuse(Reason::Malformed, error.what());
     }
   }
   const bool in_function =
