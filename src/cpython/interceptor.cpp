@@ -124,6 +124,11 @@ Interceptor::Scope::Scope(Interceptor* interceptor, PyObject* exempt)
 
 Interceptor::Scope::~Scope() { FrameHook::choose(interpreter_, outer_); }
 
+void Interceptor::after_fork() {
+  threads = current != nullptr ? 1 : 0;
+  stand_down();
+}
+
 void Interceptor::stand_down() { FrameHook::choose(PyInterpreterState_Get(), nullptr); }
 
 }  // namespace slipstream::cpython

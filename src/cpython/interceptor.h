@@ -25,6 +25,9 @@ class Interceptor {
   // On any thread.
   static bool is_in_use() { return threads != 0; }
 
+  // Ends every Scope early. For the child of a fork, which may never leave them.
+  static void after_fork();
+
   // It must run no Python code. Generators, coroutines and class bodies are not offered.
   virtual bool wants(PyFunctionObject* function) = 0;
   // Stands for that call. Nothing is offered meanwhile, unless it opens a Scope.

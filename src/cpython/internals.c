@@ -5,6 +5,7 @@
 #include <internal/pycore_frame.h>
 #include <internal/pycore_interp.h>
 #include <internal/pycore_pystate.h>
+#include <opcode.h>
 #if PY_VERSION_HEX >= 0x030E0000
 #include <internal/pycore_interpframe.h>
 #include <internal/pycore_stackref.h>
@@ -159,21 +160,77 @@ unsigned slipstream_local_tools(PyCodeObject* code) {
   return data ? union_of(data->local_monitors.tools, sizeof data->local_monitors.tools) : 0;
 }
 
-void slipstream_restore_instruction_tools(PyCodeObject* code) {
-  const _PyCoMonitoringData* data = code->_co_monitoring;
-  uint8_t* tools = data != NULL ? data->per_instruction_tools : NULL;
-  // The first RESUME is never reported, so its entry is free to mark a table that is restored.
-  const int mark = code->_co_firsttraceable;
-  if (tools == NULL || mark >= Py_SIZE(code) || tools[mark] != 0) return;
-  const uint8_t subscribed = data->active_monitors.tools[PY_MONITORING_EVENT_INSTRUCTION];
-  for (Py_ssize_t unit = mark; unit < Py_SIZE(code); ++unit) tools[unit] |= subscribed;
+PyObject* slipstream_next_callback(PyThreadState* thread, PyCodeObject* code, unsigned except,
+                                   int* position) {
+  const PyInterpreterState* interpreter = thread->interp;
+  const _PyCoMonitoringData* data = code != NULL ? code->_co_monitoring : NULL;
+  enum {
+    kEvents = sizeof interpreter->monitors.tools,
+    kLocalEvents = sizeof data->local_monitors.tools,
+  };
+  while (*position < kUserTools * kEvents) {
+    const int tool = *position / kEvents;
+    const int event = (*position)++ % kEvents;
+    unsigned tools = interpreter->monitors.tools[event];
+    if (data != NULL && event < kLocalEvents) tools |= data->local_monitors.tools[event];
+    PyObject* callback = interpreter->monitoring_callables[tool][event];
+    if (((tools & ~except) >> tool & 1U) != 0 && callback != NULL) return callback;
+  }
+  return NULL;
 }
 
-void slipstream_restore_running_instruction_tools(PyThreadState* thread) {
+// The layout of `lines` changed within Python 3.12 and 3.13. The new one begins with the size of an
+// entry, and the old one with the zero of a first instruction, which starts no line.
+static int opcode_beneath_line(const _PyCoMonitoringData* data, Py_ssize_t unit) {
+  const uint8_t* bytes = (const uint8_t*)data->lines;
+  return bytes[0] != 0 ? bytes[1 + (unit * bytes[0])] : bytes[2 * unit];
+}
+
+static void tabulate(uint8_t* tools, int is_instrumented, uint8_t subscribed) {
+  if (!is_instrumented) {
+    *tools = 0;
+  } else if (*tools == 0) {
+    *tools = subscribed;
+  }
+}
+
+// An inline cache may look like any opcode, but its entries are never read.
+int slipstream_tabulate_tools(PyCodeObject* code) {
+  _PyCoMonitoringData* data = code->_co_monitoring;
+  if (data == NULL) return 1;
+  if (data->line_tools == NULL) data->line_tools = PyMem_Calloc(Py_SIZE(code), 1);
+  if (data->per_instruction_tools == NULL) {
+    data->per_instruction_tools = PyMem_Calloc(Py_SIZE(code), 1);
+  }
+  const uint8_t* subscribed = data->active_monitors.tools;
+  for (Py_ssize_t unit = 0; unit < Py_SIZE(code); ++unit) {
+    int opcode = _PyCode_CODE(code)[unit].op.code;
+    const int starts_line = opcode == INSTRUMENTED_LINE && data->lines != NULL;
+    if (starts_line) opcode = opcode_beneath_line(data, unit);
+    if (data->line_tools != NULL) {
+      tabulate(&data->line_tools[unit], starts_line, subscribed[PY_MONITORING_EVENT_LINE]);
+    }
+    if (data->per_instruction_tools != NULL) {
+      tabulate(&data->per_instruction_tools[unit], opcode == INSTRUMENTED_INSTRUCTION,
+               subscribed[PY_MONITORING_EVENT_INSTRUCTION]);
+    }
+  }
+  return data->line_tools != NULL && data->per_instruction_tools != NULL;
+}
+
+void slipstream_tabulate_watched_tools(PyCodeObject* code) {
+  const _PyCoMonitoringData* data = code->_co_monitoring;
+  if (data != NULL && (data->active_monitors.tools[PY_MONITORING_EVENT_LINE] != 0 ||
+                       data->active_monitors.tools[PY_MONITORING_EVENT_INSTRUCTION] != 0)) {
+    slipstream_tabulate_tools(code);
+  }
+}
+
+void slipstream_tabulate_running_tools(PyThreadState* thread) {
   PyThreadState* each = PyInterpreterState_ThreadHead(thread->interp);
   for (; each != NULL; each = PyThreadState_Next(each)) {
     for (Frame* frame = CURRENT_FRAME(each); frame != NULL; frame = frame->previous) {
-      if (!_PyFrame_IsIncomplete(frame)) slipstream_restore_instruction_tools(FRAME_CODE(frame));
+      if (!_PyFrame_IsIncomplete(frame)) slipstream_tabulate_watched_tools(FRAME_CODE(frame));
     }
   }
 }
@@ -188,5 +245,10 @@ void slipstream_set_trace(PyThreadState* thread, Py_tracefunc function) {
 unsigned slipstream_registered_tools(PyThreadState* Py_UNUSED(thread)) { return 0; }
 unsigned slipstream_global_tools(PyThreadState* Py_UNUSED(thread)) { return 0; }
 unsigned slipstream_local_tools(PyCodeObject* Py_UNUSED(code)) { return 0; }
+
+PyObject* slipstream_next_callback(PyThreadState* Py_UNUSED(thread), PyCodeObject* Py_UNUSED(code),
+                                   unsigned Py_UNUSED(except), int* Py_UNUSED(position)) {
+  return NULL;
+}
 
 #endif

@@ -56,10 +56,18 @@ unsigned slipstream_registered_tools(PyThreadState* thread);
 unsigned slipstream_global_tools(PyThreadState* thread);
 unsigned slipstream_local_tools(PyCodeObject* code);
 
-// When a second tool first watches a code object, the interpreter forgets that the first had asked
-// for INSTRUCTION events, be that the observer or another. These remind it. Only from Python 3.12.
-void slipstream_restore_instruction_tools(PyCodeObject* code);
-void slipstream_restore_running_instruction_tools(PyThreadState* thread);
+// Gives the next callback, borrowed, for an event that some tool but `except` wants from all code
+// or from `code`, which may be null. `position` starts at 0. Null at the end.
+PyObject* slipstream_next_callback(PyThreadState* thread, PyCodeObject* code, unsigned except,
+                                   int* position);
+
+// The interpreter notes which tools want each line and instruction only once a code object has two
+// tools, and then guesses: it revives disabled lines, and loses instructions. This writes both
+// tables from what is instrumented. False if memory runs out. Only from Python 3.12.
+int slipstream_tabulate_tools(PyCodeObject* code);
+// The same, if a tool wants its lines or instructions; and that for all running code.
+void slipstream_tabulate_watched_tools(PyCodeObject* code);
+void slipstream_tabulate_running_tools(PyThreadState* thread);
 
 #ifdef __cplusplus
 }

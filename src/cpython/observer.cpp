@@ -2,6 +2,9 @@
 
 #include <frameobject.h>
 
+#include <algorithm>
+#include <utility>
+
 #include "cpython/internals.h"
 #include "cpython/ref.h"
 
@@ -51,18 +54,10 @@ int tool_id = 0;
 // Registering a callback runs audit hooks, which are Python code and may let another thread in.
 bool changing_tool = false;
 
-PyObject* on_monitored_instruction(PyObject* /*self*/, PyObject* const* args, Py_ssize_t count) {
-  // Global events also fire on threads that are not recording.
-  if (active != nullptr && count == 2) Events::report(static_cast<int>(PyLong_AsLong(args[1]) / 2));
-  Py_RETURN_NONE;
-}
-
-// A line's event comes before that of its first instruction, even if that would be lost.
-PyObject* on_monitored_line(PyObject* /*self*/, PyObject* const* args, Py_ssize_t count) {
-  if (count == 2 && PyCode_Check(args[0])) {
-    slipstream_restore_instruction_tools(as<PyCodeObject>(args[0]));
-  }
-  Py_RETURN_NONE;
+// Those whose instructions we asked for. Never destroyed, since that needs the interpreter.
+std::vector<Ref>& subscribed_codes() {
+  static auto* const codes = new std::vector<Ref>;
+  return *codes;
 }
 
 template <class... Args>
@@ -73,13 +68,48 @@ bool monitoring(const char* function, const char* format, Args... args) {
   return false;
 }
 
-constexpr int kLineEvents = 1 << 5;
 constexpr int kInstructionEvents = 1 << 6;
+constexpr int kLineEvents = 1 << 5;
+// PY_START, PY_RESUME and PY_THROW.
+constexpr int kEntryEvents[] = {1 << 0, 1 << 1, 1 << (PY_VERSION_HEX >= 0x030E0000 ? 14 : 13)};
+
+// Events also fire on threads that are not recording.
+PyObject* on_monitored_instruction(PyObject* /*self*/, PyObject* const* args, Py_ssize_t count) {
+  if (active != nullptr && count == 2) Events::report(static_cast<int>(PyLong_AsLong(args[1]) / 2));
+  Py_RETURN_NONE;
+}
+
+// Instructions are asked for one code object at a time. Asking for those of all code would instrument
+// each before we could note which events the other tools had disabled in it.
+PyObject* on_monitored_entry(PyObject* /*self*/, PyObject* const* args, Py_ssize_t count) {
+  if (count < 2 || !PyCode_Check(args[0])) Py_RETURN_NONE;
+  auto* code = as<PyCodeObject>(args[0]);
+  if ((slipstream_local_tools(code) & own_tools) != 0) Py_RETURN_NONE;
+  if (active == nullptr) {
+    slipstream_tabulate_watched_tools(code);
+  } else if (slipstream_tabulate_tools(code) != 0) {
+    subscribed_codes().push_back(Ref::borrow(args[0]));
+    // Were we not subscribed to LINE, a tool that disables a line would drop our instruction too.
+    monitoring("set_local_events", "iOi", tool_id, code, kInstructionEvents | kLineEvents);
+  }
+  Py_RETURN_NONE;
+}
+
+bool register_callbacks(PyObject* on_instruction, PyObject* on_entry) {
+  bool done = monitoring("register_callback", "iiO", tool_id, kInstructionEvents, on_instruction) &&
+              monitoring("register_callback", "iiO", tool_id, kLineEvents, Py_None);
+  for (const int event : kEntryEvents) {
+    done &= monitoring("register_callback", "iiO", tool_id, event, on_entry);
+  }
+  return done;
+}
 
 void release_tool() {
   monitoring("set_events", "ii", tool_id, 0);
-  monitoring("register_callback", "iiO", tool_id, kInstructionEvents, Py_None);
-  monitoring("register_callback", "iiO", tool_id, kLineEvents, Py_None);
+  for (const Ref& code : std::exchange(subscribed_codes(), {})) {
+    monitoring("set_local_events", "iOi", tool_id, code.get(), 0);
+  }
+  register_callbacks(Py_None, Py_None);
   monitoring("free_tool_id", "i", tool_id);
   own_tools = 0;
 }
@@ -87,19 +117,17 @@ void release_tool() {
 bool claim_tool() {
   static PyMethodDef definitions[] = {
       {"on_instruction", _PyCFunction_CAST(on_monitored_instruction), METH_FASTCALL, nullptr},
-      {"on_line", _PyCFunction_CAST(on_monitored_line), METH_FASTCALL, nullptr}};
+      {"on_entry", _PyCFunction_CAST(on_monitored_entry), METH_FASTCALL, nullptr}};
   static PyObject* const on_instruction = PyCFunction_New(&definitions[0], nullptr);
-  static PyObject* const on_line = PyCFunction_New(&definitions[1], nullptr);
+  static PyObject* const on_entry = PyCFunction_New(&definitions[1], nullptr);
   const unsigned taken = slipstream_registered_tools(PyThreadState_Get());
   for (const int id : {4, 3, 5}) {  // the others are meant for debuggers, coverage and profilers
     if ((taken >> id & 1U) != 0 || !monitoring("use_tool_id", "is", id, "slipstream")) continue;
     tool_id = id;
     own_tools = 1U << id;
-    // Were we not subscribed to LINE, a tool that disables a line would drop our instruction too.
-    if (monitoring("register_callback", "iiO", id, kInstructionEvents, on_instruction) &&
-        monitoring("register_callback", "iiO", id, kLineEvents, on_line) &&
-        monitoring("set_events", "ii", id, kInstructionEvents | kLineEvents)) {
-      slipstream_restore_running_instruction_tools(PyThreadState_Get());
+    if (register_callbacks(on_instruction, on_entry) &&
+        monitoring("set_events", "ii", id, kEntryEvents[0] | kEntryEvents[1] | kEntryEvents[2])) {
+      slipstream_tabulate_running_tools(PyThreadState_Get());
       return true;
     }
     release_tool();
@@ -136,6 +164,13 @@ void Observer::stop() {
   if (--observing_threads != 0) return;
   changing_tool = true;
   release_tool();
+  changing_tool = false;
+}
+
+void Observer::after_fork() {
+  if (active != nullptr) active->on_fork();
+  observing_threads = 0;  // the others are gone
+  if (own_tools != 0) release_tool();
   changing_tool = false;
 }
 
@@ -224,6 +259,10 @@ void Observer::stop() {
   if (thread_->c_tracefunc == Events::trace) slipstream_set_trace(thread_, outer_trace_);
 }
 
+void Observer::after_fork() {
+  if (active != nullptr) active->on_fork();
+}
+
 void Observer::look_away(const Event& event) {
   ignored_frame_ = event.frame;
   ignored_code_ = Ref::borrow(as_object(event.code));
@@ -242,6 +281,27 @@ bool tool_is_registered(PyThreadState* thread) {
   return (slipstream_registered_tools(thread) & ~own_tools) != 0;
 }
 
-bool tool_is_watching(PyCodeObject* code) { return slipstream_local_tools(code) != 0; }
+bool tool_is_watching(PyCodeObject* code) {
+  return (slipstream_local_tools(code) & ~own_tools) != 0;
+}
+
+std::vector<Ref> tool_callbacks(PyThreadState* thread, std::span<PyCodeObject* const> codes) {
+  std::vector<Ref> callbacks;
+  const auto add = [&](PyObject* callback) {
+    if (callback == nullptr || std::ranges::count(callbacks, callback, &Ref::get) != 0) return;
+    callbacks.push_back(Ref::borrow(callback));
+  };
+  const auto add_monitors = [&](PyCodeObject* code) {
+    int position = 0;
+    while (PyObject* next = slipstream_next_callback(thread, code, own_tools, &position)) add(next);
+  };
+  add(thread->c_traceobj);
+  add(thread->c_profileobj);
+  add_monitors(nullptr);
+  for (PyCodeObject* code : codes) {
+    if (tool_is_watching(code)) add_monitors(code);
+  }
+  return callbacks;
+}
 
 }  // namespace slipstream::cpython

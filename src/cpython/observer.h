@@ -4,6 +4,8 @@
 #include <Python.h>
 
 #include <cstddef>
+#include <span>
+#include <vector>
 
 #include "cpython/internals.h"
 #include "cpython/ref.h"
@@ -38,8 +40,13 @@ class Observer {
   // Whether it is told of the Python code that this thread is in. It needs no GIL.
   static bool sees_current_frame();
 
+  // Ends all observing. For the child of a fork, which may never return from the observed call.
+  static void after_fork();
+
   // Python code that this runs is not reported. It must leave no error set.
   virtual void on_instruction(const Event& event) = 0;
+  // In the child, if this observer's thread has forked. It must call `stop`.
+  virtual void on_fork() = 0;
 
  protected:
   Observer() = default;
@@ -70,6 +77,9 @@ bool tool_is_watching(PyThreadState* thread);
 // Whether some other tool may watch single code objects, and whether one watches this one.
 bool tool_is_registered(PyThreadState* thread);
 bool tool_is_watching(PyCodeObject* code);
+
+// The callbacks of the other tools that watch the whole thread, or one of these code objects.
+std::vector<Ref> tool_callbacks(PyThreadState* thread, std::span<PyCodeObject* const> codes);
 
 // Whether the thread is inside a tool's callback, where nothing can be observed.
 inline bool inside_tool(PyThreadState* thread) { return thread->tracing != 0; }

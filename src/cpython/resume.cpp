@@ -4,6 +4,7 @@
 #include "cpython/resume.h"
 
 #include <optional>
+#include <string_view>
 #include <utility>
 
 #include "cpython/internals.h"
@@ -44,12 +45,25 @@ bool take_stop() {
   return true;
 }
 
+// The built-in one, whatever now has its name.
+Ref builtin_sum() {
+  const Ref module = Ref::steal(PyImport_ImportModule("builtins"));
+  if (!module) return {};
+  PyMethodDef* function = PyModule_GetDef(module.get())->m_methods;
+  while (std::string_view(function->ml_name) != "sum") ++function;
+  return Ref::steal(PyCFunction_New(function, module.get()));
+}
+
+// The real `sum` adds the rest, since it may compensate for rounding.
 Ref finish_sum(Ref total, Ref item, PyObject* generator) {
   if (!item) return take_stop() ? total : Ref();
-  for (; item && total; item = Ref::steal(total ? PyIter_Next(generator) : nullptr)) {
-    total = Ref::steal(PyNumber_Add(total.get(), item.get()));
-  }
-  return PyErr_Occurred() == nullptr ? total : Ref();
+  const Ref itertools = Ref::steal(PyImport_ImportModule("itertools"));
+  const Ref rest = Ref::steal(
+      itertools ? PyObject_CallMethod(itertools.get(), "chain", "(N)O", item.release(), generator)
+                : nullptr);
+  const Ref sum = rest ? builtin_sum() : Ref();
+  return Ref::steal(sum ? PyObject_CallFunctionObjArgs(sum.get(), rest.get(), total.get(), nullptr)
+                        : nullptr);
 }
 
 // Runs the frames after the first, and gives the result of the first one's instruction.

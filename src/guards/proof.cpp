@@ -245,6 +245,7 @@ class Prover {
       case Test::Distinct:
         return std::ranges::all_of(step.detail->slots, [&](Slot slot) { return locate(slot); });
       case Test::Inert:
+      case Test::Layout:
       case Test::Contains:
       case Test::Returns:
       case Test::Signature: break;

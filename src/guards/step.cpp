@@ -4,6 +4,7 @@
 
 #include "cpython/objects.h"
 #include "cpython/ref.h"
+#include "cpython/sets.h"
 #include "guards/literal.h"
 
 namespace slipstream::guards {
@@ -105,6 +106,7 @@ bool distinct(const std::vector<Slot>& which, PyObject* const* slots) {
     case Test::Length: return length(object) == step.count;
     case Test::Entries:
       return length(object) == step.count && cpython::list_entries(object, slots + step.into);
+    case Test::Layout: return cpython::has_layout(object, step.expected);
     case Test::Contains: {
       const int found = PySet_Contains(object, step.key);
       if (found < 0) PyErr_Clear();

@@ -62,6 +62,7 @@ enum class Test : std::uint8_t {
   Tensor,     // it has the type in `detail`
   Length,     // this list, tuple, dict or set has `count` items
   Entries,    // the same, and the slots from `into` on take its keys and values
+  Layout,     // the table of this set has the layout `expected`, which decides its copies' order
   Contains,   // this set contains `key` if `count` is 1, and does not if it is 0
   Returns,    // this C function, given the tuple `key`, returns the same literal as `expected`
   // These two have no object.

@@ -79,6 +79,7 @@ std::string requirement(const Step& step, const Paths& paths) {
     case Test::Tensor: return subject + " has " + stated(bridge::facts_of(*step.detail->tensor));
     case Test::Length:
     case Test::Entries: return "len(" + subject + ") == " + std::to_string(step.count);
+    case Test::Layout: return subject + " has its members in the same slots";
     case Test::Contains: return shown(step.key) + (step.count != 0 ? " in " : " not in ") + subject;
     case Test::Returns: return subject + listed(step.key) + " == " + shown(step.expected);
     case Test::Signature:

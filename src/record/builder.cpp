@@ -6,6 +6,7 @@
 #include "record/frame.h"
 
 #include "cpython/objects.h"
+#include "cpython/sets.h"
 
 namespace slipstream::record {
 
@@ -17,6 +18,12 @@ namespace {
 constexpr Py_ssize_t kCode = offsetof(PyFunctionObject, func_code);
 constexpr Py_ssize_t kGlobals = offsetof(PyFunctionObject, func_globals);
 constexpr Py_ssize_t kBuiltins = offsetof(PyFunctionObject, func_builtins);
+
+PyObject* fill_like(PyObject* /*self*/, PyObject* const* args, Py_ssize_t /*count*/) {
+  return cpython::fill_like(args[0], args[1]) ? Py_NewRef(Py_None) : nullptr;
+}
+
+bool has_twin(const Value* value) { return value->table && value->table->twin; }
 
 }  // namespace
 
@@ -83,15 +90,43 @@ Operand Builder::create(Value* value) {
 Operand Builder::create_by_maker(Value* value) {
   std::vector<Operand> operands = build_all(value->parts);
   operands.insert(operands.begin(), Operand::of(heap_.keep(value->maker)));
-  if (value->type == &PyFrozenSet_Type) {
+  const bool is_frozen = value->type == &PyFrozenSet_Type;
+  if (is_frozen && !has_twin(value)) {
     Values members;
     for (const Table::Entry& entry : heap_.entries(value)) members.push_back(entry.key);
     operands.push_back(add(Action::Tuple, build_all(members)));
   }
   if (value->is_iterator() || value->form == Form::Future) fill_pending();
   const Operand object = add(Action::Call, std::move(operands));
-  if (value->position != 0) add(Action::Advance, {object}, value->position);
+  if (is_frozen && has_twin(value)) fill_set(value, object);
+  if (value->is_iterator()) position(value, object);
   return object;
+}
+
+void Builder::position(Value* iterator, Operand object) {
+  const bool has_ended = iterator->cursor < 0;
+  const bool walks_list = iterator->type == &PyListIter_Type || iterator->type == &PyListRevIter_Type;
+  bool is_lost = !has_ended && iterator->walks_table() && !heap_.is_current(iterator);
+  if (walks_list && iterator->parts[0]->sequence) {  // a new one cannot be put past the list's end
+    const Py_ssize_t reached = iterator->cursor + (iterator->form == Form::Backward ? 1 : 0);
+    is_lost = reached > std::ssize(iterator->parts[0]->sequence->items);
+  }
+  if (is_lost) heap_.refuse(Reason::CannotRebuild, "an iterator whose container has changed");
+  if (iterator->type == &PyListRevIter_Type && !has_ended) {  // the list's length may have changed
+    add(Action::Call, {method(iterator->type, SLIPSTREAM_NAME("__setstate__")), object,
+                       build(heap_.integer(iterator->cursor))});
+  } else if (has_ended && (walks_list || iterator->walks_table())) {  // it may grow again
+    add(Action::Advance, {object}, PY_SSIZE_T_MAX);
+  } else if (iterator->position != 0) {
+    add(Action::Advance, {object}, iterator->position);
+  }
+}
+
+void Builder::fill_set(Value* set, Operand object) {
+  static PyMethodDef definition{"fill_like", _PyCFunction_CAST(fill_like), METH_FASTCALL, nullptr};
+  static PyObject* const function = PyCFunction_New(&definition, nullptr);
+  const cpython::Ref twin = cpython::exact_copy(set->table->twin.get());
+  add(Action::Call, {Operand::of(function), object, Operand::of(heap_.keep(twin.get()))});
 }
 
 Operand Builder::create_generator(const Frame& frame) {
@@ -127,6 +162,7 @@ void Builder::fill(Value* value) {
 
 void Builder::fill_table(Value* value) {
   const Operand self = built_.at(value);
+  if (has_twin(value)) return fill_set(value, self);
   for (const auto& [key, item] : heap_.entries(value)) {
     if (!value->is_dict()) {
       add(Action::Call, {method(&PySet_Type, SLIPSTREAM_NAME("add")), self, build(key)});

@@ -33,6 +33,8 @@ class Builder {
  private:
   exec::Operand create(Value* value);
   exec::Operand create_by_maker(Value* value);
+  void position(Value* iterator, exec::Operand object);
+  void fill_set(Value* set, exec::Operand object);
   exec::Operand create_generator(const Frame& frame);
   void fill(Value* value);
   void fill_table(Value* value);

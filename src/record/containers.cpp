@@ -24,24 +24,24 @@ PyObject* method(PyTypeObject* type, PyObject* name) {
   return cpython::type_lookup(type, nullptr, name);
 }
 
+}  // namespace
+
 // Whether a guard can look the key up in a real dict: it is the same on each replay, and hashing
 // and comparing it run no Python code.
-bool is_plain_key(Heap& heap, Value* key) {
+bool Heap::is_plain_key(Value* key) {
   if (key->type == &PyTuple_Type) {
-    const Heap::Nested nested(heap);
-    return !heap.refused() && std::ranges::all_of(heap.items(key), [&](Value* item) {
-      return is_plain_key(heap, item);
-    });
+    const Nested nested(*this);
+    return !refused() &&
+           std::ranges::all_of(items(key), [&](Value* item) { return is_plain_key(item); });
   }
   if (key->is_class()) return key->type->tp_hash == PyType_Type.tp_hash;
+  if (key->real != nullptr && is_nan(key->real)) return false;
   if (key->origin == Origin::Constant) return true;
-  if (Heap::is_literal_type(key->type)) return key->form != Form::Identity;
-  return Heap::is_scalar_subclass(key) &&
-         heap.lookup(key->type, SLIPSTREAM_NAME("__hash__"))->type == &PyWrapperDescr_Type &&
-         heap.lookup(key->type, SLIPSTREAM_NAME("__eq__"))->type == &PyWrapperDescr_Type;
+  if (is_literal_type(key->type)) return key->form != Form::Identity;
+  return is_scalar_subclass(key) &&
+         lookup(key->type, SLIPSTREAM_NAME("__hash__"))->type == &PyWrapperDescr_Type &&
+         lookup(key->type, SLIPSTREAM_NAME("__eq__"))->type == &PyWrapperDescr_Type;
 }
-
-}  // namespace
 
 Sequence& Heap::sequence(Value* value) {
   if (value->sequence) return *value->sequence;
@@ -119,6 +119,7 @@ Table& Heap::table(Value* value) {
     value->table = std::make_unique<Table>();
     value->table->positions = checked(PyDict_New());
     value->table->complete = value->table->measured = value->origin == Origin::Made;
+    if (value->table->complete && value->is_set()) value->table->twin = checked(PySet_New(nullptr));
   }
   return *value->table;
 }
@@ -141,7 +142,7 @@ Ref Heap::stand_in(Value* key) {
     }
     return tuple;
   }
-  if (is_plain_key(*this, key)) return Ref::borrow(pin(key));
+  if (is_plain_key(key)) return Ref::borrow(pin(key));
   if (key->form == Form::Identity) return Ref::borrow(identity_marker(key->parts[0], id_markers_));
   PyObject* by_identity = method(&PyBaseObject_Type, SLIPSTREAM_NAME("__eq__"));
   if (!key->is_tensor() && !lookup(key->type, SLIPSTREAM_NAME("__eq__"))->is(by_identity)) {
@@ -157,19 +158,21 @@ Table::Entry* Heap::entry(Table& table, PyObject* stand_in) {
   return nullptr;
 }
 
-void Heap::put(Table& table, Value* key, Value* value) {
+bool Heap::put(Table& table, Value* key, Value* value) {
   const Ref name = stand_in(key);
   Table::Entry* known = entry(table, name.get());
-  if (refused()) return;
+  if (refused()) return false;
   const bool was_present = known != nullptr && known->value != nullptr;
   if (table.complete) table.size += (value != nullptr ? 1 : 0) - (was_present ? 1 : 0);
   if (was_present) {
     known->value = value;
-    return;
+    return value == nullptr;
   }
+  if (table.complete && value == nullptr) return false;
   const Ref position = checked(PyLong_FromSize_t(table.entries.size()));
   if (PyDict_SetItem(table.positions.get(), name.get(), position.get()) < 0) throw std::bad_alloc();
   table.entries.push_back({key, value});
+  return value != nullptr;
 }
 
 Value* Heap::find(Value* table, Value* key) {
@@ -177,7 +180,7 @@ Value* Heap::find(Value* table, Value* key) {
   if (table->origin != Origin::Made && key->form == Form::Identity) {
     return unsupported("looking up an id() in an older container", table);
   }
-  if (!own.complete && !is_plain_key(*this, key)) complete(table);
+  if (!own.complete && !is_plain_key(key)) complete(table);
   const Ref name = stand_in(key);
   if (const Table::Entry* known = entry(own, name.get())) return known->value;
   if (own.complete || refused()) return nullptr;
@@ -205,7 +208,8 @@ void Heap::assign(Value* table, Value* key, Value* value) {
       unsupported("storing under an id()", subject);
     }
   }
-  if (!own.complete && !is_plain_key(*this, key)) complete(table);
+  if (!own.complete && !is_plain_key(key)) complete(table);
+  if (!table->is_dict()) write_to_twin(table, key, value != nullptr);
   if (table->is_shared()) {
     const Ref name = stand_in(key);
     if (const Table::Entry* known = entry(own, name.get())) {
@@ -224,7 +228,7 @@ void Heap::assign(Value* table, Value* key, Value* value) {
     if (own.writes.empty()) own.original = real_entries(table);
     own.writes.push_back({key, value});
   }
-  put(own, key, value);
+  if (put(own, key, value) && own.complete) ++table->key_changes;
   if (!table->is_shared()) return;
   table->written = true;
   if (!table->is_dict()) {
@@ -259,7 +263,8 @@ std::vector<Ref> Heap::real_entries(Value* value) {
 void Heap::complete(Value* value) {
   Table& own = table(value);
   if (own.complete) return;
-  const Table partial = std::exchange(own, {.positions = checked(PyDict_New())});
+  const Table partial =
+ std::exchange(own, {.positions = checked(PyDict_New()), .layout = own.layout});
   const std::vector<Ref> before = partial.writes.empty() ? real_entries(value) : partial.original;
   const std::size_t width = value->is_dict() ? 2 : 1;
   if (refused()) return;
@@ -283,7 +288,7 @@ void Heap::complete(Value* value) {
     Value* key = at(index);
     put(own, key, width == 2 ? at(index + 1) : key);
   }
-  for (const auto& [key, item] : partial.writes) put(own, key, item);
+  for (const auto& [key, item] : partial.writes) value->key_changes += put(own, key, item) ? 1 : 0;
 }
 
 const std::vector<Table::Entry>& Heap::all_entries(Value* table) {
@@ -295,6 +300,12 @@ std::vector<Table::Entry> Heap::entries(Value* table) {
   std::vector<Table::Entry> present = all_entries(table);
   std::erase_if(present, [](const Table::Entry& entry) { return entry.value == nullptr; });
   return present;
+}
+
+bool Heap::is_current(Value* iterator) {
+  Value* walked = iterator->parts[0]->viewed();
+  if (!table(walked).writes.empty()) complete(walked);
+  return walked->key_changes == iterator->key_changes;
 }
 
 }  // namespace slipstream::record

@@ -57,7 +57,6 @@ Values Heap::exposed_from(Values roots) {
     if (value == nullptr || value->origin == Origin::Constant || !met.insert(value).second)
       continue;
     if (!is_exposed(value)) {
-      if (value->form == Form::Entries) value->cursor = value->position;  // the gaps will be gone
       if (value->frame) value->frame->add_values(roots);
       add_parts(*value, roots);
       continue;
@@ -122,6 +121,7 @@ void Heap::begin_epoch(const Values& exposed) {
                     .real = value->seen,
                     .serial = value->serial};
       outside.route = outside.held = value->held;
+      outside.key_changes = value->key_changes;
       *value = std::move(outside);
     }
     value->type = Py_TYPE(value->real);

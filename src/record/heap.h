@@ -93,6 +93,8 @@ class Heap {
   // Whether the object is guarded by its identity, and held by the trace.
   static bool is_static(PyObject* object);
   bool is_literal(Value* value);
+  // A NaN equals nothing but itself, so a container tells it from another with the same bits.
+  static bool is_nan(PyObject* object);
   // An outside instance of a subclass of int, float or str, such as a member of an IntEnum.
   static bool is_scalar_subclass(const Value* value);
   // Guards the value of a literal, or the identity of any other outside object, and gives it.
@@ -174,6 +176,18 @@ class Heap {
   // With gaps where keys were removed.
   const std::vector<Table::Entry>& all_entries(Value* table);
   std::vector<Table::Entry> entries(Value* table);
+  // Whether the keys of the dict or set that it walks are as they were when it was made.
+  bool is_current(Value* iterator);
+
+  // ---- The order of sets (set_order.cpp).
+
+  // In the order of iteration. Nothing if that depends on their addresses.
+  std::optional<Values> members(Value* set);
+  // `set.update` with a set or a dict.
+  void merge(Value* set, Value* source);
+  void clear_set(Value* set);
+  // What `difference_update` does at its end, for a Made set.
+  void compact(Value* set);
 
   // ---- What the recording will need.
 
@@ -252,10 +266,17 @@ class Heap {
   Table& table(Value* value);
   void complete(Value* value);
   std::vector<cpython::Ref> real_entries(Value* value);
+  bool is_plain_key(Value* key);
+  bool has_plain_keys(Value* table);
+  cpython::Ref twin_of(Value* set);
+  cpython::Ref frozen_source(Value* source);
+  void begin_set_write(Value* set);
+  void write_to_twin(Value* set, Value* member, bool present);
   cpython::Ref stand_in(Value* key);
   PyObject* identity_marker(Value* value, std::unordered_map<Value*, cpython::Ref>& markers);
   Table::Entry* entry(Table& table, PyObject* stand_in);
-  void put(Table& table, Value* key, Value* value);
+  // Whether it added or removed a key.
+  bool put(Table& table, Value* key, Value* value);
   bool may_see_store(Value* reader, Value* written);
 
   const guards::Changes changes_;

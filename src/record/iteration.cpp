@@ -32,23 +32,70 @@ Value* as_viewed(Recorder& r, Form form, const Table::Entry& entry) {
   return form == Form::ValuesView ? entry.value : entry.key;
 }
 
-Value* viewed_table(Value* container) {
-  return container->is_view() ? container->parts[0] : container;
+// A real call makes the heap read a table again, and the gaps are then gone.
+void find_place(Recorder& r, Value* iterator) {
+  iterator->epoch = r.epochs();
+  iterator->cursor = 0;
+  Value* table = iterator->parts[0]->viewed();
+  if (table->is_dict()) {
+    const std::vector<Table::Entry>& entries = r.all_entries(table);
+    for (Py_ssize_t left = iterator->position; left > 0 && iterator->cursor < std::ssize(entries);) {
+      const Py_ssize_t at = iterator->cursor++;
+      const bool is_forward = iterator->form == Form::Entries;
+      if (entries[is_forward ? at : std::ssize(entries) - 1 - at].value != nullptr) --left;
+    }
+  } else if (std::optional<Values> members = r.members(table)) {
+    iterator->sequence = std::make_unique<Sequence>(Sequence{*std::move(members)});
+    iterator->cursor = iterator->position;
+  } else {
+    r.unsupported("iterating over objects in no fixed order", table);
+  }
+}
+
+Value* table_iterator(Recorder& r, Value* container, Form form, PyObject* maker) {
+  PyTypeObject* type = container->is_view() ? &PyDictIterKey_Type : &PySetIter_Type;
+  Value* iterator = r.make(type, form, maker, {container});
+  find_place(r, iterator);
+  iterator->key_changes = container->viewed()->key_changes;
+  return r.refused() ? nullptr : iterator;
+}
+
+// Of an iterator that has its items at hand.
+Value* next_listed(Recorder& r, Value* iterator) {
+  const Values& items = iterator->sequence->items;
+  if (iterator->cursor < 0 || iterator->cursor >= std::ssize(items)) {
+    iterator->cursor = -1;
+    return r.nothing();
+  }
+  ++iterator->position;
+  return items[iterator->cursor++];
 }
 
 Value* next_entry(Recorder& r, Value* iterator) {
+  if (iterator->cursor < 0) return r.nothing();
   Value* container = iterator->parts[0];
-  const std::vector<Table::Entry>& entries = r.all_entries(viewed_table(container));
+  // What CPython gives then, if it does not raise, depends on when the table grows.
+  if (!r.is_current(iterator)) {
+    return r.unsupported("adding or removing keys in a loop over them", container->viewed());
+  }
+  if (iterator->epoch != r.epochs()) find_place(r, iterator);
+  if (r.refused()) return nullptr;
+  if (iterator->sequence) return next_listed(r, iterator);
+  const std::vector<Table::Entry>& entries = r.all_entries(container->viewed());
   while (iterator->cursor < std::ssize(entries)) {
-    const Table::Entry entry = entries[iterator->cursor++];
+    const Py_ssize_t at = iterator->cursor++;
+    const Table::Entry entry =
+        entries[iterator->form == Form::Entries ? at : std::ssize(entries) - 1 - at];
     if (entry.value == nullptr) continue;
     ++iterator->position;
     return as_viewed(r, container->form, entry);
   }
+  iterator->cursor = -1;
   return r.nothing();
 }
 
 Value* next_in_sequence(Recorder& r, Value* iterator) {
+  if (iterator->sequence) return next_listed(r, iterator);
   const bool forward = iterator->form == Form::Forward;
   Value* item = sequence_item(r, iterator->parts[0], iterator->cursor);
   if (item == r.nothing()) {
@@ -58,19 +105,6 @@ Value* next_in_sequence(Recorder& r, Value* iterator) {
   iterator->cursor += forward ? 1 : -1;
   ++iterator->position;
   return item;
-}
-
-// The order of a set depends on its history. Adding the members to a real set in the same order
-// nearly always gives it, and a difference shows when the values are compared with the real ones.
-Value* members_in_order(Recorder& r, Value* set) {
-  Values members;
-  for (const Table::Entry& entry : r.entries(set)) members.push_back(entry.key);
-  Value* tuple = r.make_tuple(members);
-  if (members.size() < 2 || (set->origin != Origin::Made && !set->written)) return tuple;
-  const Ref literals = r.concrete(tuple);
-  if (!literals) return r.unsupported("iterating over objects in no fixed order", set);
-  const Ref real = Ref::steal(PySet_New(literals.get()));
-  return r.adopt(Ref::steal(real ? PySequence_Tuple(real.get()) : nullptr));
 }
 
 Task next_enumerated(Recorder& r, Value* iterator) {
@@ -90,12 +124,14 @@ Task next_of_each(Recorder& r, Value* iterator, std::size_t first) {
       items.push_back(item);
       continue;
     }
-    // A strict zip checks that the others have ended too.
-    while (iterator->cursor != 0 && ++index < iterator->parts.size()) {
+    if (iterator->cursor == 0) co_return item;
+    // A strict zip wants the first to end first, and then all the others.
+    if (!items.empty()) co_return r.raise(PyExc_ValueError);
+    while (++index < iterator->parts.size()) {
       Value* extra = co_await next_item(r, iterator->parts[index]);
       if (extra != r.nothing()) co_return r.raise(PyExc_ValueError);
     }
-    co_return iterator->cursor != 0 && !items.empty() ? r.raise(PyExc_ValueError) : item;
+    co_return item;
   }
   co_return items.empty() ? r.nothing() : r.make_tuple(std::move(items));
 }
@@ -119,33 +155,40 @@ Task next_filtered(Recorder& r, Value* iterator) {
   }
 }
 
-// Its parts are an iterator over iterables, and the iterator in use.
+// Its parts are an iterator over iterables, and the iterator in use. It drops the first for good
+// once that has ended or failed.
 Task next_chained(Recorder& r, Value* iterator) {
-  while (true) {
+  while (!iterator->parts.empty()) {
     if (iterator->parts.size() == 1) {
-      Value* iterable = co_await next_item(r, iterator->parts[0]);
-      if (iterable == r.nothing()) co_return iterable;
+      Value* source = iterator->parts[0];
+      iterator->parts.clear();
+      Value* iterable = co_await next_item(r, source);
+      if (iterable == r.nothing()) break;
       Value* inner = co_await get_iterator(r, iterable);
-      iterator->parts.push_back(inner);
+      iterator->parts = values(source, inner);
     }
     Value* item = co_await next_item(r, iterator->parts[1]);
     if (item != r.nothing()) co_return item;
-    iterator->parts.pop_back();
+    iterator->parts.resize(std::min<std::size_t>(iterator->parts.size(), 1));
   }
+  co_return r.nothing();
 }
 
 // Its parts are the iterator, the next index to give, the stop and the step.
 Task next_sliced(Recorder& r, Value* iterator) {
+  if (iterator->cursor < 0) co_return r.nothing();
   const Py_ssize_t stop = r.index(iterator->parts[2]).value_or(PY_SSIZE_T_MAX);
   const Py_ssize_t wanted = r.index(iterator->parts[1]).value_or(0);
+  const Py_ssize_t step = r.index(iterator->parts[3]).value_or(1);
   Value* item = r.nothing();
-  while (iterator->cursor <= wanted) {
-    if (iterator->cursor == wanted && wanted >= stop) co_return r.nothing();
+  // It stays exhausted, unless it gives an item.
+  for (Py_ssize_t at = std::exchange(iterator->cursor, -1); at <= wanted; ++at) {
+    if (at == wanted && wanted >= stop) co_return r.nothing();
     item = co_await next_item(r, iterator->parts[0]);
     if (item == r.nothing()) co_return item;
-    ++iterator->cursor;
   }
-  iterator->parts[1] = r.integer(std::min(stop, wanted + r.index(iterator->parts[3]).value_or(1)));
+  iterator->cursor = wanted + 1;
+  iterator->parts[1] = r.integer(wanted + std::min(step, stop - wanted));
   co_return item;
 }
 
@@ -174,27 +217,30 @@ Value* make_view(Recorder& r, Value* dict, Form form) {
 
 Value* builtin_iterator(Recorder& r, Value* container) {
   if (container->is_dict()) container = make_view(r, container, Form::Keys);
-  if (container->is_set()) container = members_in_order(r, container);
-  if (container == nullptr) return nullptr;
-  PyTypeObject* base = container->is_list()    ? &PyList_Type
-                       : container->is_tuple() ? &PyTuple_Type
-                                               : container->type;
+  PyTypeObject* base = container->type;
+  for (PyTypeObject* builtin : {&PyList_Type, &PyTuple_Type, &PySet_Type, &PyFrozenSet_Type}) {
+    if (PyType_IsSubtype(container->type, builtin) != 0) base = builtin;
+  }
   PyObject* maker = r.lookup(base, SLIPSTREAM_NAME("__iter__"))->real;
-  if (container->is_view()) return r.make(&PyDictIterKey_Type, Form::Entries, maker, {container});
+  if (container->is_view() || container->is_set()) {
+    return table_iterator(r, container, Form::Entries, maker);
+  }
   return r.make(container->is_list() ? &PyListIter_Type : &PyTupleIter_Type, Form::Forward, maker,
                 {container});
 }
 
 Value* reverse_iterator(Recorder& r, Value* container) {
-  if (container->is_dict() || container->is_view()) {
-    Values items;
-    for (const Table::Entry& entry : r.entries(viewed_table(container))) {
-      items.push_back(as_viewed(r, container->form, entry));
-    }
-    container = r.make_tuple(std::move(items));
+  if (container->is_dict()) container = make_view(r, container, Form::Keys);
+  const auto method_of = [&](PyTypeObject* type) {
+    return r.lookup(type, SLIPSTREAM_NAME("__reversed__"))->real;
+  };
+  if (container->is_view()) {
+    return table_iterator(r, container, Form::ReversedEntries, method_of(container->type));
   }
   Value* iterator =
-      r.make(&PyReversed_Type, Form::Backward, as_object(&PyReversed_Type), {container});
+      container->is_list()
+          ? r.make(&PyListRevIter_Type, Form::Backward, method_of(&PyList_Type), {container})
+          : r.make(&PyReversed_Type, Form::Backward, as_object(&PyReversed_Type), {container});
   iterator->cursor = sequence_size(r, container) - 1;
   return iterator;
 }
@@ -215,7 +261,8 @@ Task next_item(Recorder& r, Value* iterator) {
   switch (iterator->form) {
     case Form::Forward:
     case Form::Backward: return next_in_sequence(r, iterator);
-    case Form::Entries: return next_entry(r, iterator);
+    case Form::Entries:
+    case Form::ReversedEntries: return next_entry(r, iterator);
     case Form::Enumerate: return next_enumerated(r, iterator);
     case Form::Zip: return next_of_each(r, iterator, 0);
     case Form::Map: return next_mapped(r, iterator);

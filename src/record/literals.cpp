@@ -1,5 +1,6 @@
 // Moving between Values and the real objects that the recorder computes with.
 #include <algorithm>
+#include <cmath>
 #include <string_view>
 
 #include "bridge/numbers.h"
@@ -72,6 +73,12 @@ bool Heap::is_literal(Value* value) {
   }
   return value->type == &PyTuple_Type &&
          std::ranges::all_of(items(value), [&](Value* item) { return is_literal(item); });
+}
+
+bool Heap::is_nan(PyObject* object) {
+  if (PyFloat_Check(object)) return std::isnan(PyFloat_AS_DOUBLE(object));
+  return PyComplex_Check(object) &&
+         (std::isnan(PyComplex_RealAsDouble(object)) || std::isnan(PyComplex_ImagAsDouble(object)));
 }
 
 bool Heap::is_scalar_subclass(const Value* value) {

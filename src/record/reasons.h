@@ -49,6 +49,7 @@ enum class Reason : std::uint8_t {
   Erratic,
   ToolActive,
   InsideTool,
+  SkippedCallback,
 };
 
 enum class Permanence : std::uint8_t {
@@ -162,6 +163,9 @@ inline constexpr std::array kReasons = std::to_array<ReasonInfo>({
     {Reason::InsideTool, "inside-tool", Permanence::Excused,
      "it was called from a callback of sys.monitoring, sys.settrace or sys.setprofile",
      "None needed. The same callable is compiled when it is called normally."},
+    {Reason::SkippedCallback, "skipped-callback", Permanence::Excused,
+     "it is a callback of sys.monitoring, sys.settrace or sys.setprofile, so it is never recorded",
+     "None needed. It runs in CPython, and a replay does not call it."},
 });
 
 constexpr const ReasonInfo& info(Reason reason) {

@@ -6,6 +6,7 @@
 #include "bridge/exceptions.h"
 #include "bridge/origins.h"
 #include "cpython/interruptions.h"
+#include "cpython/sets.h"
 #include "guards/literal.h"
 #include "record/builder.h"
 #include "record/protocols.h"
@@ -19,6 +20,7 @@ namespace {
 
 constexpr std::size_t kFramesShown = 8;
 constexpr Py_ssize_t kItemsCompared = 16;
+constexpr Py_ssize_t kSlotsCompared = 128;
 constexpr std::size_t kLargeLoopBody = 64;  // operators
 
 bool is_pytorchs(const Frame* frame) { return bridge::is_part_of_pytorch(frame->globals->real); }
@@ -161,6 +163,13 @@ void Recorder::on_instruction(const cpython::Event& event) {
   if (refused()) abandon();
 }
 
+// It releases nothing, since a finaliser would then run in both processes.
+void Recorder::on_fork() {
+  refuse(Reason::Interrupted, "the process was forked");
+  stop();
+  tape().stop();
+}
+
 void Recorder::abandon() {
   stop();
   tape().stop();
@@ -269,11 +278,31 @@ bool Recorder::agrees(Value* value, PyObject* real, bool look_inside) {
     return value->origin == Origin::Constant && !guards::is_value_type(value->type) &&
            !PyBool_Check(real) && !PyType_Check(real);
   }
-  if (value->is_dict()) return size(value) == PyDict_GET_SIZE(real);
+  if (value->is_dict()) {
+    return size(value) == PyDict_GET_SIZE(real) && (!look_inside || entries_agree(value, real));
+  }
+  if (value->is_set()) {
+    if (size(value) != PySet_GET_SIZE(real)) return false;
+    const Ref& twin = value->table->twin;
+    return !twin || cpython::as<PySetObject>(real)->mask > kSlotsCompared ||
+           cpython::same_table(twin.get(), real);
+  }
   if (!value->is_list() && !value->is_tuple()) return true;
   if (size(value) != Py_SIZE(real)) return false;
   for (Py_ssize_t i = 0; look_inside && i < std::min(Py_SIZE(real), kItemsCompared); ++i) {
     if (!agrees(item(value, i), PySequence_Fast_GET_ITEM(real, i), false)) return false;
+  }
+  return true;
+}
+
+bool Recorder::entries_agree(const Value* dict, PyObject* real) {
+  Py_ssize_t position = 0;
+  for (const Table::Entry& entry : dict->table->entries | std::views::take(kItemsCompared)) {
+    if (entry.value == nullptr) continue;
+    PyObject* key = nullptr;
+    PyObject* item = nullptr;
+    PyDict_Next(real, &position, &key, &item);
+    if (!agrees(entry.key, key, false) || !agrees(entry.value, item, false)) return false;
   }
   return true;
 }

@@ -107,6 +107,7 @@ class Recorder final : public Heap, private cpython::Observer {
 
  private:
   void on_instruction(const cpython::Event& event) override;
+  void on_fork() override;
   Place place() override;
   void deliver(const cpython::Event& event);
   // ---- Signal handlers and finalisers (interruptions.cpp).
@@ -125,6 +126,7 @@ class Recorder final : public Heap, private cpython::Observer {
   Args load_arguments();
   void name_arguments(const Frame& frame);
   bool agrees(Value* value, PyObject* real, bool look_inside);
+  bool entries_agree(const Value* dict, PyObject* real);
   ir::SiteId current_site() override { return site(); }
 
   // ---- Barriers (barriers.cpp).

@@ -42,7 +42,8 @@ enum class Form : std::uint8_t {
   // Iterators, from here on.
   Forward,
   Backward,
-  Entries,
+  Entries,  // of a view or a set
+  ReversedEntries,
   Enumerate,
   Zip,
   Map,
@@ -74,6 +75,12 @@ struct Table {
   // While it is incomplete: the call's writes, and the keys and values from before the first.
   std::vector<Entry> writes;
   std::vector<cpython::Ref> original;
+
+  // Of a Made set: a real one with the same history. Null once a member's address has had a part
+  // in its order.
+  cpython::Ref twin;
+  cpython::Ref layout;  // of an Outside set, from before the first write
+  bool layout_is_guarded = false;
 };
 
 inline constexpr Py_ssize_t kSliceFields[] = {
@@ -97,7 +104,7 @@ struct Value {
   PyObject* real = nullptr;    // Constant and Outside; for a variable, what it is in this call
   PyObject* seen = nullptr;    // Made: the real object, while the program can reach it
   std::size_t serial = 0;      // values are numbered as they are made
-  std::size_t epoch = 0;       // to which its slot belongs
+  std::size_t epoch = 0;       // to which its slot belongs, or an iterator's cursor
   guards::Route route = 0;
   ir::NumberId number = ir::kNoNumber;
   guards::Slot slot = guards::kNoSlot;
@@ -115,7 +122,8 @@ struct Value {
   PyObject* maker = nullptr;
   Values parts;
   Py_ssize_t position = 0;       // how many items an iterator has given
-  Py_ssize_t cursor = 0;         // Entries: the next entry to look at
+  Py_ssize_t cursor = 0;         // the next item or entry to look at; negative once there is none
+  Py_ssize_t key_changes = 0;    // of a dict or a set, so far; of its iterator, when that was made
   std::shared_ptr<Frame> frame;  // Generator
 
   [[nodiscard]] bool is(PyObject* constant) const { return real == constant; }
@@ -134,6 +142,11 @@ struct Value {
   [[nodiscard]] bool is_tensor() const { return bridge::is_plain_tensor(type); }
   [[nodiscard]] bool is_view() const { return form >= Form::Keys && form <= Form::ValuesView; }
   [[nodiscard]] bool is_iterator() const { return form >= Form::Forward; }
+  [[nodiscard]] bool walks_table() const {
+    return form == Form::Entries || form == Form::ReversedEntries;
+  }
+  // The dict of a view. Anything else is itself.
+  [[nodiscard]] Value* viewed() { return is_view() ? parts[0] : this; }
   // Whether a store into it must happen on replay.
   [[nodiscard]] bool is_shared() const { return origin == Origin::Outside || held >= 0; }
   [[nodiscard]] PyTypeObject* as_class() const { return cpython::as<PyTypeObject>(real); }

@@ -39,6 +39,11 @@ Task by_special_method(Recorder& r, Args a) {
   return call_special(r, self, r.name(name), std::move(a).rest());
 }
 
+Task builtin_round(Recorder& r, Args a) {
+  if (a.size() == 2 && a[1]->is_none()) a.positional.pop_back();
+  return by_special_method(r, std::move(a));
+}
+
 Task to_number(Recorder& r, Args a) {
   if (a.size() != 1 || r.is_literal(a[0])) return fold(r, std::move(a));
   return by_special_method(r, std::move(a));
@@ -132,14 +137,16 @@ Task any_or_all(Recorder& r, Args a) {
   }
 }
 
-// Leading literals go through the real `sum`, which may compensate for rounding.
+// Leading literals go through the real `sum`, which may compensate for rounding. The compensation
+// is no part of the total, so a sum of literals can be resumed only before its first item.
 Task builtin_sum(Recorder& r, Args a) {
   Value* total = a.find(1, SLIPSTREAM_NAME("start"));
   if (total == nullptr) total = r.integer(0);
   Value* iterator = co_await get_iterator(r, a[0]);
   Values literals;
-  while (true) {
-    Task next = literals.empty() ? next_directly(r, iterator, total) : next_item(r, iterator);
+  for (bool is_first = true;; is_first = false) {
+    const bool can_resume = is_first || !r.is_literal(total);
+    Task next = can_resume ? next_directly(r, iterator, total) : next_item(r, iterator);
     Value* item = co_await next;
     if (item != r.nothing() && r.is_literal(total) && r.is_literal(item)) {
       literals.push_back(item);
@@ -181,10 +188,18 @@ Task extreme(Recorder& r, Args a) {
   co_return best != nullptr ? best : r.raise(PyExc_ValueError);
 }
 
+// Whether a NaN lies in the tuple or list, deeper than `depth`.
+bool has_nan(PyObject* object, int depth) {
+  if (!PyTuple_Check(object) && !PyList_Check(object)) return depth < 0 && Heap::is_nan(object);
+  return std::ranges::any_of(std::span(PySequence_Fast_ITEMS(object), Py_SIZE(object)),
+                             [&](PyObject* item) { return has_nan(item, depth - 1); });
+}
+
 // Sorts the positions by their literal keys, with the real `sorted`.
 Value* in_order(Recorder& r, const Values& items, Value* keys, bool reverse) {
   const Ref real_keys = r.concrete(keys);
   if (!real_keys) return r.unsupported("sorting objects that are not literals", keys);
+  if (has_nan(real_keys.get(), 1)) return r.unsupported("sorting by keys that hold a NaN", keys);
   const Ref order =
       Ref::steal(PyObject_CallFunction(as_object(&PyRange_Type), "n", std::ssize(items)));
   const Ref operands = Ref::steal(order ? PyTuple_Pack(1, order.get()) : nullptr);
@@ -216,7 +231,11 @@ Task builtin_sorted(Recorder& r, Args a) {
 Task list_sort(Recorder& r, Args a) {
   Value* list = a[0];
   a.positional[0] = r.make_list(r.items(list));
-  Value* sorted = co_await builtin_sorted(r, std::move(a));
+  Value* sorted = co_await attempt(builtin_sorted(r, std::move(a)));
+  if (sorted == nullptr) {  // it may be left half sorted
+    r.take_raised();
+    co_return r.unsupported("a sort that fails", list);
+  }
   r.replace_items(list, r.items(sorted));
   co_return r.none();
 }
@@ -315,7 +334,7 @@ constexpr Row kRows[] = {
     {"builtins:pow", operation<binary, NB_POWER>, 2},
     {"builtins:range", make_range, 1, 3},
     {"builtins:repr", to_repr},
-    {"builtins:round", by_special_method, 1, 2},
+    {"builtins:round", builtin_round, 1, 2},
     {"builtins:setattr", builtin_setattr, 3},
     {"builtins:slice", make_slice, 1, 3},
     {"builtins:sorted", builtin_sorted, 1, 1, true},

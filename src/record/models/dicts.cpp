@@ -39,6 +39,11 @@ Task dict_pop(Recorder& r, Args a) {
   co_return value;
 }
 
+Task dict_clear(Recorder& r, Args a) {
+  for (const Table::Entry& entry : r.entries(a[0])) r.assign(a[0], entry.key, nullptr);
+  return r.none();
+}
+
 Task dict_delete(Recorder& r, Args a) {
   co_await dict_pop(r, std::move(a));
   co_return r.none();
@@ -145,10 +150,8 @@ Py_ssize_t factory_offset(const Args& a) {
 }
 
 Task default_init(Recorder& r, Args a) {
-  if (a.size() > 1) {
-    r.set_field(a[0], factory_offset(a), a[1]);
-    a.positional.erase(a.positional.begin() + 1);
-  }
+  r.set_field(a[0], factory_offset(a), a.find(1));
+  if (a.size() > 1) a.positional.erase(a.positional.begin() + 1);
   return dict_update(r, std::move(a));
 }
 
@@ -185,7 +188,7 @@ constexpr Row kRows[] = {
     {"builtins:dict.__repr__", fold},
     {"builtins:dict.__reversed__", container_reversed},
     {"builtins:dict.__setitem__", dict_set, 3},
-    {"builtins:dict.clear", table_clear},
+    {"builtins:dict.clear", dict_clear},
     {"builtins:dict.copy", dict_copy},
     {"builtins:dict.fromkeys", dict_from_keys, 2, 3},
     {"builtins:dict.get", dict_get, 2, 3},
@@ -200,7 +203,7 @@ constexpr Row kRows[] = {
     {"collections:OrderedDict.__iter__", container_iterator},
     {"collections:OrderedDict.__reversed__", container_reversed},
     {"collections:OrderedDict.__setitem__", dict_set, 3},
-    {"collections:OrderedDict.clear", table_clear},
+    {"collections:OrderedDict.clear", dict_clear},
     {"collections:OrderedDict.copy", ordered_copy},
     {"collections:OrderedDict.items", dict_view<Form::Items>},
     {"collections:OrderedDict.keys", dict_view<Form::Keys>},
@@ -262,11 +265,6 @@ Task update_dict(Recorder& r, Value* dict, Value* source, bool unique) {
 Task table_contains(Recorder& r, Args a) {
   Value* value = co_await look_up(r, a[0], a[1]);
   co_return r.boolean(value != r.nothing());
-}
-
-Task table_clear(Recorder& r, Args a) {
-  for (const Table::Entry& entry : r.entries(a[0])) r.assign(a[0], entry.key, nullptr);
-  return r.none();
 }
 
 std::span<const Row> dict_rows() { return kRows; }

@@ -34,19 +34,25 @@ Task adaptor(Recorder& r, Args a) {
   co_return r.make(as<PyTypeObject>(a.callee), form, a.callee, a.positional);
 }
 
+Ref with_keywords(PyObject* function, PyObject* keywords) {
+  const Ref operands = Ref::steal(PyTuple_Pack(1, function));
+  return Ref::steal(operands ? PyObject_Call(resolve("functools:partial"), operands.get(), keywords)
+                             : nullptr);
+}
+
 PyObject* strict_zip() {
   static PyObject* const maker = [] {
-    const Ref operands = Ref::steal(PyTuple_Pack(1, &PyZip_Type));
     const Ref keywords = Ref::steal(Py_BuildValue("{sO}", "strict", Py_True));
-    return PyObject_Call(resolve("functools:partial"), operands.get(), keywords.get());
+    return with_keywords(cpython::as_object(&PyZip_Type), keywords.get()).release();
   }();
   return maker;
 }
 
 Task builtin_zip(Recorder& r, Args a) {
   Value* strict = a.find(kAny, SLIPSTREAM_NAME("strict"));
+  if (strict != nullptr) strict = co_await truth(r, strict);
   Value* zip = co_await adaptor<Form::Zip, 0>(r, std::move(a));
-  if (strict != nullptr && r.index(strict) != 0) {
+  if (strict != nullptr && strict->is_true()) {
     zip->cursor = 1;
     zip->maker = strict_zip();
   }
@@ -90,17 +96,25 @@ Task islice(Recorder& r, Args a) {
   co_return r.make(type, Form::Slice, nullptr, std::move(parts));
 }
 
-// Only the finite form, which is the same as iterating a tuple.
+// An instance of the class `a.callee`, which `maker` makes of the arguments, and that gives `items`.
+Value* listed(Recorder& r, const Args& a, PyObject* maker, Values items) {
+  Value* iterator = r.make(as<PyTypeObject>(a.callee), Form::Forward, maker, a.positional);
+  iterator->sequence = std::make_unique<Sequence>(Sequence{std::move(items)});
+  return iterator;
+}
+
+// Only the finite form.
 Task repeat(Recorder& r, Args a) {
   const Py_ssize_t count = r.index(a[1]).value_or(Heap::kMaxSteps);
   if (count >= Heap::kMaxSteps) return r.unsupported("as a count", a[1]);
-  return builtin_iterator(r, r.make_tuple(Values(std::max<Py_ssize_t>(count, 0), a[0])));
+  return listed(r, a, a.callee, Values(std::max<Py_ssize_t>(count, 0), a[0]));
 }
 
 // `product`, `permutations` and `combinations` copy their first `pools` arguments at once. So the
 // real function can choose among their positions.
 Task choose(Recorder& r, Args a, std::size_t pools) {
   Values items;
+  Values indices = a.positional;
   for (std::size_t i = 0; i < pools; ++i) {
     Value* pool = co_await collect_for_tuple(r, a[i]);
     Values positions;
@@ -108,12 +122,13 @@ Task choose(Recorder& r, Args a, std::size_t pools) {
       positions.push_back(r.integer(std::ssize(items)));
       items.push_back(item);
     }
-    a.positional[i] = r.make_tuple(std::move(positions));
+    indices[i] = r.make_tuple(std::move(positions));
+    a.positional[i] = r.make_tuple(r.items(pool));
   }
   Value* keywords = r.make_dict();
   for (const auto& [name, value] : a.keywords) r.assign(keywords, r.constant(name), value);
   const Ref real_keywords = r.concrete(keywords);
-  const Ref operands = r.concrete(r.make_tuple(a.positional));
+  const Ref operands = r.concrete(r.make_tuple(indices));
   if (!operands || !real_keywords) co_return r.unsupported("as a count", a.positional.back());
   const Ref choices = Ref::steal(PyObject_Call(a.callee, operands.get(), real_keywords.get()));
   if (!choices) co_return r.adopt(choices);
@@ -125,7 +140,8 @@ Task choose(Recorder& r, Args a, std::size_t pools) {
     }
     tuples.push_back(r.make_tuple(std::move(chosen)));
   }
-  co_return builtin_iterator(r, r.make_tuple(std::move(tuples)));
+  const Ref maker = with_keywords(a.callee, real_keywords.get());
+  co_return maker ? listed(r, a, r.keep(maker.get()), std::move(tuples)) : r.adopt(maker);
 }
 
 Task product(Recorder& r, Args a) {

@@ -90,7 +90,6 @@ Task container_size(Recorder& r, Args a);
 Task container_iterator(Recorder& r, Args a);
 Task container_reversed(Recorder& r, Args a);
 Task table_contains(Recorder& r, Args a);
-Task table_clear(Recorder& r, Args a);
 Value* make_proxy(Recorder& r, Value* mapping);
 
 // `__ne__`, from the model of `__eq__`.

@@ -85,6 +85,7 @@ Task type_repr(Recorder& r, Args a) { return r.query(a.callee, a.positional); }
 // `int | None`, and `list[int]`.
 Task combine_types(Recorder& r, Args a) {
   Values operands = a.positional;
+  if (a[0]->origin != Origin::Constant) return r.unsupported("a type expression", a[0]);
   if (a[1]->type == &PyTuple_Type) operands = r.items(a[1]);
   for (const Value* operand : operands) {
     if (operand->origin != Origin::Constant) return r.unsupported("a type expression", operand);
@@ -197,6 +198,7 @@ constexpr Row kRows[] = {
     {"builtins:type.__repr__", type_repr},
     {"builtins:type.__ror__", combine_types, 2},
     {"builtins:type.__subclasscheck__", type_subclass_check, 2},
+    {"slipstream._core:Binding.__get__", function_get, 2, 3},
     {"types:FunctionType.__call__", call_first, 1, kAny, true},
     {"types:FunctionType.__get__", function_get, 2, 3},
     {"types:GenericAlias", combine_types, 2},

@@ -76,7 +76,10 @@ Task list_set(Recorder& r, Args a) {
     span = span_of(r, list, a[1]).value_or(Span());
     if (span.step != 1) co_return r.unsupported("storing into a slice with a step", list);
     if (a.size() == 3) {
+      const Py_ssize_t size = r.size(list);
       Value* items = co_await collect(r, a[2]);
+      // Versions differ in whether the bounds come from the old length or the new one.
+      if (r.size(list) != size) co_return r.unsupported("resizing it in a store to a slice", list);
       inserted = r.items(items);
     }
   } else {
@@ -133,14 +136,26 @@ Task sequence_equals(Recorder& r, Args a) {
   co_return r.boolean(same_size);
 }
 
+// The first items that differ decide, or else the lengths.
+template <int op>
 Task sequence_order(Recorder& r, Args a) {
-  if (!same_kind(a[0], a[1])) return r.not_implemented();
-  for (Value*& operand : a.positional) operand = like(r, operand, r.items(operand));
-  return fold(r, std::move(a));
+  if (!same_kind(a[0], a[1])) co_return r.not_implemented();
+  const auto is_shared = [&](Py_ssize_t index) {
+    return index < std::min(r.size(a[0]), r.size(a[1]));
+  };
+  for (Py_ssize_t index = 0; is_shared(index); ++index) {
+    Value* answer = co_await equal(r, r.item(a[0], index), r.item(a[1], index));
+    if (answer->is_true()) continue;
+    if (!is_shared(index)) break;
+    co_return co_await compare(r, op, r.item(a[0], index), r.item(a[1], index));
+  }
+  co_return co_await compare(r, op, r.integer(r.size(a[0])), r.integer(r.size(a[1])));
 }
 
 Task sequence_add(Recorder& r, Args a) {
   if (!same_kind(a[0], a[1])) return r.not_implemented();
+  if (a[1]->type == &PyTuple_Type && r.size(a[0]) == 0) return a[1];
+  if (a[0]->type == &PyTuple_Type && r.size(a[1]) == 0) return a[0];
   Values items = r.items(a[0]);
   std::ranges::copy(r.items(a[1]), std::back_inserter(items));
   return like(r, a[0], std::move(items));
@@ -149,6 +164,7 @@ Task sequence_add(Recorder& r, Args a) {
 Task sequence_repeat(Recorder& r, Args a) {
   const std::optional<Py_ssize_t> count = r.index(a[1]);
   if (!count) return r.unsupported("repeating a sequence", a[1]);
+  if (a[0]->type == &PyTuple_Type && *count == 1) return a[0];
   Values items;
   for (Py_ssize_t round = 0; round < *count && r.spend(); ++round) {
     for (Value* item : r.items(a[0])) {
@@ -226,15 +242,15 @@ constexpr Row kRows[] = {
     {"builtins:list.__contains__", sequence_contains, 2},
     {"builtins:list.__delitem__", list_set, 2},
     {"builtins:list.__eq__", sequence_equals, 2},
-    {"builtins:list.__ge__", sequence_order, 2},
+    {"builtins:list.__ge__", sequence_order<Py_GE>, 2},
     {"builtins:list.__getitem__", sequence_get, 2},
-    {"builtins:list.__gt__", sequence_order, 2},
+    {"builtins:list.__gt__", sequence_order<Py_GT>, 2},
     {"builtins:list.__iadd__", list_add_in_place, 2},
     {"builtins:list.__init__", list_init, 1, 2},
     {"builtins:list.__iter__", container_iterator},
-    {"builtins:list.__le__", sequence_order, 2},
+    {"builtins:list.__le__", sequence_order<Py_LE>, 2},
     {"builtins:list.__len__", container_size},
-    {"builtins:list.__lt__", sequence_order, 2},
+    {"builtins:list.__lt__", sequence_order<Py_LT>, 2},
     {"builtins:list.__mul__", sequence_repeat, 2},
     {"builtins:list.__ne__", differs<sequence_equals>, 2},
     {"builtins:list.__new__", new_instance, 1, kAny, true},
@@ -255,13 +271,13 @@ constexpr Row kRows[] = {
     {"builtins:tuple.__add__", sequence_add, 2},
     {"builtins:tuple.__contains__", sequence_contains, 2},
     {"builtins:tuple.__eq__", sequence_equals, 2},
-    {"builtins:tuple.__ge__", sequence_order, 2},
+    {"builtins:tuple.__ge__", sequence_order<Py_GE>, 2},
     {"builtins:tuple.__getitem__", sequence_get, 2},
-    {"builtins:tuple.__gt__", sequence_order, 2},
+    {"builtins:tuple.__gt__", sequence_order<Py_GT>, 2},
     {"builtins:tuple.__iter__", container_iterator},
-    {"builtins:tuple.__le__", sequence_order, 2},
+    {"builtins:tuple.__le__", sequence_order<Py_LE>, 2},
     {"builtins:tuple.__len__", container_size},
-    {"builtins:tuple.__lt__", sequence_order, 2},
+    {"builtins:tuple.__lt__", sequence_order<Py_LT>, 2},
     {"builtins:tuple.__mul__", sequence_repeat, 2},
     {"builtins:tuple.__ne__", differs<sequence_equals>, 2},
     {"builtins:tuple.__new__", tuple_new, 1, 2},

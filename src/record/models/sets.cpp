@@ -1,6 +1,7 @@
 // The methods of sets and frozen sets.
 #include <algorithm>
 
+#include "cpython/sets.h"
 #include "record/models/models.h"
 
 namespace slipstream::record {
@@ -11,13 +12,6 @@ constexpr std::size_t kAny = Row::kAny;
 Value* empty_like(Recorder& r, const Value* set) {
   return r.make_set(PyType_IsSubtype(set->type, &PyFrozenSet_Type) ? &PyFrozenSet_Type
                                                                    : &PySet_Type);
-}
-
-Task as_set(Recorder& r, Value* iterable) {
-  if (iterable->is_set()) co_return iterable;
-  Value* set = r.make_set();
-  co_await update_set(r, set, iterable);
-  co_return set;
 }
 
 bool includes(Recorder& r, Value* whole, Value* part) {
@@ -31,14 +25,27 @@ Task set_update(Recorder& r, Args a) {
   co_return r.none();
 }
 
+Task set_clear(Recorder& r, Args a) {
+  r.clear_set(a[0]);
+  return r.none();
+}
+
 Task set_init(Recorder& r, Args a) {
-  co_await table_clear(r, args(a[0]));
-  co_return co_await set_update(r, std::move(a));
+  r.clear_set(a[0]);
+  return set_update(r, std::move(a));
+}
+
+Value* copy_of(Recorder& r, Value* set) {
+  Value* copy = empty_like(r, set);
+  r.merge(copy, set);
+  return copy;
 }
 
 Task set_union(Recorder& r, Args a) {
-  Value* result = empty_like(r, a[0]);
-  co_await set_update(r, std::move(a).after(result));
+  Value* result = copy_of(r, a[0]);
+  for (std::size_t i = 1; i < a.size(); ++i) {
+    if (!r.same(a[0], a[i])) co_await update_set(r, result, a[i]);
+  }
   co_return result;
 }
 
@@ -49,26 +56,97 @@ Task frozenset_new(Recorder& r, Args a) {
   return set_union(r, std::move(a));
 }
 
-// The members of a[0] that are in a[1], or those that are not.
-template <bool shared>
-Task set_filter(Recorder& r, Args a) {
-  Value* other = co_await as_set(r, a[1]);
-  Value* result = empty_like(r, a[0]);
-  for (const Table::Entry& entry : r.entries(a[0])) {
-    if ((r.find(other, entry.key) != nullptr) == shared) r.assign(result, entry.key, entry.key);
+// A new set like `model`: the members of `walked` that are in `other`, or those that are not.
+Value* filtered(Recorder& r, const Value* model, Value* walked, Value* other, bool shared) {
+  Value* result = empty_like(r, model);
+  const std::optional<Values> ordered = r.members(walked);
+  Values members = ordered.value_or(Values());
+  if (!ordered) {
+    for (const Table::Entry& entry : r.entries(walked)) members.push_back(entry.key);
   }
+  for (Value* member : members) {
+    if ((r.find(other, member) != nullptr) == shared) r.assign(result, member, member);
+  }
+  if (!ordered && r.size(result) > 1) result->table->twin = {};
+  return result;
+}
+
+// Gives the iterator's next item that is in the set, or that is not, or nothing.
+Task next_with(Recorder& r, Value* set, Value* iterator, bool shared) {
+  while (true) {
+    Value* item = co_await next_item(r, iterator);
+    if (item == r.nothing()) co_return item;
+    co_await hash_key(r, item);
+    if ((r.find(set, item) != nullptr) == shared) co_return item;
+  }
+}
+
+// Of two equal members it takes that of the smaller set, or else that of the argument.
+Task set_intersection(Recorder& r, Args a) {
+  if (r.same(a[0], a[1])) co_return copy_of(r, a[0]);
+  if (a[1]->is_set()) {
+    const std::size_t walked = r.size(a[1]) > r.size(a[0]) ? 0 : 1;
+    co_return filtered(r, a[0], a[walked], a[1 - walked], true);
+  }
+  Value* result = empty_like(r, a[0]);
+  Value* iterator = co_await get_iterator(r, a[1]);
+  while (true) {
+    Value* item = co_await next_with(r, a[0], iterator, true);
+    if (item == r.nothing()) co_return result;
+    r.assign(result, item, item);
+    if (r.size(result) >= r.size(a[0])) co_return result;
+  }
+}
+
+// CPython removes a few members from a copy, and otherwise collects the ones that stay.
+Task set_difference(Recorder& r, Args a) {
+  const bool is_table = a[1]->is_set() || a[1]->type == &PyDict_Type;
+  if (is_table && (r.size(a[0]) < 4 || r.size(a[0]) / 4 <= r.size(a[1]))) {
+    co_return filtered(r, a[0], a[0], a[1], false);
+  }
+  Value* result = copy_of(r, a[0]);
+  if (a[1]->is_set()) {
+    for (const Table::Entry& entry : r.entries(a[1])) r.assign(result, entry.key, nullptr);
+  } else {
+    Value* iterator = co_await get_iterator(r, a[1]);
+    while (true) {
+      Value* item = co_await next_with(r, result, iterator, true);
+      if (item == r.nothing()) break;
+      r.assign(result, item, nullptr);
+    }
+  }
+  r.compact(result);
   co_return result;
 }
 
-template <bool is_subset>
-Task set_inclusion(Recorder& r, Args a) {
-  Value* other = co_await as_set(r, a[1]);
-  co_return r.boolean(is_subset ? includes(r, other, a[0]) : includes(r, a[0], other));
+Task has_none_with(Recorder& r, Value* set, Value* iterable, bool shared) {
+  Value* iterator = co_await get_iterator(r, iterable);
+  Value* item = co_await next_with(r, set, iterator, shared);
+  co_return r.boolean(item == r.nothing());
+}
+
+Task set_superset(Recorder& r, Args a) {
+  return a[1]->is_set() ? r.boolean(includes(r, a[0], a[1])) : has_none_with(r, a[0], a[1], false);
+}
+
+Task set_subset(Recorder& r, Args a) {
+  Value* whole = a[1];
+  if (!whole->is_set() && cpython::kSubsetStopsEarly) {
+    whole = co_await set_intersection(r, a);
+  } else if (!whole->is_set()) {
+    whole = r.make_set();
+    co_await update_set(r, whole, a[1]);
+  }
+  co_return r.boolean(includes(r, whole, a[0]));
 }
 
 Task set_disjoint(Recorder& r, Args a) {
-  Value* shared = co_await set_filter<true>(r, std::move(a));
-  co_return r.boolean(r.size(shared) == 0);
+  if (a[1]->type != &PySet_Type && a[1]->type != &PyFrozenSet_Type) {
+    return r.same(a[0], a[1]) ? r.boolean(r.size(a[0]) == 0) : has_none_with(r, a[0], a[1], true);
+  }
+  return r.boolean(std::ranges::none_of(r.entries(a[0]), [&](const Table::Entry& entry) {
+    return r.find(a[1], entry.key) != nullptr;
+  }));
 }
 
 Task set_equals(Recorder& r, Args a) {
@@ -99,21 +177,21 @@ Task set_remove(Recorder& r, Args a) {
 }
 
 #define SLIPSTREAM_SET_READERS(type)                                      \
-  {"builtins:" type ".__and__", as_operator<set_filter<true>>, 2},        \
+  {"builtins:" type ".__and__", as_operator<set_intersection>, 2},        \
       {"builtins:" type ".__contains__", table_contains, 2},              \
       {"builtins:" type ".__eq__", set_equals, 2},                        \
-      {"builtins:" type ".__ge__", as_operator<set_inclusion<false>>, 2}, \
+      {"builtins:" type ".__ge__", as_operator<set_superset>, 2}, \
       {"builtins:" type ".__iter__", container_iterator},                 \
-      {"builtins:" type ".__le__", as_operator<set_inclusion<true>>, 2},  \
+      {"builtins:" type ".__le__", as_operator<set_subset>, 2},  \
       {"builtins:" type ".__len__", container_size},                      \
       {"builtins:" type ".__ne__", differs<set_equals>, 2},               \
       {"builtins:" type ".__or__", as_operator<set_union>, 2},            \
-      {"builtins:" type ".__sub__", as_operator<set_filter<false>>, 2},   \
-      {"builtins:" type ".difference", set_filter<false>, 2},             \
-      {"builtins:" type ".intersection", set_filter<true>, 2},            \
+      {"builtins:" type ".__sub__", as_operator<set_difference>, 2},   \
+      {"builtins:" type ".difference", set_difference, 2},             \
+      {"builtins:" type ".intersection", set_intersection, 2},            \
       {"builtins:" type ".isdisjoint", set_disjoint, 2},                  \
-      {"builtins:" type ".issubset", set_inclusion<true>, 2},             \
-      {"builtins:" type ".issuperset", set_inclusion<false>, 2}, {        \
+      {"builtins:" type ".issubset", set_subset, 2},             \
+      {"builtins:" type ".issuperset", set_superset, 2}, {        \
     "builtins:" type ".union", set_union, 1, kAny                         \
   }
 
@@ -125,7 +203,7 @@ constexpr Row kRows[] = {
     {"builtins:set.__ior__", as_operator<set_union_in_place>, 2},
     {"builtins:set.__new__", new_instance, 1, kAny, true},
     {"builtins:set.add", set_add, 2},
-    {"builtins:set.clear", table_clear},
+    {"builtins:set.clear", set_clear},
     {"builtins:set.copy", set_union},
     {"builtins:set.discard", set_discard, 2},
     {"builtins:set.remove", set_remove, 2},
@@ -136,7 +214,7 @@ constexpr Row kRows[] = {
 
 Task update_set(Recorder& r, Value* set, Value* iterable) {
   if (iterable->is_set() || iterable->type == &PyDict_Type) {  // their hashes are reused
-    for (const Table::Entry& entry : r.entries(iterable)) r.assign(set, entry.key, entry.key);
+    r.merge(set, iterable);
     co_return r.none();
   }
   Value* iterator = co_await get_iterator(r, iterable);

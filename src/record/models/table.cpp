@@ -33,6 +33,18 @@ Task new_exception(Recorder& r, Args a) {
   return r.make(a[0]->as_class());
 }
 
+// A new exception's arguments are left out of the model, which therefore cannot rebuild it.
+Task init_exception(Recorder& r, Args a) {
+  return a[0]->is_shared() ? r.unsupported("initialising it again", a[0]) : r.none();
+}
+
+// Such as `dict.keys(ordered)`, which goes by the dict's own order and leaves the other as it is.
+bool bypasses_order(PyObject* method, const Value* receiver) {
+  return PyDescr_TYPE(method) == &PyDict_Type && receiver->is_ordered_dict() &&
+         cpython::type_lookup(&PyODict_Type, nullptr, PyDescr_NAME(method)) != method &&
+         PyDescr_NAME(method) != SLIPSTREAM_NAME("__getattribute__");
+}
+
 bool is_exception_class(PyObject* object) { return object && PyExceptionClass_Check(object); }
 
 Task access_attribute(Recorder& r, Args a) {
@@ -54,7 +66,7 @@ Model method_model(PyObject* descriptor) {
       return access_attribute;
     }
     if (name == SLIPSTREAM_NAME("__init__") && is_exception_class(cpython::as_object(owner))) {
-      return returns_none;
+      return init_exception;
     }
   }
   return Heap::is_literal_type(owner) || owner == &PySlice_Type ? fold_method : nullptr;
@@ -151,7 +163,7 @@ bool has_model(PyObject* callable) { return rows.contains(callable); }
 bool binds_like_function(PyTypeObject* type) {
   return (PyType_HasFeature(type, Py_TPFLAGS_METHOD_DESCRIPTOR) && type != &PyMethodDescr_Type &&
           type != &PyWrapperDescr_Type) ||
-         type == lru_cache_type || type == wrappers.compiled || type == wrappers.disabled ||
+         type == lru_cache_type ||
          (cpython::kPartialsBind && type == partial_type);
 }
 
@@ -163,6 +175,7 @@ Task call_model(Recorder& r, Value* callee, Args a) {
   if (is_method && (a.size() == 0 || !PyType_IsSubtype(a[0]->type, PyDescr_TYPE(callable)))) {
     return r.raise(PyExc_TypeError);
   }
+  if (is_method && bypasses_order(callable, a[0])) return r.unsupported("a method of dict", a[0]);
   if (const auto found = rows.find(callable); found != rows.end()) {
     const Row& row = found->second;
     if (a.size() >= row.least && a.size() <= row.most && (row.keywords || a.keywords.empty())) {

@@ -130,16 +130,18 @@ Task size_method(Recorder& r, Args a, PyObject* name) {
   co_return size != nullptr ? size : r.unsupported("a size that is not an int", result);
 }
 
-// The same arguments with awkward numbers, for which most ways to make text that could fail do.
-Ref awkward(Recorder& r, Value* value) {
-  if (!r.varies(value) || value->type == &PyUnicode_Type) return r.present(value);
+// The same arguments with awkward numbers and with `text` for each str, so that most ways to make
+// text that could fail do.
+Ref awkward(Recorder& r, Value* value, PyObject* text) {
+  if (!r.varies(value)) return r.present(value);
+  if (value->type == &PyUnicode_Type) return Ref::borrow(text);
   if (value->type == &PyFloat_Type) return Ref::steal(PyFloat_FromDouble(std::nan("")));
   if (value->type == &PyLong_Type) return Ref::steal(PyLong_FromLongLong(-LLONG_MAX));
   if (value->type == bridge::torch_types().size) return r.present(value);
   const Values items = r.items(value);
   Ref tuple = Ref::steal(PyTuple_New(std::ssize(items)));
   for (Py_ssize_t i = 0; tuple && i < std::ssize(items); ++i) {
-    PyTuple_SET_ITEM(tuple.get(), i, awkward(r, items[i]).release());
+    PyTuple_SET_ITEM(tuple.get(), i, awkward(r, items[i], text).release());
   }
   return tuple;
 }
@@ -156,8 +158,11 @@ Value* text(Recorder& r, Args a, std::string_view name) {
   const Ref real = r.present(operands);
   const Ref now = Ref::steal(real ? PyObject_Call(a.callee, real.get(), nullptr) : nullptr);
   const bool is_text = now && PyUnicode_CheckExact(now.get());
-  const Ref probe = is_text ? awkward(r, operands) : Ref();
-  const bool is_safe = probe && Ref::steal(PyObject_Call(a.callee, probe.get(), nullptr));
+  const auto takes = [&](PyObject* text) {
+    const Ref probe = awkward(r, operands, text);
+    return probe && Ref::steal(PyObject_Call(a.callee, probe.get(), nullptr));
+  };
+  const bool is_safe = is_text && takes(SLIPSTREAM_NAME("")) && takes(SLIPSTREAM_NAME("?!"));
   PyErr_Clear();
   return is_safe ? r.derive(now, a.callee, std::move(a.positional)) : nullptr;
 }
