@@ -7,6 +7,7 @@
 # make build     only build; afterwards `.venv/bin/python` can import slipstream
 # make debug     build with assertions and symbols; see docs/debugging.md
 # make sanitize  run the guard, parity and tool tests under AddressSanitizer and UBSan
+# make fuzz      compare 20,000 random programs with eager; FUZZ_ARGS="--seed 7" repeats a run
 # make test-samples  compare with eager on all of PyTorch's samples of its operators and modules
 # make test-install  install by each route into a new environment, and run the README's example
 # make test-matrix   run the Python tests on every supported CPython; it needs micromamba
@@ -49,13 +50,14 @@ HAS = $(VENV)/.has
 # Python itself is not instrumented. So the sanitiser's library must be loaded first, with the C++
 # library whose exceptions it intercepts, and objects must come from malloc. Python and PyTorch
 # leave much allocated at exit, so leaks are not reported.
-RUNTIME_Sanitize = PYTHONMALLOC=malloc ASAN_OPTIONS=detect_leaks=0 UBSAN_OPTIONS=print_stacktrace=1 \
+RUNTIME_Sanitize = PYTHONMALLOC=malloc ASAN_OPTIONS=detect_leaks=0$(ASAN_MORE) \
+	UBSAN_OPTIONS=print_stacktrace=1 \
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) libstdc++.so.6"
 SANITIZED_TESTS = $(wildcard tests/test_guards*.py) tests/parity \
 	$(addprefix tests/test_,tracers.py tools.py interruptions.py debug.py)
 
 .PHONY: demo test test-cpp test-python test-matrix lint lint-cpp lint-python format bench build
-.PHONY: test-install test-samples counts counts-update debug sanitize clean
+.PHONY: test-install test-samples fuzz counts counts-update debug sanitize clean
 .NOTPARALLEL:
 
 demo: build $(HAS)-demo
@@ -72,6 +74,11 @@ test-python: build $(HAS)-test $(HAS)-gdb
 
 test-samples: build $(HAS)-test
 	$(RUN) tests/samples.py $(SAMPLES_ARGS)
+
+# Each run has a new seed, which it prints. A program may ask for more memory than there is.
+fuzz: ASAN_MORE = :allocator_may_return_null=1:max_allocation_size_mb=1024
+fuzz: build $(HAS)-test
+	cd tests && $(RUN) -m fuzz --seed $$(date +%s) --count 20000 --threads 1,1,1,2 $(FUZZ_ARGS)
 
 test-install:
 	$(PYTHON) tests/installs.py --torch $(TORCH) $(INSTALL_ARGS)

@@ -64,6 +64,14 @@ Total<T> sum(const T* line, int64_t length, int64_t stride, const Term& term) {
   return (totals[0] + totals[1]) + (totals[2] + totals[3]);
 }
 
+// From the first element, so that the mean of equal numbers is exact.
+template <class T>
+double mean(const T* line, int64_t length, int64_t stride) {
+  const double origin = std::isfinite(line[0]) ? line[0] : 0;
+  return origin + sum(line, length, stride, [=](double x) { return x - origin; }) /
+                      static_cast<double>(length);
+}
+
 template <class T>
 int64_t locate(const T* line, int64_t length, int64_t stride, bool greatest) {
   int64_t found = 0;
@@ -92,6 +100,12 @@ bool run(Isa isa, const Fold& shape, std::byte* const* operands) {
     } else {
       for_each_bundle(lines, 1, [&](int64_t first, int64_t line, int64_t /*count*/) {
         const T* from = data + first;
+        if constexpr (std::is_floating_point_v<T>) {
+          if (reduction == Reduction::Mean) {
+            out[line] = mean(from, lines.length, lines.inner);
+            return;
+          }
+        }
         const auto term = [&](auto x) { return reduction == Reduction::Sum ? x : x * x; };
         out[line] = reduction >= Reduction::Max
                         ? from[lines.inner *
@@ -139,15 +153,10 @@ bool run(Isa /*isa*/, const Spread& shape, std::byte* const* operands) {
   return with_elements(lines.format, operands[0], [&]<class T>(const T* data) {
     if constexpr (std::is_floating_point_v<T>) {
       for_each_bundle(lines, 1, [&](int64_t first, int64_t line, int64_t /*count*/) {
-        const auto total = [&](auto term) {
-          return sum(data + first, lines.length, lines.inner, term);
-        };
-        // From the first element, so that equal numbers have no spread at all.
-        const double origin = data[first];
-        const double mean = origin + total([=](double x) { return x - origin; }) /
-                                         static_cast<double>(lines.length);
+        const double centre = mean(data + first, lines.length, lines.inner);
+        const auto square = [=](double x) { return (x - centre) * (x - centre); };
         const double variance =
-            total([=](double x) { return (x - mean) * (x - mean); }) / shape.divisor;
+            sum(data + first, lines.length, lines.inner, square) / shape.divisor;
         reinterpret_cast<T*>(operands[1])[line] =
             static_cast<T>(shape.root ? std::sqrt(variance) : variance);
       });

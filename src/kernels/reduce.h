@@ -7,8 +7,9 @@
 
 namespace slipstream::kernels {
 
-// Max and Min give NaN for a row that has one.
-enum class Reduction : std::uint8_t { Sum, SumOfSquares, Max, Min };
+// Max and Min give NaN for a row that has one. Mean adds up the distances from the row's first
+// element, so the mean of equal numbers is exact. A norm would magnify any error in it.
+enum class Reduction : std::uint8_t { Sum, SumOfSquares, Mean, Max, Min };
 
 struct Rows {
   const float* data = nullptr;

@@ -120,6 +120,9 @@ void move_run(const Stream& stream, std::byte* data, std::size_t rank, const Run
   switch (stream.format) {
     case Format::Float: return move(float{});
     case Format::Bool:
+      move(std::uint8_t{});
+      for (int i = 0; !stored && i < run.count; ++i) slot[i] = slot[i] != 0 ? 1 : 0;
+      return;
     case Format::UInt8: return move(std::uint8_t{});
     case Format::Int32: return move(std::int32_t{});
     case Format::Int64: return move(int64_t{});

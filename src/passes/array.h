@@ -15,6 +15,10 @@ using Order = c10::SmallVector<std::int64_t, kernels::kMaxRank>;
 
 std::optional<kernels::Format> format_of(c10::ScalarType dtype);
 
+// The buffer of a view that its array does not have, such as a slice past the end. Views of that
+// view keep it, and a rule that lets a task touch one is refused.
+inline constexpr BufferId kMisfit = -2;
+
 // A strided array in a buffer, or a number.
 struct Array {
   BufferId buffer = kNone;
@@ -36,6 +40,11 @@ struct Array {
     return static_cast<std::int64_t>(c10::elementSize(dtype));
   }
   [[nodiscard]] std::int64_t wrap(std::int64_t dim) const { return dim < 0 ? dim + rank() : dim; }
+
+  [[nodiscard]] bool has_dim(std::int64_t dim) const { return dim >= -rank() && dim < rank(); }
+  [[nodiscard]] bool has_sizes(c10::IntArrayRef wanted) const {
+    return !is_number() && wanted.equals(sizes);
+  }
 
   // Views. A negative `dim` counts from the end.
   [[nodiscard]] Array narrow(std::int64_t dim, std::int64_t start, std::int64_t length) const;

@@ -212,6 +212,7 @@ Array Builder::row_major(const Array& array) {
 }
 
 void Builder::add(decltype(Task::work) work, std::int64_t elements, std::vector<Access> operands) {
+  require(std::ranges::count(operands, kMisfit, &Access::buffer) == 0);
   const std::size_t reads = operands.size() - 1;
   schedule_.tasks.push_back({std::move(work), elements, std::move(operands), reads});
 }
@@ -281,7 +282,8 @@ void Builder::forbid(const Array& truths) {
 }
 
 void Builder::copy(const Array& from, const Array& to, bool is_piece) {
-  if (!accepted_ || to.elements() == 0) return;
+  if (!require(!to.is_number() && to.buffer != kMisfit && from.buffer != kMisfit)) return;
+  if (to.elements() == 0) return;
   const bool is_wide =
       (to.dtype == at::kDouble || to.dtype == at::kLong) && to.elements() <= kLargestWideLoop;
   const Array source = to.dtype == at::kBool ? truth(from) : from;

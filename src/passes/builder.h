@@ -36,7 +36,8 @@ struct Lowered {
 };
 
 // A rule may refuse at any point, and the node then stays a boxed call. It may also carry on after
-// a refusal: every method stays safe to call, and what it adds is thrown away.
+// a refusal: every method stays safe to call, and what it adds is thrown away. Operands that do
+// not broadcast are a refusal too, since ATen reads some as flat lists, whatever their sizes.
 class Builder {
  public:
   Builder(Schedule& schedule, Lowered& lowered, const ir::Node& node,
@@ -119,7 +120,6 @@ void einsum(Builder& builder);
 Array log_sigmoid(Builder& builder, const Array& x);
 // From one number for each channel to an array that broadcasts to `x`.
 Array along_channels(Array array, const Array& x);
-void batch_norm_in_training(Builder& builder);
 Dims last_dims(const Array& x, std::int64_t count);
 // How many elements a reduction along `dims` takes for each result.
 double count_of(const Array& x, Dims dims);
@@ -135,6 +135,7 @@ struct Rule {
 
 std::span<const Rule> pointwise_rules();
 std::span<const Rule> reduction_rules();
+std::span<const Rule> norm_rules();
 std::span<const Rule> copy_rules();
 std::span<const Rule> index_rules();
 std::span<const Rule> product_rules();

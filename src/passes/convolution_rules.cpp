@@ -49,6 +49,8 @@ void slide(Builder& b, Combine combine, Array x, Array weight, Array bias, Axes 
                          .inputs = x.sizes[1] / groups,
                          .outputs = out.sizes[1] / groups,
                          .combine = combine};
+  if (!b.require(x.rank() == 5 && out.rank() == 5)) return;
+  b.require(bias.is_number() || bias.has_sizes(out.sizes[1]));
   const bool is_planar = out.access().is_adjacent_floats();
   // Some results are both. Vectors then run along the channels, if there are several.
   shape.channels_last = channels_last(out).access().is_adjacent_floats() && out.sizes[1] > 1;
@@ -326,6 +328,8 @@ template <int Count, Combine How>
 void adaptive_pool(Builder& b) {
   const Array x = with_all_axes(b.input("self"), Count);
   const Array out = with_all_axes(b.result(), Count);
+  // To a single pixel, ATen pools any number of dimensions.
+  if (!b.require(b.result().rank() <= Count + 2)) return;
   Axes axes;
   Dims whole;
   bool is_reduction = true;

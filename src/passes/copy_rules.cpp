@@ -121,10 +121,11 @@ void shuffle_pixels(Builder& b) {
 template <bool Upper>
 void triangle(Builder& b) {
   const Array x = b.input("self");
+  if (!b.require(x.rank() >= 2)) return;
   const std::int64_t rows = x.sizes[x.rank() - 2];
   const std::int64_t columns = x.sizes.back();
   const Array line = b.temporary({rows + columns - 1});
-  const auto diagonal = static_cast<std::int64_t>(b.number("diagonal", 0));
+  const std::int64_t diagonal = std::clamp(b.constant("diagonal").toInt(), -rows, columns);
   const std::int64_t lower =
       std::clamp<std::int64_t>(rows - (Upper ? 1 : 0) + diagonal, 0, line.sizes[0]);
   b.copy(Upper ? 0.0 : 1.0, line.narrow(0, 0, lower), true);

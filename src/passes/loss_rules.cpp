@@ -18,8 +18,9 @@ void loss(Builder& b) {
   if (b.has("weight")) each = b.map(Mul, {each, b.input("weight")});
   const double reduction = b.number("reduction", at::Reduction::Mean);
   if (reduction == static_cast<int>(at::Reduction::None)) return b.finish(each);
-  const Array total = b.reduce(kernels::Reduction::Sum, each, Dims().set()).reshaped({});
   const bool is_mean = reduction == static_cast<int>(at::Reduction::Mean);
+  b.require(is_mean || reduction == static_cast<int>(at::Reduction::Sum));
+  const Array total = b.reduce(kernels::Reduction::Sum, each, Dims().set()).reshaped({});
   b.finish(is_mean ? b.map(Div, {total, static_cast<double>(each.elements())}) : total);
 }
 
@@ -43,6 +44,7 @@ Array bent_distance(Builder& b, const Array& x, const Array& target) {
 }
 
 Array entropy_of_probabilities(Builder& b, const Array& x, const Array& target) {
+  b.require(target.has_sizes(x.sizes));  // ATen squeezes both, and does not broadcast
   const auto is_outside = [&](const Array& p) {
     return b.map(NotEqual, {p, b.map(AtMost, {b.map(AtLeast, {p, 0.0}), 1.0})});
   };
@@ -55,7 +57,9 @@ Array entropy_of_probabilities(Builder& b, const Array& x, const Array& target) 
 Array entropy_of_logits(Builder& b, const Array& x, const Array& target) {
   Array yes = log_sigmoid(b, x);
   if (b.has("pos_weight")) {
-    const Array extra = b.map(Mul, {b.map(Sub, {b.input("pos_weight"), 1.0}), target});
+    const Array weight = b.input("pos_weight");
+    b.require(weight.dtype != at::kByte);  // it would wrap around
+    const Array extra = b.map(Mul, {b.map(Sub, {weight, 1.0}), target});
     yes = b.map(Mul, {yes, b.map(Add, {extra, 1.0})});
   }
   return b.map(Sub, {b.map(Mul, {b.map(Sub, {1.0, target}), x}), yes});

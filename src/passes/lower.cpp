@@ -1,5 +1,6 @@
 // From nodes to tasks: decides which nodes are views, which have kernels, and which stay boxed.
 #include <algorithm>
+#include <exception>
 #include <numeric>
 #include <string_view>
 #include <unordered_map>
@@ -39,8 +40,8 @@ Treatment treatment_of(const ir::Node& node, const c10::FunctionSchema& schema) 
   static const auto table = [] {
     std::unordered_map<std::string_view, Treatment> rows;
     for (const std::string_view name : kViews) rows[name].may_be_view = true;
-    for (const auto rules : {pointwise_rules(), reduction_rules(), copy_rules(), index_rules(),
-                             product_rules(), convolution_rules(), resample_rules(),
+    for (const auto rules : {pointwise_rules(), reduction_rules(), norm_rules(), copy_rules(),
+                             index_rules(), product_rules(), convolution_rules(), resample_rules(),
                              recurrent_rules(), loss_rules(), gradient_rules()}) {
       for (const Rule& rule : rules) rows[rule.name].build = rule.build;
     }
@@ -247,8 +248,13 @@ class Lowering {
       if (!is_absent(id)) places_[id] = in_place ? places_[node.inputs[0]] : add_buffer(id, false);
     }
     Builder builder(schedule_, lowered_, node, schema);
-    builder.require(builder.number("pin_memory", 0) == 0);
-    treatment.build(builder);
+    try {
+      builder.require(builder.number("pin_memory", 0) == 0);
+      treatment.build(builder);
+    } catch (const std::exception&) {
+      // It met an argument that it did not foresee, and ATen knows what to do with that.
+      builder.require(false);
+    }
     for (const ir::ValueId id : std::span(node.outputs).subspan(1)) {
       const auto writes_it = [&](const Task& task) {
         return task.operands.back().buffer == places_[id].buffer;

@@ -2,6 +2,8 @@
 #include <cmath>
 #include <numbers>
 
+#include <c10/core/DefaultDtype.h>
+
 #include "passes/builder.h"
 
 namespace slipstream::passes {
@@ -31,6 +33,7 @@ void scaled_sum(Builder& b) {
   const Array x = b.input(Reversed ? "other" : "self");
   const Array y = b.input(Reversed ? "self" : "other");
   Array alpha = b.has("alpha") ? b.input("alpha") : 1.0;
+  if (b.result().dtype == at::kBool) alpha = b.truth(alpha);
   if (alpha.is_number() && alpha.number == 1) return b.finish(b.map(AddOrSub, {x, y}));
   if (AddOrSub == Sub) alpha = alpha.is_number() ? -alpha.number : b.map(Neg, {alpha});
   b.finish(b.map(MulAdd, {y, alpha, x}));
@@ -67,12 +70,25 @@ void comparison(Builder& b) {
     b.compute_in(at::kLong);
   }
   b.require(b.domain() != at::kLong || (is_long(x) && is_long(y)));
+  // Integers meet a fraction in the default type.
+  const auto is_fraction = [](const Array& a) { return a.is_number() && !a.is_integer; };
+  b.require(b.domain() != at::kFloat || is_float(x) || is_float(y) ||
+            !(is_fraction(x) || is_fraction(y)) ||
+            c10::get_default_dtype_as_scalartype() == at::kFloat);
   b.finish(b.map(Operation, {x, y}));
 }
 
 template <Op Operation>
 void logical(Builder& b) {
-  b.finish(b.map(Operation, {b.truth(b.input("self")), b.truth(b.input("other"))}));
+  const Array x = b.input("self");
+  const Array y = b.input("other");
+  // What has no dimensions takes the other's type first, and may become zero in that.
+  const auto is_narrowed = [](const Array& one, const Array& other) {
+    return one.rank() == 0 && (other.rank() > 0 || one.is_number()) && other.dtype != at::kBool &&
+           (one.is_number() || one.item_size() > other.item_size());
+  };
+  b.require(!is_narrowed(x, y) && !is_narrowed(y, x));
+  b.finish(b.map(Operation, {b.truth(x), b.truth(y)}));
 }
 
 Array logical_not(Builder& b, const Array& x) { return b.map(Equal, {x, 0.0}); }
@@ -240,18 +256,6 @@ Array lerp(Builder& b, const Array& start) {
                                 : b.map(MulAdd, {distance, weight - 1, end});
 }
 
-void batch_norm(Builder& b) {
-  const Array x = b.input("input");
-  if (!b.require(x.rank() >= 2)) return;
-  if (b.number("training", 1) != 0) return batch_norm_in_training(b);
-  const Array deviation = b.map(Sqrt, {b.map(Add, {b.input("running_var"), b.input("eps")})});
-  Array scale = reciprocal(b, deviation);
-  if (b.has("weight")) scale = b.map(Mul, {scale, b.input("weight")});
-  const Array bias = b.has("bias") ? b.input("bias") : 0.0;
-  const Array shift = b.map(MulAdd, {b.map(Neg, {b.input("running_mean")}), scale, bias});
-  b.finish(b.map(MulAdd, {x, along_channels(scale, x), along_channels(shift, x)}));
-}
-
 constexpr Rule kRules[] = {
     {"abs", unary<Abs>},
     {"neg", unary<Neg>},
@@ -337,7 +341,6 @@ constexpr Rule kRules[] = {
     {"softplus", formula<softplus>},
     {"mish", formula<mish>},
     {"gelu", formula<gelu>},
-    {"batch_norm", batch_norm},
 };
 
 }  // namespace

@@ -9,7 +9,7 @@
 namespace slipstream::passes {
 namespace {
 
-constexpr const char* kReductions[] = {"Sum", "SumOfSquares", "Max", "Min"};
+constexpr const char* kReductions[] = {"Sum", "SumOfSquares", "Mean", "Max", "Min"};
 constexpr const char* kRoutines[] = {"gather",   "fold",  "locate", "scan",  "spread",
                                      "resample", "peaks", "forbid", "solve", "matmul Double"};
 static_assert(std::size(kRoutines) == std::variant_size_v<kernels::Routine>);

@@ -42,6 +42,8 @@ void finish_product(Builder& b, Array left, Array right, std::string_view addend
   b.require(b.number("alpha", 1) == 1 && b.number("beta", 1) == 1);
   if (!b.require(is_real_matrix(b, left) && is_real_matrix(b, right))) return;
   if (!b.require(left.rank() > 0 && right.rank() > 0)) return;
+  // In place, ATen would read what it has begun to overwrite.
+  b.require(left.buffer != b.result().buffer && right.buffer != b.result().buffer);
   const bool left_is_vector = left.rank() == 1;
   const bool right_is_vector = right.rank() == 1;
   if (left_is_vector) left = left.unsqueeze(0);
@@ -131,6 +133,7 @@ void attention(Builder& b) {
   }
   b.require(q.sizes[0] == out.sizes[0] && k.sizes[0] == out.sizes[0] && v.sizes[0] == out.sizes[0]);
   b.require(q.sizes[1] == out.sizes[1] && k.sizes[1] == v.sizes[1] && q.sizes[1] % k.sizes[1] == 0);
+  b.require(k.sizes[2] == v.sizes[2] && q.sizes[3] == k.sizes[3] && q.sizes[2] == out.sizes[2]);
   const auto strides_of = [](const Array& x) {
     const auto item = static_cast<std::int64_t>(c10::elementSize(x.dtype));
     return kernels::HeadStrides{x.strides[0] / item, x.strides[1] / item, x.strides[2] / item,
@@ -176,6 +179,9 @@ constexpr Rule kRules[] = {
 
 Array multiply_matrices(Builder& builder, const Array& left, const Array& right,
                         const Array& bias) {
+  if (!builder.require(left.rank() >= 2 && right.rank() >= 2)) return left;
+  builder.require(left.sizes.back() == right.sizes[right.rank() - 2] &&
+                  (bias.is_number() || bias.has_sizes(right.sizes.back())));
   const std::int64_t rank = std::max(left.rank(), right.rank());
   c10::DimVector sizes = left.rank() == rank ? left.sizes : right.sizes;
   for (const Array* x : {&left, &right}) {

@@ -33,7 +33,16 @@ Array gate(const Array& gates, const State& state, std::int64_t index) {
   return gates.narrow(-1, index * width, width);
 }
 
+// ATen cuts whatever it is given into that many gates, and broadcasts them.
+void require_gates(Builder& b, const Array& from_input, const Array& from_hidden,
+                   const State& state, std::int64_t count) {
+  const c10::DimVector& sizes = state.hidden.sizes;
+  b.require(from_input.has_sizes({sizes.front(), count * sizes.back()}) &&
+            from_hidden.has_sizes(from_input.sizes));
+}
+
 State lstm(Builder& b, const Array& from_input, const Array& from_hidden, const State& state) {
+  require_gates(b, from_input, from_hidden, state, 4);
   const auto opened = [&](kernels::Op function, std::int64_t index) {
     return b.map(function,
                  {b.map(Add, {gate(from_input, state, index), gate(from_hidden, state, index)})});
@@ -44,6 +53,7 @@ State lstm(Builder& b, const Array& from_input, const Array& from_hidden, const 
 }
 
 State gru(Builder& b, const Array& from_input, const Array& from_hidden, const State& state) {
+  require_gates(b, from_input, from_hidden, state, 3);
   const auto opened = [&](std::int64_t index) {
     return b.map(Sigmoid,
                  {b.map(Add, {gate(from_input, state, index), gate(from_hidden, state, index)})});
@@ -55,6 +65,7 @@ State gru(Builder& b, const Array& from_input, const Array& from_hidden, const S
 
 Array project(Builder& b, const Array& x, const Array& weight, const Array& bias) {
   for (const Array* array : {&x, &weight, &bias}) b.require(array->dtype == at::kFloat);
+  b.require(weight.rank() == 2);
   return multiply_matrices(b, x, weight.transposed(), bias.is_number() ? bias : b.row_major(bias));
 }
 
@@ -88,6 +99,7 @@ template <Cell Step>
 State run_steps(Builder& b, const Array& x, const Weights& weights, State state, const Array& out,
                 std::int64_t time, bool backwards) {
   const Array from_inputs = project(b, x, weights.input, weights.input_bias);
+  if (!b.accepted()) return state;
   const std::int64_t steps = x.sizes[time];
   for (std::int64_t step = 0; step < steps && b.accepted(); ++step) {
     const auto now = [&](const Array& array) {
@@ -105,6 +117,7 @@ void layers(Builder& b) {
   State first;
   // The other overload takes packed sequences.
   if (!b.require(b.has("input")) || !read_state(b, first)) return;
+  if (!b.require(first.hidden.rank() == 3)) return;
   b.require(b.number("train", 1) == 0 || b.number("dropout", 1) == 0);
   Array x = b.input("input");
   const std::vector<Array> parameters = b.inputs("params");
@@ -113,6 +126,7 @@ void layers(Builder& b) {
   const std::int64_t time = b.number("batch_first", 0) != 0 ? 1 : 0;
   const std::int64_t each = b.number("has_biases", 0) != 0 ? 4 : 2;
   if (!b.require(x.rank() == 3 && std::ssize(parameters) == runs * each &&
+                 runs == directions * b.constant("num_layers").toInt() &&
                  runs * x.sizes[time] <= kMostSteps)) {
     return;
   }

@@ -41,6 +41,7 @@ std::optional<kernels::Lines> lines_along(const Array& array, const Order& order
 
 Array Builder::reduce(Reduction reduction, const Array& array, Dims dims) {
   if (!require(!array.is_number() && fits_domain(array))) return array;
+  require(reduction != Reduction::Mean || domain_ != at::kLong);
   const Order in_memory = array.order();
   Order reduced;
   Order kept;

@@ -1,7 +1,6 @@
-// Reductions, and the normalisations that are made of them.
+// Reductions, and softmax and the other operators that are made of them.
 #include <algorithm>
 #include <cmath>
-#include <limits>
 
 #include "passes/builder.h"
 
@@ -20,10 +19,6 @@ Dims named_dims(Builder& b, const Array& x) {
   if (!b.require(dim.isIntList())) return dims;
   for (const c10::IValue& item : dim.toListRef()) dims.set(x.wrap(item.toInt()));
   return dims.any() ? dims : last_dims(x, x.rank());
-}
-
-Array mean_of(Builder& b, Reduction sum, const Array& x, Dims dims) {
-  return b.map(Op::Div, {b.reduce(sum, x, dims), count_of(x, dims)});
 }
 
 // Drops the reduced dimensions, unless the result keeps them.
@@ -89,7 +84,7 @@ void spread_and_mean(Builder& b) {
   const Array x = b.input("self");
   const Dims dims = named_dims(b, x);
   finish_reduced(b, spread<Root>(b, x, dims), dims);
-  if (b.result_count() > 1) finish_reduced(b, mean_of(b, Reduction::Sum, x, dims), dims, 1);
+  if (b.result_count() > 1) finish_reduced(b, b.reduce(Reduction::Mean, x, dims), dims, 1);
 }
 
 Array norm_of(Builder& b, const Array& x, Dims dims, double order) {
@@ -121,7 +116,14 @@ void weight_norm(Builder& b) {
   const std::int64_t kept = b.constant("dim").toInt();
   if (!b.require(kept >= 0 && kept < direction.rank())) return;
   const Array length = norm_of(b, direction, last_dims(direction, direction.rank()).reset(kept), 2);
-  b.finish(b.map(Op::Mul, {direction, b.map(Op::Div, {b.input("g"), length})}));
+  Array wanted = b.input("g");
+  // Along the first or last dimension ATen reads the lengths as a flat list, and otherwise it
+  // broadcasts them.
+  if (kept == 0 || kept == direction.rank() - 1) {
+    b.require(wanted.dtype == direction.dtype);
+    if (!wanted.has_sizes(length.sizes)) wanted = b.row_major(wanted).reshaped(length.sizes);
+  }
+  b.finish(b.map(Op::Mul, {direction, b.map(Op::Div, {wanted, length})}));
 }
 
 Array running_sum(Builder& b, const Array& x, Dims dims) {
@@ -144,7 +146,9 @@ Array sum(Builder& b, const Array& x, Dims dims) {
   return b.reduce(Reduction::Sum, x, dims);
 }
 
-Array mean(Builder& b, const Array& x, Dims dims) { return mean_of(b, Reduction::Sum, x, dims); }
+Array mean(Builder& b, const Array& x, Dims dims) {
+  return b.map(Op::Div, {b.reduce(Reduction::Sum, x, dims), count_of(x, dims)});
+}
 
 template <Reduction Kind>
 Array of_truths(Builder& b, const Array& x, Dims dims) {
@@ -190,50 +194,6 @@ Array logsumexp(Builder& b, const Array& x, Dims dims) {
   return b.map(Op::Add, {log_sum_exp(b, b.map(Op::Sub, {x, shift}), dims), shift});
 }
 
-// x / sqrt(mean(x^2) + eps) * weight + bias, where `x` is first centred if asked. `fit` makes the
-// weight and the bias broadcast.
-template <class Fit>
-Array normalised(Builder& b, Array x, Dims dims, bool centred, Fit fit) {
-  const auto affine = [&](std::string_view name, double otherwise) {
-    // ATen warns of another type, or raises.
-    return b.has(name) && b.require(b.input(name).dtype == x.dtype) ? fit(b.input(name))
-                                                                    : Array(otherwise);
-  };
-  const Array weight = affine("weight", 1);
-  const Array bias = affine("bias", 0);
-  if (centred) x = b.map(Op::Sub, {x, mean(b, x, dims)});
-  const double eps =
-      b.number("eps", b.domain() == at::kFloat ? std::numeric_limits<float>::epsilon()
-                                               : std::numeric_limits<double>::epsilon());
-  const Array power = b.map(Op::Add, {mean_of(b, Reduction::SumOfSquares, x, dims), eps});
-  const Array y = b.map(Op::Mul, {x, b.map(Op::Div, {1.0, b.map(Op::Sqrt, {power})})});
-  if (bias.is_number()) return weight.is_number() ? y : b.map(Op::Mul, {y, weight});
-  return b.map(Op::MulAdd, {y, weight, bias});
-}
-
-template <bool Centred>
-void normalise(Builder& b) {
-  const Array x = b.input("input");
-  const Dims dims = last_dims(x, std::ssize(b.constant("normalized_shape").toListRef()));
-  b.finish(normalised(b, x, dims, Centred, [](const Array& array) { return array; }));
-}
-
-// An instance norm has a group for each channel.
-void group_norm(Builder& b) {
-  const Array given = b.input("input");
-  if (!b.require(!b.has("running_mean") && !b.has("running_var") && given.rank() >= 2)) return;
-  const auto groups =
-      static_cast<std::int64_t>(b.number("num_groups", static_cast<double>(given.sizes[1])));
-  const Array out = b.result().split(1, groups);
-  const Array x = given.split(1, groups);
-  const auto fit = [&](const Array& channels) {
-    Array array = channels.split(0, groups);
-    while (array.rank() < x.rank() - 1) array = array.unsqueeze(-1);
-    return array;
-  };
-  b.copy(normalised(b, x, last_dims(x, x.rank() - 2), true, fit), out);
-}
-
 constexpr Rule kRules[] = {
     {"sum", over_named_dims<sum>},
     {"mean", over_named_dims<mean>},
@@ -259,10 +219,6 @@ constexpr Rule kRules[] = {
     {"log_softmax", over_named_dims<log_softmax>},
     {"_log_softmax", over_named_dims<log_softmax>},
     {"logsumexp", over_named_dims<logsumexp>},
-    {"layer_norm", normalise<true>},
-    {"rms_norm", normalise<false>},
-    {"group_norm", group_norm},
-    {"instance_norm", group_norm},
 };
 
 }  // namespace

@@ -11,13 +11,26 @@ constexpr std::int64_t kStep = kChains * kLanes;
 // Each float accumulator takes at most 8 terms before it is added to a double.
 constexpr std::int64_t kRun = 8 * kStep;
 
-template <bool Squares>
+// What a mean takes distances from. Those from a larger number might overflow, or be NaN.
+template <class T>
+SLIPSTREAM_INLINE T origin_for(T first) {
+  return max(first, -first) < 0x1p100F ? first : T{};
+}
+
+template <Reduction Kind>
 float sum(const float* row, std::int64_t width) {
-  const auto add = [](Vec total, Vec x) { return Squares ? fma(x, x, total) : total + x; };
+  constexpr bool kSquares = Kind == Reduction::SumOfSquares;
+  const float origin = Kind == Reduction::Mean ? origin_for(row[0]) : 0;
+  const auto term = [=](auto x) { return Kind == Reduction::Mean ? x - origin : x; };
+  const auto add = [](Vec total, Vec x) { return kSquares ? fma(x, x, total) : total + x; };
+  const auto finish = [=](double total) {
+    return static_cast<float>(Kind == Reduction::Mean ? origin + total / static_cast<double>(width)
+                                                      : total);
+  };
   double total = 0;
   if (width < kLanes) {
-    for (std::int64_t i = 0; i < width; ++i) total += Squares ? row[i] * row[i] : row[i];
-    return static_cast<float>(total);
+    for (std::int64_t i = 0; i < width; ++i) total += kSquares ? row[i] * row[i] : term(row[i]);
+    return finish(total);
   }
   for (std::int64_t i = 0; i < width;) {
     const std::int64_t end = min(width, i + kRun);
@@ -25,15 +38,20 @@ float sum(const float* row, std::int64_t width) {
     for (; i + kStep <= end; i += kStep) {
       SLIPSTREAM_UNROLL
       for (std::int64_t c = 0; c < kChains; ++c) {
-        chains[c] = add(chains[c], load(row + i + c * kLanes));
+        chains[c] = add(chains[c], term(load(row + i + c * kLanes)));
       }
     }
-    for (; i + kLanes <= end; i += kLanes) chains[0] = add(chains[0], load(row + i));
-    if (i < end) chains[1] = add(chains[1], load_first(row + i, static_cast<int>(end - i)));
+    for (; i + kLanes <= end; i += kLanes) chains[0] = add(chains[0], term(load(row + i)));
+    if (const auto rest = static_cast<int>(end - i); rest > 0) {
+      const Vec last = term(load_first(row + i, rest));
+      chains[1] = add(chains[1], Kind != Reduction::Mean ? last
+                                 : lane_indices() < rest ? last
+                                                         : Vec{});
+    }
     i = end;
     total += sum_lanes((chains[0] + chains[1]) + (chains[2] + chains[3]));
   }
-  return static_cast<float>(total);
+  return finish(total);
 }
 
 template <bool Greatest>
@@ -93,9 +111,11 @@ void fold_columns(const float* data, std::int64_t count, const Rows& rows, Vec* 
   }
   for (std::int64_t v = 0; v < vectors; ++v, data += kLanes) {
     const int lanes = static_cast<int>(min<std::int64_t>(rows.width - v * kLanes, kLanes));
+    const Vec origin =
+        Kind == Reduction::Mean ? origin_for(load_up_to(rows.data + v * kLanes, lanes)) : Vec{};
     const auto read = [&](std::int64_t row) {
       const Vec x = load_up_to(data + row * rows.stride, lanes);
-      return Kind == Reduction::SumOfSquares ? x * x : x;
+      return Kind == Reduction::SumOfSquares ? x * x : Kind == Reduction::Mean ? x - origin : x;
     };
     Vec total = Kind < Reduction::Max ? read(0) + 0.0F : read(0);
     for (std::int64_t row = 1; row < count; ++row) total = combine<Kind>(total, read(row));
@@ -108,16 +128,21 @@ void fold_columns(const float* data, std::int64_t count, const Rows& rows, Vec* 
 void reduce_columns(Reduction reduction, const Rows& rows, float* out) {
   static constexpr void (*kFolds[])(const float*, std::int64_t, const Rows&, Vec*) = {
       fold_columns<Reduction::Sum>, fold_columns<Reduction::SumOfSquares>,
-      fold_columns<Reduction::Max>, fold_columns<Reduction::Min>};
+      fold_columns<Reduction::Mean>, fold_columns<Reduction::Max>, fold_columns<Reduction::Min>};
   Vec totals[kWidestColumns / kLanes];
   kFolds[static_cast<int>(reduction)](rows.data, rows.count, rows, totals);
   __builtin_memcpy(out, totals, rows.width * sizeof(float));
+  if (reduction != Reduction::Mean) return;
+  for (std::int64_t column = 0; column < rows.width; ++column) {
+    out[column] = origin_for(rows.data[column]) + out[column] / static_cast<float>(rows.count);
+  }
 }
 
 void reduce_rows(Reduction reduction, const Rows& rows, float* out) {
   switch (reduction) {
-    case Reduction::Sum: return each_row<sum<false>>(rows, out);
-    case Reduction::SumOfSquares: return each_row<sum<true>>(rows, out);
+    case Reduction::Sum: return each_row<sum<Reduction::Sum>>(rows, out);
+    case Reduction::SumOfSquares: return each_row<sum<Reduction::SumOfSquares>>(rows, out);
+    case Reduction::Mean: return each_row<sum<Reduction::Mean>>(rows, out);
     case Reduction::Max: return each_row<extreme<true>>(rows, out);
     case Reduction::Min: return each_row<extreme<false>>(rows, out);
   }

@@ -8,9 +8,17 @@ namespace {
 // Compilers turn a loop of this fixed length into vector conversions.
 constexpr int kBatch = 32;
 
+// A bool in memory. Any byte but 0 is true: an image's mask may hold 255.
+enum class Truth : std::uint8_t {};
+
 template <class To, class From>
 SLIPSTREAM_INLINE To cast(From value) {
   return sizeof(To) == 1 ? static_cast<To>(value != 0) : static_cast<To>(value);
+}
+
+template <class To>
+SLIPSTREAM_INLINE To cast(Truth value) {
+  return min<std::uint8_t>(static_cast<std::uint8_t>(value), 1);
 }
 
 template <class From, class To>
@@ -36,7 +44,7 @@ void gather_as(const Patch from, float* to) {
   for (std::int64_t row = 0; row < from.rows; ++row, to += from.columns) {
     const std::byte* source = from.data + row * from.row_stride;
     const auto at = [&](std::int64_t column) {
-      return static_cast<float>(*reinterpret_cast<const T*>(source + column * from.column_stride));
+      return cast<float>(*reinterpret_cast<const T*>(source + column * from.column_stride));
     };
     if (from.column_stride == sizeof(T)) {
       convert(reinterpret_cast<const T*>(source), to, from.columns);
@@ -72,7 +80,7 @@ void scatter_as(const float* from, const Patch to) {
 void gather(const Patch& from, float* to) {
   switch (from.format) {
     case Format::Float: return gather_as<float>(from, to);
-    case Format::Bool:
+    case Format::Bool: return gather_as<Truth>(from, to);
     case Format::UInt8: return gather_as<std::uint8_t>(from, to);
     case Format::Int32: return gather_as<std::int32_t>(from, to);
     case Format::Int64: return gather_as<std::int64_t>(from, to);

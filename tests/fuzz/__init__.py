@@ -1,0 +1,1 @@
+"""A seeded differential fuzzer: random programs, compiled and in eager. See `__main__.py`."""

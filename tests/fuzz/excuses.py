@@ -1,0 +1,66 @@
+"""Differences that are no faults, because eager's own result is arbitrary.
+
+`test_fuzz.py` shows for each that eager gives two answers to one question.
+"""
+
+import re
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+
+from fuzz.outcomes import distance
+from fuzz.rounding import last_in_eager
+
+OVERFLOW = "a variance that overflows"
+
+# Patterns for the finding, and for the text of the shrunk program.
+PATTERNS = {
+    "infinity or NaN from a sum": (
+        r"^non-finite.*: (-?inf|nan) but eager (-?inf|nan),",
+        r"_norm|attend|mean|sum|var|std|avg_|mm|linear|conv| @ ",
+    ),
+    "NaN from a position that a causal mask hides": (
+        r"^non-finite.* but eager nan,",
+        r"(?s)attend\([^\n]*'causal'.*'wild'",
+    ),
+    "attention to scores that are not finite": (
+        r"^non-finite.*: nan but eager 0\.0,",
+        r"(?s)attend\(.*'wild'",
+    ),
+}
+
+
+def excuse_for(finding, text):
+    for name, (in_finding, in_text) in PATTERNS.items():
+        if re.search(in_finding, finding) and re.search(in_text, text):
+            return name
+    return None
+
+
+def converted(tree, dtype):
+    convert = lambda each: each.to(dtype) if each.is_floating_point() else each
+    return tree_map_only(torch.Tensor, convert, tree)
+
+
+class Wide(TorchDispatchMode):
+    """Computes a norm or a variance in float64, if its squares would overflow."""
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        x = args[0] if re.search(r"_norm\.|^(var|std)", op.__name__) else None
+        if x is None or not x.is_floating_point() or not (x.isfinite() & (x.abs() > 1e18)).any():
+            return op(*args, **kwargs)
+        return converted(op(*converted(args, torch.float64), **kwargs), x.dtype)
+
+
+def is_overflow(program, want, difference):
+    """Whether an overflow spoils, in eager's last outcome, each element that differs."""
+    if difference.excess is None:
+        return False
+    wide = last_in_eager(program, Wide()).values.get(difference.name)
+    if not torch.is_tensor(wide) or wide.shape != difference.excess.shape:
+        return False
+    allowed = 1e-3 * wide.detach().abs().nan_to_num(0, 0) if wide.is_floating_point() else 0
+    spoilt = distance(wide, want.values[difference.name]) > allowed
+    return bool((spoilt | (difference.excess == 0)).all())

@@ -1,0 +1,99 @@
+"""A short run of the fuzzer, that it finds faults, and the grounds for its excuses."""
+
+import dataclasses
+import pathlib
+import re
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from fuzz.checking import check, shrink
+from fuzz.inputs import INF, NAN, Call, Input
+from fuzz.programs import Program
+
+
+def test_a_short_run_is_clean():
+    command = [sys.executable, "-m", "fuzz", "--seed=1", "--count=200", "--threads=1,2", "--fence"]
+    folder = pathlib.Path(__file__).parents[1]
+    run = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    assert run.returncode == 0, run.stdout + run.stderr
+    counts = {name: int(count) for count, name in re.findall(r"(\d+) ([a-z]+)", run.stdout)}
+    assert counts["programs"] == 200
+    assert counts["replays"] > counts["calls"] / 2
+
+
+PROGRAM = Program(
+    inputs=[Input("x0", "AB", "float32", "real", "dense")],
+    lines=["v0 = x0.sin()", "v1 = v0.softmax(0)", "v2 = v1 * k"],
+    results=["v2"],
+    calls=[Call({"A": 3, "B": 4}, 2, 0.5, seed) for seed in range(3)],
+    backward="",
+    weights=[],
+)
+
+# What a wrong compiler might make of the argument and the result.
+FAULTS = {
+    "values": lambda x, out: out * 1.001,
+    "non-finite": lambda x, out: out / 0,
+    "dtype": lambda x, out: out.double(),
+    "strides": lambda x, out: out.T.contiguous().T,
+    "aliasing": lambda x, out: x.data.copy_(out),
+    "versions": lambda x, out: out + 0 * x.add_(0),
+    "random stream": lambda x, out: out + 0 * torch.rand(1),
+    "exception": lambda x, out: out[9],
+}
+
+
+@pytest.mark.parametrize("category", FAULTS)
+def test_a_fault_is_found_and_shrunk(category):
+    def compile(function):
+        return lambda x, n, k: [FAULTS[category](x, *function(x, n, k))]
+
+    finding = check(PROGRAM, compile=compile)
+    assert finding.category == category
+    smaller, _ = shrink(PROGRAM, finding, 10, lambda program: check(program, compile=compile))
+    assert len(smaller.lines) < len(PROGRAM.lines)
+
+
+def test_rounding_is_no_finding_even_where_it_is_magnified():
+    lines = ["v0 = x0.sum(0) + 0.0", "v1 = (v0 * 1e5).sin()"]
+    program = dataclasses.replace(PROGRAM, lines=lines, results=["v1"])
+    in_another_order = lambda function: lambda x, n, k: function(x.flip(0), n, k)
+    assert check(program, compile=in_another_order) is None
+    assert check(program, compile=lambda f: lambda x, n, k: [f(x, n, k)[0] / 0]) is not None
+
+
+def test_eager_gives_infinity_or_nan_by_the_order_of_a_sum():
+    terms = torch.tensor([3e38, 3e38, -INF])
+    assert {str(terms.roll(by).sum().item()) for by in range(3)} == {"nan", "-inf"}
+
+
+def test_eager_gives_zero_or_nan_for_a_norm_whose_variance_overflows():
+    rows = [F.pad(torch.tensor([1e20]), (0, length - 1)) for length in (4, 64)]
+    assert {str(F.layer_norm(row, row.shape)[0].item()) for row in rows} == {"nan", "0.0"}
+
+
+def by_each_back_end(query, key, value, **options):
+    firsts = set()
+    for back_end in (SDPBackend.MATH, SDPBackend.FLASH_ATTENTION):
+        with sdpa_kernel(back_end):
+            out = F.scaled_dot_product_attention(query, key, value, **options)
+        firsts.add(str(out.flatten()[0].item()))
+    return firsts
+
+
+@pytest.mark.parametrize("spoilt", [1, 2], ids=["key", "value"])
+def test_eager_may_or_may_not_see_what_a_causal_mask_hides(spoilt):
+    operands = torch.ones(3, 1, 1, 600, 4)
+    operands[spoilt, ..., -1, :] = NAN
+    assert by_each_back_end(*operands, is_causal=True) == {"nan", "1.0"}
+
+
+def test_eager_gives_zero_or_nan_for_scores_that_are_not_finite():
+    operands = torch.ones(3, 1, 1, 2, 4)
+    operands[0, ..., 0, :] = NAN
+    assert by_each_back_end(*operands) == {"nan", "0.0"}
