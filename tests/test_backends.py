@@ -2,6 +2,8 @@
 
 import gc
 import pickle
+import random
+import types
 import weakref
 from functools import partial
 
@@ -228,3 +230,60 @@ def test_meta_tensors(backend):
         assert facts(compiled(make())) == facts(step(make()))
     assert facts(model[2].weight.grad) == facts(model[2].weight)
     assert not slipstream.explain(compiled).traces[-1].kernels
+
+
+@pytest.mark.parametrize("view", [lambda buffer: buffer, torch.detach, lambda buffer: buffer[:]])
+def test_a_result_survives_a_back_end_that_reuses_its_memory(view):
+    def reuses(graph, examples):
+        buffers = graph(*examples)
+        return lambda *args: [view(a.copy_(b)) for a, b in zip(buffers, graph(*args), strict=True)]
+
+    compiled = slipstream.compile(lambda x: x * 2, backend=reuses)
+    warm(compiled, torch.ones(3))
+    with replaying(compiled):
+        results = [compiled(torch.full([3], value)) for value in (1.0, 2.0)]
+    assert_same(results, [torch.full([3], 2.0), torch.full([3], 4.0)])
+
+
+def test_a_new_result_is_not_copied():
+    addresses = []
+
+    def notes(graph, examples):
+        def run(*args):
+            results = graph(*args)
+            addresses.append(results[0].data_ptr())
+            return results
+
+        return run
+
+    compiled = slipstream.compile(lambda x: x * 2, backend=notes)
+    assert warm(compiled, torch.ones(3)).data_ptr() == addresses[-1]
+
+
+@pytest.mark.parametrize(
+    "settings", [{"mode": "reduce-overhead"}, {"options": {"triton.cudagraphs": True}}]
+)
+def test_inductor_gets_no_cuda_graphs(settings, monkeypatch):
+    from torch._dynamo.backends import registry
+
+    spy = Spy()
+    monkeypatch.setattr(registry, "lookup_backend", {"inductor": spy}.get)
+    warm(slipstream.compile(lambda x: -x, backend="inductor", **settings), torch.ones(2))
+    assert spy.settings[0]["config_patches"]["triton.cudagraphs"] is False
+
+
+def test_compiling_moves_no_random_stream(monkeypatch):
+    states = {torch.device("meta"): 0}
+    module = types.SimpleNamespace(
+        get_rng_state=states.get, set_rng_state=lambda state, device: states.update({device: state})
+    )
+    monkeypatch.setattr(torch, "meta", module, raising=False)
+
+    def draws(graph, examples):
+        states[torch.device("meta")] += 1
+        torch.rand(1), random.random()
+        return graph.forward
+
+    before = torch.get_rng_state(), random.getstate(), dict(states)
+    warm(slipstream.compile(lambda x: (x + 1).to("meta"), backend=draws), torch.ones(2))
+    assert_same((torch.get_rng_state(), random.getstate(), states), before)

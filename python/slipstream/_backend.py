@@ -1,8 +1,10 @@
 """torch.compile's back ends, and the FX graphs that they are given."""
 
+import contextlib
 import functools
 import operator
-from collections.abc import Callable, Mapping, Sequence
+import random
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import torch
@@ -18,6 +20,8 @@ def graph_maker(
     backend: Backend, mode: str | None, options: Mapping[str, object]
 ) -> Callable[[], "Graph"]:
     """What the extension calls for each new graph. It checks the three arguments."""
+    if backend == "cudagraphs":  # each of its runs would overwrite the results of the one before
+        backend = "aot_eager"
     if callable(backend):
         name, compiler = getattr(backend, "__name__", repr(backend)), backend
     else:
@@ -53,7 +57,8 @@ def _inductor_settings(mode: str | None, options: Mapping[str, object]) -> dict[
         raise ValueError(
             f"unknown option {unknown[0]!r}; torch._inductor.list_options() gives the valid ones"
         )
-    return _inductor.list_mode_options(mode or "default") | given
+    # A CUDA graph's next run overwrites its results, and all that it has saved for a backward pass.
+    return _inductor.list_mode_options(mode or "default") | given | {"triton.cudagraphs": False}
 
 
 class Graph:
@@ -64,6 +69,7 @@ class Graph:
         self._compiler = compiler
         self._graph = fx.Graph()
         self._constants: dict[str, torch.Tensor] = {}
+        self._devices: set[torch.device] = set()  # those that its operators name
         self._text = ""
 
     def add_input(self) -> fx.Node:
@@ -89,8 +95,8 @@ class Graph:
     def compile(self, examples: list[torch.Tensor]) -> AnyCallable:
         module = fx.GraphModule(self._constants, self._graph)
         self._text = module.code.strip()  # now, since the back end may rewrite the graph
-        # Compiling must not move the random stream, even if the back end runs the graph.
-        with torch.random.fork_rng(devices=[]):
+        # Compiling must not move a random stream, even if the back end runs or tunes the graph.
+        with _kept_random_states(self._devices | {example.device for example in examples}):
             compiled = self._compiler(module, examples)
         if not callable(compiled):
             raise TypeError(f"it returned {compiled!r}, which is not callable")
@@ -107,11 +113,25 @@ class Graph:
     def _operand(self, value: object) -> Any:
         if isinstance(value, list):
             return [self._operand(item) for item in value]
+        if isinstance(value, torch.device):
+            self._devices.add(value)
         if not isinstance(value, torch.Tensor):
             return value
         name = f"constant_{len(self._constants)}"
         self._constants[name] = value
         return self._graph.get_attr(name)
+
+
+@contextlib.contextmanager
+def _kept_random_states(devices: Iterable[torch.device]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(torch.set_rng_state, torch.get_rng_state())
+        for device in devices:
+            module = getattr(torch, device.type, None)
+            if module is not None and hasattr(module, "get_rng_state"):
+                stack.callback(module.set_rng_state, module.get_rng_state(device), device)
+        yield
 
 
 def _is_default(value: object, default: object) -> bool:

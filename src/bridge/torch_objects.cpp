@@ -5,8 +5,10 @@
 #include <torch/csrc/utils/tensor_memoryformats.h>
 
 #include <algorithm>
+#include <typeinfo>
 
 #include "bridge/exceptions.h"
+#include "bridge/registrations.h"
 #include "cpython/ref.h"
 #include "exec/tensor/autograd.h"
 #include "ir/graph.h"
@@ -24,6 +26,21 @@ TorchTypes types;
 
 const c10::TensorImpl& impl_of(PyObject* tensor) {
   return *THPVariable_Unpack(tensor).unsafeGetTensorImpl();
+}
+
+const torch::autograd::AutogradMeta* meta_of(const c10::TensorImpl& impl) {
+  return static_cast<const torch::autograd::AutogradMeta*>(impl.autograd_meta());
+}
+
+bool has_tangent(const torch::autograd::AutogradMeta* meta) {
+  return meta != nullptr && meta->fw_grad_ != nullptr && !meta->fw_grad_->empty();
+}
+
+// A view takes its tangent from its base when it is asked for one.
+bool base_has_tangent(const torch::autograd::AutogradMeta& meta) {
+  const auto& view = static_cast<const torch::autograd::DifferentiableViewMeta&>(meta);
+  return view.has_fw_view() &&
+         has_tangent(meta_of(*view.get_forward_view().base_.unsafeGetTensorImpl()));
 }
 
 std::string tuple_text(c10::IntArrayRef numbers) {
@@ -45,6 +62,7 @@ bool load_torch_types() {
     *type = cpython::as<PyTypeObject>(PyObject_GetAttrString(module.get(), name));
     if (*type == nullptr) return false;
   }
+  Registrations::listen();
   types.tensor_base = types.tensor->tp_base;
   types.parameter = cpython::as<PyTypeObject>(ParameterClass);
   return true;
@@ -66,6 +84,13 @@ PyObject* wrap(at::Tensor tensor) {
 
 bool is_plain_leaf(PyObject* tensor) { return exec::is_plain_leaf(unwrap(tensor)); }
 
+bool has_history(PyObject* tensor) {
+  const torch::autograd::AutogradMeta* meta = meta_of(impl_of(tensor));
+  return meta != nullptr && meta->grad_fn_ != nullptr;
+}
+
+const void* impl_address(PyObject* tensor) { return &impl_of(tensor); }
+
 PyObject* gradient_of(PyObject* tensor) {
   const at::Tensor& leaf = unwrap(tensor);
   if (!exec::is_leaf(leaf)) return nullptr;
@@ -81,13 +106,12 @@ PyObject* gradient_of(PyObject* tensor) {
 bool tensor_matches(PyObject* tensor, const ir::TensorType& type) {
   const c10::TensorImpl& impl = impl_of(tensor);
   if (!type.fits(impl)) return false;
-  const auto* meta = static_cast<const torch::autograd::AutogradMeta*>(impl.autograd_meta());
+  const torch::autograd::AutogradMeta* meta = meta_of(impl);
   if (meta == nullptr) return !type.requires_grad;
+  if (has_tangent(meta)) return false;
   // A view has its base to ask too. For any other tensor, a virtual call can be saved.
-  const bool requires_grad =
-      meta->is_view_ ? meta->requires_grad() : meta->AutogradMeta::requires_grad();
-  return requires_grad == type.requires_grad &&
-         (meta->fw_grad_ == nullptr || meta->fw_grad_->empty());
+  if (!meta->is_view_) return meta->AutogradMeta::requires_grad() == type.requires_grad;
+  return meta->requires_grad() == type.requires_grad && !base_has_tangent(*meta);
 }
 
 bool same_type(const ir::TensorType& a, const ir::TensorType& b) { return a == b; }
@@ -121,11 +145,11 @@ std::string dtype_name(int dtype) {
   return "torch." + std::string(c10::getDtypeNames(static_cast<c10::ScalarType>(dtype)).first);
 }
 
-std::vector<TensorFact> facts_of(const ir::TensorType& type) {
+std::vector<Fact> facts_of(const ir::TensorType& type) {
   const auto truth = [](bool value) { return value ? "True" : "False"; };
   return {{"dtype", dtype_name(static_cast<int>(type.dtype))},
-          type.loose ? TensorFact{"dim()", std::to_string(type.sizes.size())}
-                     : TensorFact{"shape", tuple_text(type.sizes)},
+          type.loose ? Fact{"dim()", std::to_string(type.sizes.size())}
+                     : Fact{"shape", tuple_text(type.sizes)},
           {"stride()", type.loose ? "-" : tuple_text(type.strides)},
           {"device", type.device.str()},
           {"requires_grad", truth(type.requires_grad)},
@@ -134,7 +158,7 @@ std::vector<TensorFact> facts_of(const ir::TensorType& type) {
           {"is_neg()", truth(type.keys.has(c10::DispatchKey::Negative))}};
 }
 
-std::vector<TensorFact> facts_of(PyObject* tensor, const ir::TensorType& model) {
+std::vector<Fact> facts_of(PyObject* tensor, const ir::TensorType& model) {
   const at::Tensor& unwrapped = unwrap(tensor);
   if (unwrapped.layout() != c10::kStrided || unwrapped.is_nested()) return {};
   ir::TensorType type = ir::TensorType::of(unwrapped);
@@ -161,6 +185,13 @@ PyObject* to_object(const c10::IValue& value, const c10::Argument& argument) {
     raise_in_python(std::current_exception());
     return nullptr;
   }
+}
+
+std::span<const c10::Warning> pending_warnings(const c10::WarningHandler& handler) {
+  // PyTorch exports no type information for the class.
+  if (std::string_view(typeid(handler).name()).find("PyWarningHandler") == std::string_view::npos)
+    return {};
+  return static_cast<const torch::PyWarningHandler::InternalHandler&>(handler).warning_buffer_;
 }
 
 void raise_in_python(const std::exception_ptr& error) {

@@ -9,6 +9,8 @@
 #include <string>
 #include <vector>
 
+#include "bridge/thread_state.h"
+
 namespace at {
 class Tensor;
 }
@@ -16,6 +18,8 @@ class Tensor;
 namespace c10 {
 struct Argument;
 struct IValue;
+class Warning;
+class WarningHandler;
 }  // namespace c10
 
 namespace slipstream::ir {
@@ -58,6 +62,12 @@ PyObject* gradient_of(PyObject* tensor);
 // Whether it is a leaf, and giving it a gradient runs no hook and converts nothing.
 bool is_plain_leaf(PyObject* tensor);
 
+// Whether it has a `grad_fn`. A view may lack one for now, and get it when that is asked for.
+bool has_history(PyObject* tensor);
+
+// Only `torch.utils.swap_tensors` gives a tensor another.
+const void* impl_address(PyObject* tensor);
+
 // Whether the tensor has that type, and no forward-mode tangent.
 bool tensor_matches(PyObject* tensor, const ir::TensorType& type);
 bool same_type(const ir::TensorType& a, const ir::TensorType& b);
@@ -72,20 +82,19 @@ bool tensors_match(std::span<const TensorCheck> checks);
 // Such as "torch.float32", from the number of a c10::ScalarType.
 std::string dtype_name(int dtype);
 
-// One part of a tensor's type, as Python would show it. Any two lists have the same attributes.
-struct TensorFact {
-  const char* attribute;
-  std::string value;
-};
-std::vector<TensorFact> facts_of(const ir::TensorType& type);
+// The parts of a tensor's type. Any two lists have the same attributes.
+std::vector<Fact> facts_of(const ir::TensorType& type);
 // As far as `model` has them. Empty if its layout is not strided.
-std::vector<TensorFact> facts_of(PyObject* tensor, const ir::TensorType& model);
+std::vector<Fact> facts_of(PyObject* tensor, const ir::TensorType& model);
 
 // Converts an operator's argument or result as PyTorch would, and throws if it does not fit.
 c10::IValue to_ivalue(PyObject* object, const c10::Argument& argument);
 
 // The other way round. A new reference, or null with an error set.
 PyObject* to_object(const c10::IValue& value, const c10::Argument& argument);
+
+// What a binding will give as it returns, if the handler is a binding's. It needs no GIL.
+std::span<const c10::Warning> pending_warnings(const c10::WarningHandler& handler);
 
 // Sets the Python error that PyTorch's own bindings would raise for a C++ exception.
 void raise_in_python(const std::exception_ptr& error);

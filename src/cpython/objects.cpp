@@ -36,6 +36,30 @@ bool list_ordered_entries(PyObject* dict, PyObject** out) {
   return true;
 }
 
+// The entries of a bounded `lru_cache` form a ring, from the least recent to the most.
+struct CacheLink {
+  PyObject head;
+  CacheLink* previous;
+  CacheLink* next;
+  Py_hash_t hash;
+  PyObject* key;
+  PyObject* result;
+};
+static_assert(offsetof(CacheLink, result) == LruCache::kResultOffset);
+
+struct CacheLayout {
+  CacheLink root;
+  void* call;
+  int typed;
+  PyObject* entries;
+  Py_ssize_t hits;
+  PyObject* function;
+  Py_ssize_t limit_and_misses[2];
+  PyObject* keyword_mark;
+  PyObject* types[2];
+  PyObject* dict;
+};
+
 }  // namespace
 
 PyObject* docstring(PyCodeObject* code) {
@@ -114,22 +138,23 @@ bool list_entries(PyObject* container, PyObject** out) {
 }
 
 LruCache LruCache::of(PyObject* wrapper) {
-  struct Layout {
-    PyObject head;
-    void* root_link[5];
-    void* call;
-    int typed;
-    PyObject* entries;
-    Py_ssize_t hits;
-    PyObject* function;
-    Py_ssize_t limit_and_misses[2];
-    PyObject* keyword_mark;
-    PyObject* types[2];
-    PyObject* dict;
-  };
-  if (Py_TYPE(wrapper)->tp_dictoffset != offsetof(Layout, dict)) return {};
-  const Layout& cache = *as<Layout>(wrapper);
+  if (Py_TYPE(wrapper)->tp_dictoffset != offsetof(CacheLayout, dict)) return {};
+  const CacheLayout& cache = *as<CacheLayout>(wrapper);
   return {.entries = cache.entries, .keyword_mark = cache.keyword_mark, .typed = cache.typed != 0};
+}
+
+void LruCache::note_hits(PyObject* wrapper, PyObject* key, Py_ssize_t hits) {
+  CacheLayout& cache = *as<CacheLayout>(wrapper);
+  cache.hits += hits;
+  if (cache.root.next == &cache.root) return;  // it is unbounded, or has been cleared
+  // Another thread may have evicted the entry since the guards found it.
+  auto* link = as<CacheLink>(PyDict_GetItem(cache.entries, key));
+  if (link == nullptr) return;
+  link->previous->next = link->next;
+  link->next->previous = link->previous;
+  link->previous = cache.root.previous;
+  link->next = &cache.root;
+  link->previous->next = cache.root.previous = link;
 }
 
 bool LruCache::is_link(PyObject* entry) {

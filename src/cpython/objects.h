@@ -81,6 +81,8 @@ struct LruCache {
   static LruCache of(PyObject* wrapper);
   // A bounded cache holds links, with the result at kResultOffset. An unbounded one holds results.
   static bool is_link(PyObject* entry);
+  // Does to the cache what so many hits would: counts them, and makes the entry the most recent.
+  static void note_hits(PyObject* wrapper, PyObject* key, Py_ssize_t hits);
 };
 
 }  // namespace slipstream::cpython

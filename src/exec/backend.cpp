@@ -171,6 +171,7 @@ class FxPiece {
 
  private:
   void compile(const Ref& examples) {
+    if (stands_alone_.empty()) find_lone_outputs();
     fx_ = backend_.keep(
         Ref::steal(examples ? PyObject_CallNoArgs(backend_.new_graph_.get()) : nullptr));
     if (fx_ != nullptr && FxWriter(graph_, fx_).write(inputs, nodes_, outputs)) {
@@ -195,9 +196,11 @@ class FxPiece {
     }
     for (std::size_t i = 0; i < outputs.size(); ++i) {
       PyObject* object = PySequence_Fast_GET_ITEM(given.get(), i);
-      const at::Tensor result = bridge::is_plain_tensor(Py_TYPE(object))
-                                    ? as_recorded(bridge::unwrap(object), graph_[outputs[i]].type)
-                                    : at::Tensor();
+      const bool is_tensor = bridge::is_plain_tensor(Py_TYPE(object));
+      const bool must_copy = is_tensor && stands_alone_[i] && is_kept(given.get(), object);
+      const at::Tensor result =
+          is_tensor ? as_recorded(bridge::unwrap(object), graph_[outputs[i]].type, must_copy)
+                    : at::Tensor();
       if (!result.defined()) {
         PyErr_Format(PyExc_TypeError, "result %zu is not a tensor of the type that eager gives", i);
         return false;
@@ -207,12 +210,36 @@ class FxPiece {
     return true;
   }
 
+  // Whether the back end still holds the result, and so may write its next one there. Autograd
+  // holds results too, and notices a write itself.
+  static bool is_kept(PyObject* results, PyObject* object) {
+    const at::Tensor& tensor = bridge::unwrap(object);
+    if (tensor.requires_grad() || !tensor.has_storage()) return false;
+    const bool has_base = tensor.is_view();
+    return Py_REFCNT(results) > 1 || Py_REFCNT(object) > 1 || tensor.use_count() > 1 ||
+           (has_base && tensor._base().use_count() > 1) ||
+           tensor.storage().use_count() > (has_base ? 2U : 1U);
+  }
+
+  void find_lone_outputs() {
+    std::unordered_map<std::int32_t, int> sharers;
+    for (const auto* ids : {&inputs, &outputs}) {
+      for (const ValueId id : *ids) ++sharers[graph_[id].storage];
+    }
+    for (const ValueId id : outputs) {
+      const ir::TensorType& type = graph_[id].type;
+      const bool is_expanded = std::ranges::count(type.strides, 0) != 0;
+      stands_alone_.push_back(sharers[graph_[id].storage] == 1 && !is_expanded);
+    }
+  }
+
   // A back end may choose other strides. Undefined if more than those differ.
-  static at::Tensor as_recorded(const at::Tensor& tensor, const ir::TensorType& type) {
-    if (type.matches(tensor)) return tensor;
+  static at::Tensor as_recorded(const at::Tensor& tensor, const ir::TensorType& type,
+                                bool must_copy) {
+    if (!must_copy && type.matches(tensor)) return tensor;
     if (!tensor.sizes().equals(type.sizes) || tensor.scalar_type() != type.dtype) return {};
     const at::Tensor restrided =
-        same_steps(tensor, type)
+        !must_copy && same_steps(tensor, type)
             ? tensor.as_strided(type.sizes, type.strides)
             : at::empty_strided(type.sizes, type.strides, tensor.options()).copy_(tensor);
     return type.matches(restrided) ? restrided : at::Tensor();
@@ -231,6 +258,7 @@ class FxPiece {
   bridge::ThreadState state_;
   PyObject* fx_ = nullptr;
   PyObject* callable_ = nullptr;
+  std::vector<bool> stands_alone_;  // for each output: a copy could take its place
   bool failed_ = false;
 };
 

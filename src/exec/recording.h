@@ -3,6 +3,7 @@
 
 #include <Python.h>
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <optional>
@@ -127,6 +128,11 @@ struct Recording {
   std::vector<PyCodeObject*> codes;  // every function that it stands for
 
   [[nodiscard]] const guards::Program& guards() const { return epochs[0].guards; }
+  // If so, its graph has a handle that must not be used. No replay gets as far as that operator.
+  [[nodiscard]] bool lost_an_operator() const {
+    return std::ranges::any_of(epochs,
+                               [](const Epoch& each) { return each.guards.lost_an_operator(); });
+  }
 };
 
 // The slots that a replay reads once the epoch's guards have passed.

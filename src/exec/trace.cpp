@@ -239,10 +239,12 @@ Trace::Trace(Recording recording, const TensorWork& work, const Tier& tier)
     for (std::size_t at = stage.first_node; at < stage.end_node; ++at) {
       const ir::Node& node = work.graph.nodes[at];
       const bool differentiated = index >= leap_end && ir::is_differentiated(work.graph, node);
-      if (node.op) operators_.push_back({&node.op->operator_name(), node.site, differentiated});
+      if (node.op)
+        operators_.push_back({c10::toString(node.op->operator_name()), node.site, differentiated});
       if (node.effect != ir::Effect::Backward) continue;
       for (const ir::Node& part : node.parts) {
-        if (part.op) operators_.push_back({&part.op->operator_name(), node.site, false});
+        if (part.op)
+          operators_.push_back({c10::toString(part.op->operator_name()), node.site, false});
       }
     }
   }
@@ -277,7 +279,7 @@ std::vector<Operator> Trace::operators() const {
   std::vector<Operator> all;
   all.reserve(operators_.size());
   for (const auto& [name, site, differentiated] : operators_) {
-    all.push_back({c10::toString(*name), &recording_.sites[site], differentiated});
+    all.push_back({name, &recording_.sites[site], differentiated});
   }
   return all;
 }
@@ -294,6 +296,7 @@ std::vector<passes::KernelText> Trace::kernels() const {
 }
 
 std::string Trace::describe() const {
+  if (recording_.lost_an_operator()) return "one of its operators has been deregistered\n";
   std::string text;
   for (const Stage& stage : stages_) {
     if (stage.leap) {

@@ -20,9 +20,6 @@
 namespace at {
 class Tensor;
 }
-namespace c10 {
-struct OperatorName;
-}
 
 namespace slipstream::ir {
 struct Graph;
@@ -156,7 +153,7 @@ class Trace {
   [[nodiscard]] std::vector<std::pair<std::int32_t, TensorId>> live_after(const Stage& stage) const;
 
   struct Recorded {
-    const c10::OperatorName* name;
+    std::string name;
     ir::SiteId site;
     bool differentiated;
   };

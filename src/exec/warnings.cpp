@@ -9,16 +9,12 @@ namespace {
 using cpython::Ref;
 
 bool warn(const c10::Warning& warning, const Site& site) {
-  const bool deprecation = std::holds_alternative<c10::Warning::DeprecationWarning>(warning.type());
-  PyObject* category = deprecation ? PyExc_DeprecationWarning : PyExc_UserWarning;
+  PyObject* category = is_deprecation(warning) ? PyExc_DeprecationWarning : PyExc_UserWarning;
   const c10::SourceLocation& origin = warning.source_location();
-  std::string message = warning.msg();
+  const std::string message = text_of(warning);
   if (origin.file != nullptr && warning.verbatim()) {
     return PyErr_WarnExplicit(category, message.c_str(), origin.file, static_cast<int>(origin.line),
                               nullptr, nullptr) == 0;
-  }
-  if (origin.file != nullptr) {
-    message += c10::str(" (Triggered internally at ", origin.file, ":", origin.line, ".)");
   }
   if (site.code == nullptr) return PyErr_WarnEx(category, message.c_str(), 1) == 0;
   const Ref text = Ref::steal(PyUnicode_FromString(message.c_str()));
@@ -32,6 +28,16 @@ bool warn(const c10::Warning& warning, const Site& site) {
 }
 
 }  // namespace
+
+std::string text_of(const c10::Warning& warning) {
+  const c10::SourceLocation& origin = warning.source_location();
+  if (origin.file == nullptr || warning.verbatim()) return warning.msg();
+  return c10::str(warning.msg(), " (Triggered internally at ", origin.file, ":", origin.line, ".)");
+}
+
+bool is_deprecation(const c10::Warning& warning) {
+  return std::holds_alternative<c10::Warning::DeprecationWarning>(warning.type());
+}
 
 bool Warnings::issue_pending(std::span<const Site> sites) {
   return std::ranges::all_of(std::exchange(pending_, {}), [&](const auto& entry) {

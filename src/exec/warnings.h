@@ -4,6 +4,7 @@
 #include <c10/util/Exception.h>
 
 #include <span>
+#include <string>
 #include <utility>
 #include <vector>
 
@@ -11,6 +12,10 @@
 #include "exec/tensor/program.h"
 
 namespace slipstream::exec {
+
+// As Python shows it.
+std::string text_of(const c10::Warning& warning);
+bool is_deprecation(const c10::Warning& warning);
 
 class Warnings final : public c10::WarningHandler {
  public:

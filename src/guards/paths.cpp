@@ -163,6 +163,7 @@ Paths::Path Paths::follow(const Step& step) const {
     case Source::InstanceDict: return {from.text + ".__dict__", Role::Attributes, from.text};
     case Source::OwnAttribute: return {from.text + "." + cpython::text(step.key)};
     case Source::Gradient: return {from.text + ".grad"};
+    case Source::History: return {from.text + ".grad_fn"};
     case Source::PlainLeaf: return {from.text + "._backward_hooks"};
     case Source::ContextValue: return {from.text + ".get()"};
     case Source::Item: {

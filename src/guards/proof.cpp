@@ -173,6 +173,7 @@ class Prover {
       case Source::TypeAttribute: return anchored_if(vouch_for_class(step.type));
       case Source::Gradient:
       case Source::PlainLeaf:
+      case Source::History:
       case Source::ContextValue: break;
     }
     return Standing::Loose;
@@ -248,6 +249,7 @@ class Prover {
       case Test::Layout:
       case Test::Contains:
       case Test::Returns:
+      case Test::Registered:
       case Test::Signature: break;
     }
     return false;

@@ -83,14 +83,18 @@ bool distinct(const std::vector<Slot>& which, PyObject* const* slots) {
     case Source::TypeAttribute: return type_attribute(step);
     case Source::Gradient: return bridge::gradient_of(slots[step.from]);
     case Source::PlainLeaf: return bridge::is_plain_leaf(slots[step.from]) ? Py_None : nullptr;
+    case Source::History: return bridge::has_history(slots[step.from]) ? Py_None : nullptr;
     case Source::ContextValue: return context_value(slots[step.from], step.number != 0);
   }
   return nullptr;
 }
 
 [[gnu::always_inline]] inline bool passes(const Step& step, const Call& call, PyObject** slots) {
-  if (step.test == Test::Signature) return signature(step, call, slots);
-  if (step.test == Test::Distinct) return distinct(step.detail->slots, slots);
+  if (step.test >= Test::Signature) {
+    if (step.test == Test::Signature) return signature(step, call, slots);
+    return step.test == Test::Distinct ? distinct(step.detail->slots, slots)
+                                       : step.detail->registrations.hold();
+  }
   PyObject* object = fetch_inline(step, slots);
   if (object == nullptr) return step.test == Test::Absent || step.test == Test::Inert;
   switch (step.test) {
@@ -119,7 +123,7 @@ bool distinct(const std::vector<Slot>& which, PyObject* const* slots) {
 
 bool same_detail(const Detail* a, const Detail* b) {
   if (a == nullptr || b == nullptr) return a == b;
-  return a->state == b->state && a->slots == b->slots &&
+  return a->state == b->state && a->slots == b->slots && a->registrations == b->registrations &&
          (a->tensor == nullptr || bridge::same_type(*a->tensor, *b->tensor));
 }
 
@@ -153,6 +157,12 @@ bool run(std::span<const Step> steps, const Call& call, PyObject** slots) {
 bool Program::passes(const Call& call) const {
   std::vector<PyObject*> scratch(slots);
   return run(steps, call, scratch.data());
+}
+
+bool Program::lost_an_operator() const {
+  return std::ranges::any_of(steps, [](const Step& step) {
+    return step.test == Test::Registered && step.detail->registrations.lost_an_operator();
+  });
 }
 
 }  // namespace slipstream::guards

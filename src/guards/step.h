@@ -11,6 +11,7 @@
 #include <string>
 #include <vector>
 
+#include "bridge/registrations.h"
 #include "bridge/thread_state.h"
 #include "bridge/torch_objects.h"
 
@@ -48,6 +49,7 @@ enum class Source : std::uint8_t {
   ContextValue,   // the value of the ContextVar `from`; with `number`, its default counts too
   Gradient,       // `from.grad`, if `from` is a leaf
   PlainLeaf,      // None, if the tensor `from` is a leaf without hooks
+  History,        // None, if the tensor `from` has a `grad_fn`
 };
 
 // What must hold of it. Unless it says otherwise, there must be such an object.
@@ -65,16 +67,18 @@ enum class Test : std::uint8_t {
   Layout,     // the table of this set has the layout `expected`, which decides its copies' order
   Contains,   // this set contains `key` if `count` is 1, and does not if it is 0
   Returns,    // this C function, given the tuple `key`, returns the same literal as `expected`
-  // These two have no object.
-  Signature,  // `count` positional arguments, the keywords `key`, and the state in `detail`.
-              // Slot 0 takes the target, and the next ones the arguments
-  Distinct,   // no two of the slots in `detail` hold one object
+  // These three have no object.
+  Signature,   // `count` positional arguments, the keywords `key`, and the state in `detail`.
+               // Slot 0 takes the target, and the next ones the arguments
+  Distinct,    // no two of the slots in `detail` hold one object
+  Registered,  // the dispatcher still has the operators and kernels in `detail`
 };
 
 struct Detail {
   std::shared_ptr<const ir::TensorType> tensor;
   bridge::ThreadState state;
   std::vector<Slot> slots;
+  bridge::Registrations registrations;
 };
 
 // Its Python objects are borrowed from the recording's list of constants.
@@ -111,6 +115,8 @@ struct Program {
   std::vector<std::string> names;  // of the target and the arguments; empty where unknown
 
   [[nodiscard]] bool passes(const Call& call) const;
+  // Whether an operator that it speaks of may have been deregistered.
+  [[nodiscard]] bool lost_an_operator() const;
 };
 
 // The object that a step looks at, or null.

@@ -13,7 +13,7 @@ bool is_about_history(const Step& step) {
   return step.source == Source::Gradient || step.source == Source::PlainLeaf;
 }
 
-using bridge::TensorFact;
+using bridge::Fact;
 using cpython::as_object;
 using cpython::Ref;
 
@@ -31,8 +31,8 @@ std::string listed(PyObject* tuple) {
   return "(" + text + ")";
 }
 
-std::vector<TensorFact> facts_of(Py_ssize_t positional, PyObject* keywords,
-                                 const bridge::ThreadState& state) {
+std::vector<Fact> facts_of(Py_ssize_t positional, PyObject* keywords,
+                           const bridge::ThreadState& state) {
   return {
       {"positional arguments", std::to_string(positional)},
       {"keyword arguments", listed(keywords)},
@@ -44,9 +44,9 @@ std::vector<TensorFact> facts_of(Py_ssize_t positional, PyObject* keywords,
       {"a mode, transform or hook", truth(state.hooked)}};
 }
 
-std::string stated(const std::vector<TensorFact>& facts) {
+std::string stated(const std::vector<Fact>& facts) {
   std::string text;
-  for (const TensorFact& fact : facts) {
+  for (const Fact& fact : facts) {
     if (fact.value == "False" || fact.value == "-") continue;
     text += (text.empty() ? "" : ", ") + (fact.attribute + (" " + fact.value));
   }
@@ -54,8 +54,8 @@ std::string stated(const std::vector<TensorFact>& facts) {
 }
 
 // The first fact that differs.
-std::string contrast(const std::string& prefix, const std::vector<TensorFact>& was,
-                     const std::vector<TensorFact>& is, const std::string& otherwise) {
+std::string contrast(const std::string& prefix, const std::vector<Fact>& was,
+                     const std::vector<Fact>& is, const std::string& otherwise) {
   for (std::size_t index = 0; index < is.size(); ++index) {
     if (was[index].value == is[index].value) continue;
     return change(prefix + is[index].attribute, was[index].value, is[index].value);
@@ -64,6 +64,8 @@ std::string contrast(const std::string& prefix, const std::vector<TensorFact>& w
 }
 
 std::string requirement(const Step& step, const Paths& paths) {
+  if (step.source == Source::History)
+    return paths.of(step) + (step.test == Test::Absent ? " is None" : " is not None");
   const std::string subject = paths.of(step);
   switch (step.test) {
     case Test::Absent:
@@ -84,6 +86,7 @@ std::string requirement(const Step& step, const Paths& paths) {
     case Test::Returns: return subject + listed(step.key) + " == " + shown(step.expected);
     case Test::Signature:
       return "the call has " + stated(facts_of(step.count, step.key, step.detail->state));
+    case Test::Registered: return "its operators and their kernels are registered as they were";
     case Test::Distinct: break;
   }
   return std::to_string(step.detail->slots.size()) + " of these objects are distinct";
@@ -103,8 +106,11 @@ std::string violation(const Step& step, const Paths& paths, const Call& call,
   if (step.test == Test::Signature) {
     return contrast("", facts_of(step.count, step.key, step.detail->state),
                     facts_of(call.positional, call.keyword_names, call.state),
-                    "the thread's dispatch keys changed");
+                    contrast("", step.detail->state.rare_facts(), call.state.rare_facts(),
+                             "the thread's dispatch keys or autocast dtypes changed"));
   }
+  if (step.test == Test::Registered) return step.detail->registrations.first_change() + " changed";
+  if (step.source == Source::History) return change(requirement(step, paths), "True", "False");
   if (step.test == Test::Distinct) return new_alias(step, paths, slots);
   const std::string subject = paths.of(step);
   PyObject* found = fetch(step, slots);

@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "record/builder.h"
+#include "record/models/models.h"
 #include "record/recorder.h"
 
 namespace slipstream::record {
@@ -13,6 +14,11 @@ constexpr std::size_t kLargeContainer = 64;
 
 void Recorder::absorb(const Work& work, const Tail& tail, Value* result) {
   if (work.has_unknown_operand) refuse(Reason::UnsupportedTensor, "an operand of unknown origin");
+  if (work.uses_current_device) {
+    static PyObject* const getter = resolve("torch._C:_accelerator_getDeviceIndex");
+    if (getter == nullptr || query(getter, {}) == nullptr)
+      refuse(Reason::UnsupportedTensor, "a device that has no index");
+  }
   if (tape().taken_nodes() > kMaxOperators) {
     refuse(Reason::TooLong, "over " + std::to_string(kMaxOperators) + " operators");
   }

@@ -2,14 +2,25 @@
 
 #include <ATen/core/dispatch/Dispatcher.h>
 
-#include <string_view>
-
 #include <algorithm>
 #include <array>
+#include <string_view>
+
 #include "exec/tensor/sigtrap.h"
 
 namespace slipstream::record {
 namespace {
+
+// clang-format off
+constexpr std::string_view kHiddenEffects[] = {
+    "aten::_backward", "aten::_debug_has_internal_overlap", "aten::_fw_primal",
+    "aten::_has_same_storage_numel", "aten::_lazy_clone", "aten::_make_dual", "aten::_print",
+    "aten::_resize_output_", "aten::_unpack_dual", "aten::from_file", "aten::is_pinned",
+    "aten::is_set_to", "aten::pin_memory", "aten::record_stream", "aten::requires_grad_",
+    "aten::resize_", "aten::resize_as_", "aten::retain_grad", "aten::set_", "aten::set_data",
+    "aten::storage_offset", "aten::sym_storage_offset"};
+// clang-format on
+static_assert(std::ranges::is_sorted(kHiddenEffects));
 
 // Whether one of the named arguments is false, or a probability of zero.
 bool switched_off(const c10::FunctionSchema& schema, Arguments arguments,
@@ -27,6 +38,18 @@ bool switched_off(const c10::FunctionSchema& schema, Arguments arguments,
 
 bool is_custom(const c10::OperatorHandle& op) {
   return !op.schema().name().starts_with("aten::") && !exec::is_sigtrap(op);
+}
+
+bool has_hidden_effects(const c10::OperatorHandle& op) {
+  return std::ranges::binary_search(kHiddenEffects, std::string_view(op.schema().name()));
+}
+
+bool names_current_device(Arguments arguments) {
+  return std::ranges::any_of(arguments, [](const c10::IValue& value) {
+    if (!value.isDevice()) return false;
+    const c10::Device device = value.toDevice();
+    return !device.has_index() && !device.is_cpu() && !device.is_meta();
+  });
 }
 
 bool draws_random_numbers(const c10::OperatorHandle& op, Arguments arguments) {

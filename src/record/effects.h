@@ -17,6 +17,12 @@ using Arguments = c10::ArrayRef<const c10::IValue>;
 
 bool is_custom(const c10::OperatorHandle& op);
 
+// Whether one of ATen's operators reads or changes more of a tensor than its type and its data.
+bool has_hidden_effects(const c10::OperatorHandle& op);
+
+// Whether an argument is a device such as "cuda", which means whichever is current.
+bool names_current_device(Arguments arguments);
+
 bool draws_random_numbers(const c10::OperatorHandle& op, Arguments arguments);
 
 // Whether it takes a number out of a tensor, or has results whose sizes depend on data.

@@ -89,12 +89,34 @@ void Heap::check_thread() {
   if (!Tape::can_listen()) refuse(Reason::Interrupted, "RecordFunction is switched off");
 }
 
+void Heap::check_settings() {
+  bridge::ThreadState now = bridge::ThreadState::current();
+  now.grad_enabled = epoch().state.grad_enabled;  // a replay follows that one
+  if (now != epoch().state) refuse(Reason::Interrupted, "one of PyTorch's settings changed");
+}
+
+void Heap::guard_kernels() {
+  Tape::Kernels kernels = tape_.take_kernels();
+  if (kernels.registrations.empty()) return;
+  emit({.test = guards::Test::Registered,
+        .detail = std::make_shared<guards::Detail>(
+            guards::Detail{.registrations = std::move(kernels.registrations)})});
+  if (!kernels.replaced.empty()) refuse(Reason::ReplacedKernel, kernels.replaced);
+}
+
+void Heap::forget_tensors() {
+  for (const Value* tensor : std::exchange(escaped_, {})) tape_.forget(tensor->tensor);
+  for (const Value* value : slotted_) {
+    if (value->tensor != kNoTensor) tape_.forget(value->tensor);
+  }
+}
+
 void Heap::begin_epoch(const Values& exposed) {
   guard_aliases();
+  guard_kernels();
   for (Value* value : exposed) hold(value);
-  for (const Value* tensor : std::exchange(escaped_, {})) tape_.forget(tensor->tensor);
+  forget_tensors();
   for (Value* value : std::exchange(slotted_, {})) {
-    if (value->tensor != kNoTensor) tape_.forget(value->tensor);
     const auto known = known_.find(value->real);
     if (value->origin == Origin::Outside && known != known_.end() && known->second == value) {
       known_.erase(known);

@@ -155,6 +155,7 @@ std::int32_t Heap::hold(Value* value) {
 }
 
 void Heap::forget() {
+  tape_.forget_all();
   values_.clear();
   alive_.clear();
 }

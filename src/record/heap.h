@@ -228,10 +228,16 @@ class Heap {
   Values exposed_from(Values roots);
   // Refuses unless the tape will see the operators as they run in eager.
   void check_thread();
+  // Refuses if a setting has changed in this epoch, though the call did nothing to change it.
+  void check_settings();
+  // The tape lets go of each tensor that other code can reach.
+  void forget_tensors();
   void begin_epoch(const Values& exposed);
   Value* load_result(PyObject* result, std::int32_t held);
   // Emits the guard that no store is visible under a name that the recording took for another's.
   void guard_aliases();
+  // Emits the guard that this epoch's operators have the kernels that they had.
+  void guard_kernels();
 
   // The present state of all that the guards so far look at. Its addresses may only be compared.
   struct Fingerprint {

@@ -34,7 +34,7 @@ Heap::Fingerprint Heap::fingerprint(const guards::Call& call) {
   };
   std::vector<PyObject*> entries;
   for (const guards::Step& step : epoch().guards.steps) {
-    if (step.test == Test::Signature || step.test == Test::Distinct) continue;
+    if (step.test >= Test::Signature) continue;
     const bool past_end = step.source == Source::Item && step.number >= Py_SIZE(slots_[step.from]);
     PyObject* object = past_end ? nullptr : guards::fetch(step, slots_.data());
     add(object);

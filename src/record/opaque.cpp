@@ -14,6 +14,10 @@ constexpr std::string_view kIntrusive[] = {
     "_current_frames", "_getframe",  "breakpoint", "dir",   "eval", "exec",
     "locals",          "setprofile", "settrace",   "super", "vars"};
 
+// They count the references to a tensor, of which a replay has more, or need it to have no other.
+constexpr std::string_view kCountsUses[] = {"_storage_Use_Count", "_swap_tensor_impl",
+                                            "_use_count"};
+
 // They look at the stack, and run no Python code that would show it.
 constexpr std::string_view kLooksAtStack[] = {"__import__", "_getframemodulename", "globals",
                                               "warn"};
@@ -32,7 +36,9 @@ bool is_one_of(const Value* callee, std::span<const std::string_view> names) {
 
 // The recorder and the replay both hold objects for longer than eager would.
 bool is_intrusive(const Value* callee) {
-  return is_one_of(callee, kIntrusive) || PyType_IsSubtype(callee->type, &_PyWeakref_RefType) != 0;
+  if (callee->form == Form::Bound) callee = callee->parts[0];
+  return is_one_of(callee, kIntrusive) || is_one_of(callee, kCountsUses) ||
+         PyType_IsSubtype(callee->type, &_PyWeakref_RefType) != 0;
 }
 
 bool can_be_opaque(Reason reason) {
@@ -76,6 +82,8 @@ Task Recorder::look_away_until_return(bool listens) {
 
 Task Recorder::call_opaquely() {
   const Refusal cause = forgive();
+  check_settings();
+  if (refused()) co_return nullptr;
   // The user can do something about the first cause, and nothing about the second.
   const auto give_up = [&] { return (refusal_ = cause), nullptr; };
   Offer offer = frame()->offer;
@@ -102,10 +110,20 @@ Task Recorder::call_opaquely() {
   barrier.kept.push_back(held);
   barrier.result.value = {exec::Operand::Kind::Held, held};
 
+  std::vector<std::pair<PyObject*, const void*>> impls;
+  for (const Value* value : *exposed) {
+    if (value->form == Form::Tensor)
+      impls.emplace_back(value->seen, bridge::impl_address(value->seen));
+  }
+  forget_tensors();
   co_await look_away_until_return();
   const Unwatched inside = last_unwatched_;
   PyObject* real = real_result();
   if (real == nullptr) co_return nullptr;
+  for (const auto& [tensor, impl] : impls) {
+    if (bridge::impl_address(tensor) != impl)
+      co_return refuse(Reason::UnsupportedTensor, "swapping a tensor that the call made");
+  }
   if (inside.ran_python && options_.fullgraph && cause.reason != Reason::OpaqueCall) {
     co_return give_up();
   }

@@ -110,6 +110,9 @@ std::optional<exec::Note> Outliner::reason_for_order(const OpenTask& task) {
   if (heap_.epochs() != task.epochs) {
     return exec::Note{Reason::TaskHasEffects, "an opaque call in " + name, task.site};
   }
+  // Autograd's order, and so the rounding of a sum of gradients, depends on the threads.
+  if (bridge::ThreadState::current().deterministic)
+    return exec::Note{Reason::Deterministic, name, task.site};
   const auto is_excused = [&](Value* operand) { return excused_.contains(operand); };
   const std::vector<Store>& stores = heap_.stores();
   for (std::size_t index = task.first_store; index < stores.size(); ++index) {

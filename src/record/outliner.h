@@ -27,6 +27,7 @@ class Outliner {
   void begin_task(Value* future, Value* callee, ir::SiteId site);
   // Ends the innermost one.
   void end_task();
+  [[nodiscard]] bool in_task() const { return !tasks_.empty(); }
   void wait(Value* future);
   // A store that has this operand is PyTorch's own bookkeeping, and no effect of a task.
   void excuse(Value* operand) { excused_.insert(operand); }

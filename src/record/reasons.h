@@ -20,6 +20,7 @@ enum class Reason : std::uint8_t {
   UnsupportedObject,
   UnsupportedTensor,
   Hooked,
+  ReplacedKernel,
   CannotRebuild,
   CannotResume,
   OperatorRaised,
@@ -37,6 +38,7 @@ enum class Reason : std::uint8_t {
   // Notes on a trace.
   RealCall,
   UnfusedBackward,
+  Deterministic,
   TaskHasEffects,
   TaskDraws,
   TaskWrites,
@@ -88,6 +90,9 @@ inline constexpr std::array kReasons = std::to_array<ReasonInfo>({
     {Reason::Hooked, "hooked", Permanence::Lasting,
      "a mode, transform, tracer or saved-tensor hook is active, and must see each operator",
      "Call the compiled function outside that context."},
+    {Reason::ReplacedKernel, "replaced-kernel", Permanence::Excused,
+     "an operator that a replay might need, or might skip, has a kernel that is not PyTorch's own",
+     "Register a custom operator instead of replacing the kernel of one of ATen's."},
     {Reason::CannotRebuild, "cannot-rebuild", Permanence::Lasting,
      "an object that cannot be rebuilt outlives the trace",
      "Return or store a list instead of a generator, an iterator or an exception."},
@@ -130,6 +135,10 @@ inline constexpr std::array kReasons = std::to_array<ReasonInfo>({
      "a replay builds autograd's graph and runs its engine, since an operator cannot be planned "
      "together with the backward pass",
      "Look for a Python number that changes between calls, or a write that has no kernel."},
+    {Reason::Deterministic, "deterministic", Permanence::Excused,
+     "deterministic algorithms are asked for, so a replay runs eager's kernels in eager's order, "
+     "and fuses nothing",
+     "None needed. Without torch.use_deterministic_algorithms(True), results agree to rounding."},
     {Reason::TaskHasEffects, "task-has-effects", Permanence::Excused,
      "a task runs in program order, as it stores into Python state or calls a custom operator",
      "Return the value from the task, and do that after the wait."},

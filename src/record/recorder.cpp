@@ -63,10 +63,12 @@ Watched Recorder::watch() {
   weigh_opaque_calls();
   recording_.numbers = tape().numbers();
   recording_.differentiates = differentiates;
+  if (recording_.lost_an_operator())
+    refuse(Reason::Interrupted, "an operator that it had called was deregistered");
   if (!refused()) {
     try {
-      watched.trace =
-          std::make_shared<exec::Trace>(std::move(recording_), tape().work(), options_.tier);
+      const exec::Tier tier = choose_tier();
+      watched.trace = std::make_shared<exec::Trace>(std::move(recording_), tape().work(), tier);
       return watched;
     } catch (const std::exception& error) {
       bridge::count_exceptions();
@@ -89,6 +91,16 @@ Watched Recorder::watch() {
                      in_pass,
                      (tape().has_checks() || epochs() > 1) && refusal_->reason != Reason::DataLoop};
   return watched;
+}
+
+// The recorded call and each fallback run eager's kernels, so only those give equal bits every
+// time.
+exec::Tier Recorder::choose_tier() {
+  const auto is_deterministic = [](const exec::Epoch& each) { return each.state.deterministic; };
+  if (tape().operators() == 0 || std::ranges::none_of(recording_.epochs, is_deterministic))
+    return options_.tier;
+  recording_.notes.push_back({Reason::Deterministic, "", 0});
+  return {.planned = false};
 }
 
 Args Recorder::load_arguments() {
@@ -149,6 +161,8 @@ Task Recorder::run_call() {
   recording_.result.script = builder.finish();
   recording_.grad_enabled = grad_enabled;
   guard_aliases();
+  guard_kernels();
+  check_settings();
   complete_ = true;
   co_return result;
 }

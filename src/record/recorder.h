@@ -123,6 +123,7 @@ class Recorder final : public Heap, private cpython::Observer {
   void advance();
   void abandon();
   Task run_call();
+  exec::Tier choose_tier();
   Args load_arguments();
   void name_arguments(const Frame& frame);
   bool agrees(Value* value, PyObject* real, bool look_inside);

@@ -1,10 +1,12 @@
 #include "record/tape.h"
 
 #include <algorithm>
+#include <set>
 #include <string>
 #include <unordered_set>
 
 #include "bridge/torch_objects.h"
+#include "exec/warnings.h"
 #include "record/tape_state.h"
 
 namespace slipstream::record {
@@ -61,11 +63,29 @@ void Tape::forget(TensorId tensor) {
   const auto known = state_->tensor_of_impl.find(state_->tensors[tensor].impl._unsafe_get_target());
   if (known != state_->tensor_of_impl.end() && known->second == tensor)
     state_->tensor_of_impl.erase(known);
+  state_->tensors[tensor].impl.reset();
+}
+
+void Tape::forget_all() {
+  state_->tensor_of_impl.clear();
+  for (State::Tensor& tensor : state_->tensors) tensor.impl.reset();
 }
 
 Tape::Trouble Tape::trouble() const { return state_->trouble; }
 
 bool Tape::warned() const { return state_->warned; }
+
+std::vector<BindingWarning> Tape::take_binding_warnings() {
+  static std::set<std::pair<const char*, std::uint32_t>> given;  // the GIL guards it
+  std::vector<BindingWarning> all;
+  for (const c10::Warning& warning : std::exchange(state_->binding_warnings, {})) {
+    const c10::SourceLocation& origin = warning.source_location();
+    all.push_back(
+        {exec::text_of(warning), exec::is_deprecation(warning),
+         c10::WarningUtils::get_warnAlways() || !given.emplace(origin.file, origin.line).second});
+  }
+  return all;
+}
 
 bool Tape::claim_python_code() {
   if (state_->depth == 0 || state_->unseen) return false;

@@ -13,6 +13,7 @@
 #include <string_view>
 #include <vector>
 
+#include "bridge/registrations.h"
 #include "cpython/ref.h"
 #include "exec/trace.h"
 #include "ir/ids.h"
@@ -29,9 +30,17 @@ struct Work {
   std::size_t operators = 0;
   bool has_unknown_operand = false;  // a tensor that neither the caller nor an operator supplied
   bool opaque = false;
-  bool reshapes_outside = false;  // it changed the metadata of a tensor older than the call
-  bool reads_data = false;        // a check stands for a number that it took from a tensor
+  bool reshapes_outside = false;     // it changed the metadata of a tensor older than the call
+  bool reads_data = false;           // a check stands for a number that it took from a tensor
+  bool uses_current_device = false;  // it names an accelerator, and not which one
   std::optional<std::size_t> first_irreversible;  // a node
+};
+
+// One that a binding gave before its operators ran.
+struct BindingWarning {
+  std::string text;
+  bool is_deprecation = false;
+  bool repeats = false;  // else PyTorch may give it only once
 };
 
 class Tape {
@@ -54,6 +63,14 @@ class Tape {
   [[nodiscard]] Trouble trouble() const;
   // Whether an operator that is not yet taken has warned.
   [[nodiscard]] bool warned() const;
+  std::vector<BindingWarning> take_binding_warnings();
+
+  // What the dispatcher had for the operators since this was last called.
+  struct Kernels {
+    bridge::Registrations registrations;
+    std::string replaced;  // an operator that a replay may run or skip unlike the recorded call
+  };
+  Kernels take_kernels();
 
   // Whether an operator is running. If so, notes that it runs Python code.
   bool claim_python_code();
@@ -71,8 +88,11 @@ class Tape {
   TensorId add_input(PyObject* tensor, std::int32_t held);
   [[nodiscard]] std::shared_ptr<const ir::TensorType> input_type(TensorId input) const;
 
-  // Other code may have changed the tensor, so it must be declared anew.
+  // Other code may change the tensor, so it must be declared anew. The tape lets go of it, since
+  // `swap_tensors` refuses a tensor that has even a weak reference.
   void forget(TensorId tensor);
+  // The same for every tensor, once the recording is given up.
+  void forget_all();
 
   // kNoTensor unless the tape knows this tensor, and its metadata is as the tape last saw it.
   [[nodiscard]] TensorId find(PyObject* tensor) const;
@@ -123,6 +143,8 @@ class Tape {
   // ---- Autograd (tape_autograd.cpp).
 
   [[nodiscard]] bool requires_grad(TensorId tensor) const;
+  // When the tape first met it.
+  [[nodiscard]] bool required_grad(TensorId tensor) const;
   // Records `tensor.requires_grad_()`, which the dispatcher does not see.
   void add_requires_grad(TensorId tensor);
 

@@ -224,6 +224,10 @@ bool Tape::requires_grad(TensorId tensor) const {
   return state_->graph[state_->tensors[tensor].latest].type.requires_grad;
 }
 
+bool Tape::required_grad(TensorId tensor) const {
+  return state_->graph[state_->tensors[tensor].first].type.requires_grad;
+}
+
 void Tape::add_requires_grad(TensorId tensor) {
   State& tape = *state_;
   const ValueId before = tape.tensors[tensor].latest;

@@ -17,6 +17,7 @@
 #include <vector>
 
 #include "bridge/exceptions.h"
+#include "bridge/torch_objects.h"
 #include "cpython/observer.h"
 #include "ir/graph.h"
 #include "record/effects.h"
@@ -104,10 +105,35 @@ struct Tape::State final : c10::WarningHandler {
   c10::WarningHandler* outer_handler = nullptr;
   bool warned = false;
 
+  std::size_t warnings_known = 0;  // of those that the binding is yet to give
+  std::vector<c10::Warning> binding_warnings;
+
   void process(const c10::Warning& warning) override {
     warned = true;
+    ++warnings_known;
     outer_handler->process(warning);
   }
+
+  void note_binding_warnings() {
+    const std::span<const c10::Warning> pending = bridge::pending_warnings(*outer_handler);
+    for (std::size_t index = warnings_known; index < pending.size(); ++index) {
+      binding_warnings.push_back(pending[index]);
+      warned = true;
+    }
+    warnings_known = pending.size();
+  }
+
+  // These are in tape_kernels.cpp.
+  // False unless the call runs only PyTorch's own kernels.
+  bool note_kernels(const c10::OperatorHandle& op, Arguments arguments);
+  bool note_kernels(const c10::OperatorHandle& op, c10::DispatchKeySet keys);
+
+  bridge::Registrations registrations;  // of the present epoch, as are the next two
+  // For each operator, the dispatch keys that it ran with, and whether the kernels were its own.
+  std::unordered_map<c10::OperatorHandle, std::vector<std::pair<c10::DispatchKeySet, bool>>>
+      kernels;
+  std::size_t kernels_start = 0;  // a node
+  bool uses_current_device = false;
 
   // A call that `depth` includes.
   struct Counted : at::ObserverContext {
@@ -249,7 +275,13 @@ struct Tape::State final : c10::WarningHandler {
   }
 
   void note_effects(const c10::OperatorHandle& op, Arguments arguments) {
-    if (is_custom(op) && depth == 1) running.effect = ir::Effect::Opaque;
+    const bool is_replaced = !note_kernels(op, arguments) && !is_custom(op);
+    if (is_replaced && in_backward()) {
+      trouble = Trouble::Unrepresentable;
+    } else if (is_replaced || (depth == 1 && (is_custom(op) || has_hidden_effects(op)))) {
+      running.effect = ir::Effect::Opaque;
+    }
+    uses_current_device |= depth == 1 && names_current_device(arguments);
     if (draws_random_numbers(op, arguments)) {
       running.effect = std::max(running.effect, ir::Effect::Draws);
     }
@@ -378,6 +410,7 @@ struct Tape::State final : c10::WarningHandler {
     }
     if (++self->depth == 1) {
       self->outer_handler = c10::WarningUtils::get_warning_handler();
+      self->note_binding_warnings();
       c10::WarningUtils::set_warning_handler(self);
     }
     auto counted = std::make_unique<Counted>();
@@ -443,11 +476,12 @@ struct Tape::State final : c10::WarningHandler {
   }
 
   Work take(std::size_t count, ir::SiteId site) {
-    Work work{.operators = count};
+    Work work{.operators = count, .uses_current_device = std::exchange(uses_current_device, false)};
     const std::size_t first = taken_end;
     taken += count;
     if (count != 0) taken_end = ends[taken - 1];
     warned = false;
+    warnings_known = 0;
     for (std::size_t index = first; index < taken_end; ++index) {
       graph.nodes[index].site = site;
       account_for(index, work);

@@ -16,18 +16,32 @@ bool requires_grad(Recorder& r, Value* tensor) {
   return id != kNoTensor && r.tape().requires_grad(id);
 }
 
+// An in-place operator has given an older tensor its first history, after the guards looked at it.
+bool gained_history(Recorder& r, Value* tensor) {
+  return tensor->origin == Origin::Outside && requires_grad(r, tensor) &&
+         !r.tape().required_grad(tensor->tensor);
+}
+
+// Neither of these two holds of a view that was made without gradients: PyTorch must be asked.
+bool is_leaf(Recorder& r, Value* tensor) {
+  return !gained_history(r, tensor) && r.gradient(tensor, false) != nullptr;
+}
+
+bool has_history(Recorder& r, Value* tensor) {
+  return tensor->origin == Origin::Outside && !r.refused() && !gained_history(r, tensor) &&
+         r.load({.source = guards::Source::History, .from = tensor->slot}) != nullptr;
+}
+
 Task read_gradient(Recorder& r, Args a) {
-  Value* gradient = r.gradient(a[0], false);
+  Value* gradient = gained_history(r, a[0]) ? nullptr : r.gradient(a[0], false);
   return gradient != nullptr ? gradient : r.unsupported("the attribute grad", a[0]);
 }
 
 Task read_history(Recorder& r, Args a) {
   const bool asks_if_leaf = name_of(a.callee) == "is_leaf";
-  if (requires_grad(r, a[0]) && r.gradient(a[0], false) == nullptr) {
-    return asks_if_leaf && a[0]->origin == Origin::Outside ? r.boolean(false)
-                                                           : r.unsupported("its history", a[0]);
-  }
-  return asks_if_leaf ? r.boolean(true) : r.none();
+  if (!requires_grad(r, a[0]) || is_leaf(r, a[0])) return asks_if_leaf ? r.boolean(true) : r.none();
+  return asks_if_leaf && has_history(r, a[0]) ? r.boolean(false)
+                                              : r.unsupported("its history", a[0]);
 }
 
 Task set_requires_grad(Recorder& r, Args a) {
@@ -38,7 +52,17 @@ Task set_requires_grad(Recorder& r, Args a) {
     co_return r.unsupported("requires_grad_", tensor);
   }
   const bool wanted = flag == nullptr || flag->is_true();
-  if (requires_grad(r, tensor) == wanted) co_return tensor;
+  if (requires_grad(r, tensor) == wanted) {
+    // The attribute raises for a tensor that is no leaf, and a view may have the flag from its
+    // base.
+    const bool is_method = a.callee != nullptr;
+    const Ref real = r.refused() ? Ref() : r.tape().object(tensor->tensor);
+    const bool has_made_history =
+        tensor->origin == Origin::Made && real && bridge::has_history(real.get());
+    const bool does_nothing = !wanted || is_leaf(r, tensor) ||
+                              (is_method && (has_made_history || has_history(r, tensor)));
+    co_return does_nothing ? tensor : r.unsupported("requires_grad_", tensor);
+  }
   if (!wanted || tensor->origin != Origin::Made || !tail.direct || r.tape().is_general()) {
     co_return r.unsupported("requires_grad_", tensor);
   }

@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "cpython/objects.h"
+#include "guards/literal.h"
 #include "record/models/models.h"
 
 namespace slipstream::record {
@@ -110,7 +111,37 @@ bool hashes_by_identity(Recorder& r, Value* value) {
          r.lookup(value->type, name) == r.lookup(&PyBaseObject_Type, name);
 }
 
-// A hit is a read of the cache's dict. A replay leaves the cache's counts and order as they were.
+PyObject* note_hits(PyObject* /*self*/, PyObject* const* given, Py_ssize_t /*count*/) {
+  cpython::LruCache::note_hits(given[0], given[1], PyLong_AsSsize_t(given[2]));
+  Py_RETURN_NONE;
+}
+
+// No read of the program's can depend on it, so it is not counted as a store that was made.
+void buffer_hit(Recorder& r, Value* wrapper, PyObject* key) {
+  static PyMethodDef definition{"note_hits", _PyCFunction_CAST(note_hits), METH_FASTCALL, nullptr};
+  static PyObject* const function = PyCFunction_New(&definition, nullptr);
+  Value* noter = r.constant(function);
+  r.outliner.excuse(noter);
+  // A loop may hit one entry many times, and only the last hit decides its place.
+  constexpr std::size_t kStoresSearched = 32;
+  std::vector<Store>& stores = r.stores();
+  Py_ssize_t hits = 1;
+  for (std::size_t back = 1; back <= std::min(stores.size(), kStoresSearched); ++back) {
+    const auto earlier = stores.end() - static_cast<std::ptrdiff_t>(back);
+    const Values& operands = earlier->operands;
+    // An open task knows its stores by their positions.
+    if (operands[0] != noter || operands[1] != wrapper || r.outliner.in_task() ||
+        !guards::same_literal(operands[2]->real, key)) {
+      continue;
+    }
+    hits += PyLong_AsSsize_t(operands[3]->real);
+    stores.erase(earlier);
+    break;
+  }
+  stores.push_back({.operands = {noter, wrapper, r.constant(key), r.integer(hits)}});
+}
+
+// A hit is a read of the cache's dict, and a store into its counts and its order.
 Task call_cached(Recorder& r, Args a) {
   const cpython::LruCache cache = cpython::LruCache::of(r.pin(a[0]));
   if (r.refused() || cache.entries == nullptr || cache.typed) {
@@ -140,8 +171,14 @@ Task call_cached(Recorder& r, Args a) {
   Value* entries = r.load_global(cache.entries);
   Value* entry = r.load({.source = Source::DictItem, .from = entries->slot, .key = key.get()});
   if (entry == nullptr) return r.refuse(Reason::FirstUse, "functools.lru_cache");
+  buffer_hit(r, a[0], key.get());
   const bool linked = cpython::LruCache::is_link(entry->real);
   return linked ? r.field(entry, cpython::LruCache::kResultOffset) : entry;
+}
+
+// A device is a literal, but its block pushes a mode.
+Task changes_modes(Recorder& r, Args a) {
+  return r.refuse(Reason::OpaqueCall, qualified_name(a.callee));
 }
 
 constexpr Row kRows[] = {
@@ -182,6 +219,8 @@ constexpr Row kRows[] = {
     {"torch._C:is_autocast_enabled", fold, 0, 1},
     {"torch._C:is_inference_mode_enabled", fold, 0},
     {"torch:can_cast", fold, 2},
+    {"torch:device.__enter__", changes_modes, 1, kAny},
+    {"torch:device.__exit__", changes_modes, 1, kAny},
     {"torch:finfo", fold, 0, 1},
     {"torch:iinfo", fold},
     {"torch:promote_types", fold, 2},

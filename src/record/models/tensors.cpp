@@ -6,6 +6,7 @@
 
 #include "bridge/numbers.h"
 #include "record/models/models.h"
+#include "record/warnings.h"
 
 namespace slipstream::record {
 
@@ -43,10 +44,10 @@ constexpr std::string_view kDispatching[] = {
     "cpu", "cuda", "double", "float", "half", "int", "long", "new_tensor", "short", "tensor",
     "type"};
 
-// Named after operators, but they use state that a trace does not follow.
+// Named after operators, but they use state that a trace does not follow, or warn through Python.
 constexpr std::string_view kStateful[] = {
     "_make_dual", "_unpack_dual", "_version", "backward", "from_file", "is_leaf", "is_pinned",
-    "is_set_to", "output_nr", "record_stream", "requires_grad_", "resize_", "resize_as_",
+    "is_set_to", "output_nr", "range", "record_stream", "requires_grad_", "resize_", "resize_as_",
     "retain_grad", "retains_grad", "set_", "storage_offset"};
 // clang-format on
 
@@ -294,6 +295,23 @@ Value* from_register(Recorder& r, ir::NumberId id, const std::string& name) {
   return term ? r.number(*term) : r.refuse(Reason::UnsupportedTensor, "a number that is too large");
 }
 
+// A replay runs no binding, so it gives the binding's warnings itself.
+void repeat_warnings(Recorder& r) {
+  for (const BindingWarning& warning : r.tape().take_binding_warnings()) {
+    if (!warning.repeats) {
+      r.refuse(Reason::FirstUse, "a warning that PyTorch may give only once");
+    } else if (r.frame() == nullptr) {
+      r.refuse(Reason::UnsupportedTensor, "a binding that warns, with no Python caller");
+    }
+    if (r.refused()) return;
+    Value* text = r.adopt(Ref::steal(PyUnicode_FromString(warning.text.c_str())));
+    Value* category =
+        r.constant(warning.is_deprecation ? PyExc_DeprecationWarning : PyExc_UserWarning);
+    if (Value* giver = text != nullptr ? buffer_warning(r, text, category) : nullptr)
+      r.outliner.excuse(giver);
+  }
+}
+
 Task run_binding(Recorder& r, Args a) {
   const Tail tail = co_await OwnTail{};
   admit(r, a);
@@ -305,6 +323,8 @@ Task run_binding(Recorder& r, Args a) {
     r.consume();
     event = co_await r.next_event();
   }
+  repeat_warnings(r);
+  if (r.refused()) co_return nullptr;
   const std::string name = name_of(a.callee);
   PyObject* real = tail.direct ? r.real_result() : nullptr;
   if (tail.direct) {
@@ -341,8 +361,10 @@ Task binding(Recorder& r, Args a) {
     return r.refuse(Reason::OpaqueCall, name + ", with requires_grad=True");
   }
   // Given a tensor, these warn from the binding, where a replay would not.
-  const bool copies = (name == "tensor" || name == "new_tensor") && a.size() > (is_method ? 1 : 0);
-  if (copies && a.positional.back()->is_tensor()) return r.unsupported(name.c_str(), a[0]);
+  if (name == "tensor" || name == "new_tensor") {
+    const Value* data = a.find(is_method ? 1 : 0, SLIPSTREAM_NAME("data"));
+    if (data != nullptr && data->is_tensor()) return r.unsupported(name.c_str(), data);
+  }
   return run_binding(r, std::move(a));
 }
 
