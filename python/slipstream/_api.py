@@ -9,7 +9,7 @@ from torch import nn
 
 from slipstream import _core
 from slipstream._backend import NATIVE, Backend, graph_maker
-from slipstream._function import AnyCallable, Reduced, Treatment, Uncompiled, wrap_function
+from slipstream._function import AnyCallable, Reduced, Treatment, Uncompiled, binds, wrap_function
 from slipstream._module import link_of, wrap_module
 
 _Target = TypeVar("_Target", bound=AnyCallable)
@@ -156,7 +156,7 @@ class _Compile:
     def entry(self, target: AnyCallable) -> AnyCallable:
         if self.disable or os.environ.get("SLIPSTREAM_DISABLE", "") not in ("", "0"):
             return Uncompiled(target, self)
-        return _core.Compiled(
+        return (_core.CompiledFunction if binds(target) else _core.Compiled)(
             target,
             fullgraph=self.fullgraph,
             dynamic=self.dynamic,
@@ -177,7 +177,7 @@ class _Compile:
 
 class _Disable:
     def entry(self, target: AnyCallable) -> AnyCallable:
-        return _core.Disabled(target)
+        return (_core.DisabledFunction if binds(target) else _core.Disabled)(target)
 
     def reduce(self, target: AnyCallable) -> Reduced:
         return disable, (target,)

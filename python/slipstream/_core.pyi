@@ -38,9 +38,8 @@ _Contents: TypeAlias = tuple[
 
 class NotCaptured(RuntimeError): ...
 
-@final
 class Compiled:
-    """Records and replays calls of `target`. Binds like a function, and has a `__dict__`."""
+    """Records and replays calls of `target`. It has a `__dict__`, and then `target`'s attributes."""
 
     def __new__(
         cls,
@@ -54,17 +53,22 @@ class Compiled:
         pickled: tuple[object, ...] = (),
     ) -> Self: ...
     def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
-    def __get__(self, instance: object, owner: type | None = None, /) -> Any: ...
     def __reduce__(self) -> Any: ...
 
 @final
+class CompiledFunction(Compiled):
+    def __get__(self, instance: object, owner: type | None = None, /) -> Any: ...
+
 class Disabled:
-    """Calls `target` in CPython, unrecorded. Binds like a function, and has a `__dict__`."""
+    """Calls `target` in CPython, unrecorded. Its attributes are as those of `Compiled`."""
 
     def __new__(cls, target: Callable[..., Any], /) -> Self: ...
     def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
-    def __get__(self, instance: object, owner: type | None = None, /) -> Any: ...
     def __reduce__(self) -> Any: ...
+
+@final
+class DisabledFunction(Disabled):
+    def __get__(self, instance: object, owner: type | None = None, /) -> Any: ...
 
 def begin_task(future: object, fn: object, /) -> object:
     """A copy of this thread's settings, for `end_task` to restore."""

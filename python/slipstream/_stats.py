@@ -52,11 +52,12 @@ def total(rows: Iterable["_Counts"]) -> Stats:
 def entries_of(compiled: object) -> list[_core.Compiled]:
     """The native callables behind something that `compile` or `disable` returned."""
     if link := link_of(compiled):
-        return [entry for entry in link.entries() if isinstance(entry, _core.Compiled)]
+        return [each for entry in link.entries() for each in entries_of(entry)]
     if isinstance(compiled, MethodType):
         return entries_of(compiled.__func__)
     if isinstance(compiled, _core.Compiled):
-        return [compiled]
+        function = vars(compiled).get("__func__")
+        return [compiled] if function is None else [compiled, *entries_of(function)]
     if isinstance(compiled, _core.Disabled | Uncompiled):
         return []
     raise TypeError(

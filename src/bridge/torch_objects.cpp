@@ -89,6 +89,11 @@ bool has_history(PyObject* tensor) {
   return meta != nullptr && meta->grad_fn_ != nullptr;
 }
 
+std::uint32_t version_of(const at::Tensor& tensor) {
+  const c10::VariableVersion& counter = tensor.unsafeGetTensorImpl()->version_counter();
+  return counter.enabled() ? counter.current_version() : 0;
+}
+
 const void* impl_address(PyObject* tensor) { return &impl_of(tensor); }
 
 PyObject* gradient_of(PyObject* tensor) {

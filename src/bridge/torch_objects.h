@@ -4,6 +4,7 @@
 
 #include <Python.h>
 
+#include <cstdint>
 #include <exception>
 #include <span>
 #include <string>
@@ -64,6 +65,9 @@ bool is_plain_leaf(PyObject* tensor);
 
 // Whether it has a `grad_fn`. A view may lack one for now, and get it when that is asked for.
 bool has_history(PyObject* tensor);
+
+// `tensor._version`, or zero for an inference tensor, which has none.
+std::uint32_t version_of(const at::Tensor& tensor);
 
 // Only `torch.utils.swap_tensors` gives a tensor another.
 const void* impl_address(PyObject* tensor);

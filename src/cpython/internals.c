@@ -132,7 +132,17 @@ void slipstream_frame_unlink(PyThreadState* thread, Frame* frame) {
 
 int slipstream_collecting(PyThreadState* thread) { return thread->interp->gc.collecting; }
 
+int slipstream_is_main_thread(void) { return _Py_IsMainThread(); }
+
 #if PY_VERSION_HEX >= 0x030C0000
+
+unsigned long slipstream_gil_switches(PyThreadState* thread) {
+  return thread->interp->ceval.gil->switch_number;
+}
+
+const volatile int* slipstream_signal_flag(void) {
+  return (const volatile int*)&_PyRuntime.signals.is_tripped;
+}
 
 // The tools after these stand for sys.settrace and sys.setprofile.
 enum { kUserTools = 6 };
@@ -236,6 +246,14 @@ void slipstream_tabulate_running_tools(PyThreadState* thread) {
 }
 
 #else
+
+unsigned long slipstream_gil_switches(PyThreadState* Py_UNUSED(thread)) {
+  return _PyRuntime.ceval.gil.switch_number;
+}
+
+const volatile int* slipstream_signal_flag(void) {
+  return (const volatile int*)&_PyRuntime.ceval.signals_pending;
+}
 
 void slipstream_set_trace(PyThreadState* thread, Py_tracefunc function) {
   thread->c_tracefunc = function;

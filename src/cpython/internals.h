@@ -51,6 +51,13 @@ PyObject* slipstream_common_constant(int index);
 // Whether the cycle collector is running, on any thread.
 int slipstream_collecting(PyThreadState* thread);
 
+// How often the GIL has gone from one thread to another.
+unsigned long slipstream_gil_switches(PyThreadState* thread);
+
+// Not zero while a signal waits for its Python handler. These two need no GIL.
+const volatile int* slipstream_signal_flag(void);
+int slipstream_is_main_thread(void);
+
 // Bit sets of `sys.monitoring` tools; empty before Python 3.12.
 unsigned slipstream_registered_tools(PyThreadState* thread);
 unsigned slipstream_global_tools(PyThreadState* thread);

@@ -3,6 +3,7 @@
 #include <frameobject.h>
 
 #include <algorithm>
+#include <optional>
 #include <string_view>
 #include <vector>
 
@@ -92,6 +93,30 @@ bool postpone_signal_error() {
   }
   PyErr_Restore(type, error, traceback);
   return false;
+}
+
+struct DelayedError::State {
+  std::optional<SavedError> error{std::in_place};
+  std::chrono::steady_clock::time_point due;
+};
+
+DelayedError::DelayedError(std::chrono::milliseconds delay) : state_(std::make_shared<State>()) {
+  state_->due = std::chrono::steady_clock::now() + delay;
+  ++waiting;
+  attempt(new std::shared_ptr(state_));
+}
+
+DelayedError::~DelayedError() { state_->due = {}; }
+
+// Until it is due, each pending call leaves another.
+int DelayedError::attempt(void* shared) {
+  auto* state = static_cast<std::shared_ptr<State>*>(shared);
+  if (std::chrono::steady_clock::now() < (*state)->due && Py_AddPendingCall(attempt, shared) == 0)
+    return 0;
+  (*state)->error.reset();
+  delete state;
+  --waiting;
+  return -1;
 }
 
 }  // namespace slipstream::cpython

@@ -1,6 +1,9 @@
 // Recognises the Python code that the interpreter runs of its own accord, in the middle of a call.
 #pragma once
 
+#include <chrono>
+#include <memory>
+
 #include "cpython/observer.h"
 
 namespace slipstream::cpython {
@@ -22,5 +25,25 @@ bool is_collecting();
 // Some C functions run signal handlers. If the pending error came from one, this takes it, and has
 // the interpreter raise it in the program at its next opportunity.
 bool postpone_signal_error();
+
+// Takes the pending error, and has the interpreter raise it in whatever code it is running once the
+// delay has passed, or else soon after this scope. For the main thread.
+class DelayedError {
+ public:
+  explicit DelayedError(std::chrono::milliseconds delay);
+  DelayedError(const DelayedError&) = delete;
+  DelayedError& operator=(const DelayedError&) = delete;
+  ~DelayedError();
+
+  // Whether one is yet to be raised.
+  static bool is_waiting() { return waiting != 0; }
+
+ private:
+  struct State;
+  static int attempt(void* shared);
+
+  static inline int waiting = 0;  // the GIL guards it
+  std::shared_ptr<State> state_;
+};
 
 }  // namespace slipstream::cpython

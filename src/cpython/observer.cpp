@@ -79,8 +79,8 @@ PyObject* on_monitored_instruction(PyObject* /*self*/, PyObject* const* args, Py
   Py_RETURN_NONE;
 }
 
-// Instructions are asked for one code object at a time. Asking for those of all code would instrument
-// each before we could note which events the other tools had disabled in it.
+// Instructions are asked for one code object at a time. Asking for those of all code would
+// instrument each before we could note which events the other tools had disabled in it.
 PyObject* on_monitored_entry(PyObject* /*self*/, PyObject* const* args, Py_ssize_t count) {
   if (count < 2 || !PyCode_Check(args[0])) Py_RETURN_NONE;
   auto* code = as<PyCodeObject>(args[0]);
@@ -285,7 +285,7 @@ bool tool_is_watching(PyCodeObject* code) {
   return (slipstream_local_tools(code) & ~own_tools) != 0;
 }
 
-std::vector<Ref> tool_callbacks(PyThreadState* thread, std::span<PyCodeObject* const> codes) {
+std::string tool_callbacks(PyThreadState* thread, std::span<PyCodeObject* const> codes) {
   std::vector<Ref> callbacks;
   const auto add = [&](PyObject* callback) {
     if (callback == nullptr || std::ranges::count(callbacks, callback, &Ref::get) != 0) return;
@@ -301,7 +301,15 @@ std::vector<Ref> tool_callbacks(PyThreadState* thread, std::span<PyCodeObject* c
   for (PyCodeObject* code : codes) {
     if (tool_is_watching(code)) add_monitors(code);
   }
-  return callbacks;
+  std::string names;
+  for (const Ref& callback : callbacks) {
+    PyObject* function = callback.get();
+    if (PyMethod_Check(function)) function = PyMethod_GET_FUNCTION(function);
+    if (!names.empty()) names += ", ";
+    names += PyFunction_Check(function) ? text(as<PyFunctionObject>(function)->func_qualname)
+                                        : Py_TYPE(function)->tp_name;
+  }
+  return names;
 }
 
 }  // namespace slipstream::cpython

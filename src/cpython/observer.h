@@ -5,6 +5,7 @@
 
 #include <cstddef>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "cpython/internals.h"
@@ -78,8 +79,8 @@ bool tool_is_watching(PyThreadState* thread);
 bool tool_is_registered(PyThreadState* thread);
 bool tool_is_watching(PyCodeObject* code);
 
-// The callbacks of the other tools that watch the whole thread, or one of these code objects.
-std::vector<Ref> tool_callbacks(PyThreadState* thread, std::span<PyCodeObject* const> codes);
+// Names the callbacks of the other tools that watch the whole thread, or one of these code objects.
+std::string tool_callbacks(PyThreadState* thread, std::span<PyCodeObject* const> codes);
 
 // Whether the thread is inside a tool's callback, where nothing can be observed.
 inline bool inside_tool(PyThreadState* thread) { return thread->tracing != 0; }

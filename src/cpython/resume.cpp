@@ -167,7 +167,35 @@ class BlankCall {
   Ref keywords_;
 };
 
+PyObject* variable_in(PyObject* slot) {
+  return slot != nullptr && PyCell_Check(slot) ? PyCell_GET(slot) : slot;
+}
+
+// The frames are the thread's innermost, and `before` has the variables of each in turn.
+std::vector<Edit> find_edits(std::span<const WaitingFrame> frames, std::span<const Ref> before) {
+  std::vector<Edit> edits;
+  _PyInterpreterFrame* frame = slipstream_current_frame(PyThreadState_Get());
+  for (std::size_t index = frames.size(); index-- > 0; frame = slipstream_frame_caller(frame)) {
+    const std::span<const Ref> own = before.last(frames[index].code->co_nlocalsplus);
+    before = before.first(before.size() - own.size());
+    for (std::size_t slot = 0; slot < own.size(); ++slot) {
+      PyObject* now = variable_in(slipstream_frame_get(frame, static_cast<int>(slot)));
+      if (now != own[slot].get()) edits.push_back({index, slot, Ref::borrow(now)});
+    }
+  }
+  return edits;
+}
+
 }  // namespace
+
+void Edit::apply(std::span<WaitingFrame> frames) const {
+  Ref& target = frames[frame].slots[slot];
+  if (target && PyCell_Check(target.get())) {
+    PyCell_Set(target.get(), value.get());
+  } else {
+    target = value;
+  }
+}
 
 PyObject* resume(std::span<WaitingFrame> frames, const std::function<PyObject*()>& innermost) {
   if (frames.empty()) return innermost();
@@ -176,9 +204,8 @@ PyObject* resume(std::span<WaitingFrame> frames, const std::function<PyObject*()
   if (!call.is_ready()) return nullptr;
 
   PyThreadState* thread = PyThreadState_Get();
-  // A tool has not seen these frames start, and one that keeps a stack must not see them return.
   std::optional<Unobserved> hidden;
-  if (tool_is_watching(thread)) hidden.emplace();
+  if (frames.front().is_hidden && tool_is_watching(thread)) hidden.emplace();
   FrameRequest request{frames, innermost, _PyInterpreterState_GetEvalFrameFunc(thread->interp)};
   request.no_finalisers.emplace();
   pending = &request;
@@ -189,13 +216,20 @@ PyObject* resume(std::span<WaitingFrame> frames, const std::function<PyObject*()
 }
 
 // An exception pops the frames, each of which seems to be at its start, where it has no handler.
-PyObject* call_within(std::span<WaitingFrame> frames, const std::function<PyObject*()>& body) {
-  for (WaitingFrame& frame : frames) frame.handles_errors = false;
+PyObject* call_within(std::span<WaitingFrame> frames, const std::function<PyObject*()>& body,
+                      std::vector<Edit>& edits) {
+  std::vector<Ref> before;
+  for (WaitingFrame& frame : frames) {
+    frame.handles_errors = false;
+    for (const Ref& slot : std::span(frame.slots).first(frame.code->co_nlocalsplus))
+      before.push_back(Ref::borrow(variable_in(slot.get())));
+  }
   PyObject* result = nullptr;
   std::optional<Unobserved> hidden;  // from a tool that the body starts
   std::optional<SavedError> outcome;
   resume(frames, [&]() -> PyObject* {
     result = body();
+    edits = find_edits(frames, before);
     hidden.emplace();
     outcome.emplace();
     PyErr_SetNone(PyExc_GeneratorExit);

@@ -35,6 +35,18 @@ struct WaitingFrame {
   Role role = Role::Calls;
   Ref generator;  // if the frame is a generator's. That has the slots, and seems to have yielded
   bool handles_errors = true;
+  // A tool that was watching before the call has not seen the frame start, and one that keeps a
+  // stack must not see it return.
+  bool is_hidden = true;
+};
+
+// What some code has written to a variable of a waiting frame, through `f_locals`.
+struct Edit {
+  std::size_t frame = 0;
+  std::size_t slot = 0;
+  Ref value;  // for a cell, its content
+
+  void apply(std::span<WaitingFrame> frames) const;
 };
 
 // `frames` are outermost first, and are consumed. `innermost` runs with all of them on the thread's
@@ -43,7 +55,8 @@ PyObject* resume(std::span<WaitingFrame> frames, const std::function<PyObject*()
 
 // Runs `body` with the frames on the thread's stack, and drops them without running any of their
 // code. Returns what `body` does.
-PyObject* call_within(std::span<WaitingFrame> frames, const std::function<PyObject*()>& body);
+PyObject* call_within(std::span<WaitingFrame> frames, const std::function<PyObject*()>& body,
+                      std::vector<Edit>& edits);
 
 // A generator of `code`, as `function` made it. With no `slots` it has ended. Otherwise it takes
 // them, and seems to have yielded just before `next_unit`, or if that is zero, has not begun.

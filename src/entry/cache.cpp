@@ -36,11 +36,9 @@ constexpr std::uint64_t kLongestSearch = 32;
 constexpr int kFreeFailures = 4;
 constexpr int kMaxPauseShift = 12;
 
-bool is_watched_locally(PyThreadState* thread, const exec::Trace& trace) {
-  return cpython::tool_is_registered(thread) &&
-         std::ranges::any_of(trace.recording().codes,
-                             [](PyCodeObject* code) { return cpython::tool_is_watching(code); });
-}
+// Each clash with another thread doubles the pause before the next replay, and each replay halves
+// it.
+constexpr int kMaxContention = 10;
 
 }  // namespace
 
@@ -101,7 +99,7 @@ PyObject* Cache::call_with_care(const guards::Call& call) {
 [[gnu::always_inline]] inline PyObject* Cache::dispatch(const guards::Call& call, bool profiled) {
   PyThreadState* thread = PyThreadState_Get();
   if (cpython::inside_tool(thread)) return fall_back(call, Reason::InsideTool);
-  if (process.yield_to_tracers && cpython::tool_is_watching(thread)) return yield_to_tool(call);
+  if (process.yield_to_tracers && cpython::tool_is_watching(thread)) return yield_to_tool(call, {});
   if (searches_left_ > 0) {
     --searches_left_;
     if (may_record()) return record(call);
@@ -118,7 +116,12 @@ PyObject* Cache::call_with_care(const guards::Call& call) {
       return complain(line, fall_back(call, line));
     }
     const exec::Trace& trace = *entries_[leaf].trace;
-    if (process.yield_to_tracers && is_watched_locally(thread, trace)) return yield_to_tool(call);
+    if (process.yield_to_tracers && trace.is_watched_locally(thread))
+      return yield_to_tool(call, trace.recording().codes);
+    if (entries_[leaf].pause > 0) {
+      --entries_[leaf].pause;
+      return fall_back(call, Reason::Contended);
+    }
     std::optional<Kin> kin;
     if (entries_[leaf].has_kin) kin.emplace(*this, call, std::span(left.data(), left.size()), leaf);
     const exec::Outcome outcome =
@@ -127,9 +130,11 @@ PyObject* Cache::call_with_care(const guards::Call& call) {
     if (outcome.ending == Ending::Returned) {
       count(&Counts::replays);
       ++entries_[leaf].replays;
+      if (entries_[leaf].contention > 0) --entries_[leaf].contention;
       if (!left.empty() || outcome.trace != &trace) tree_.prefer(leaf);
       return outcome.result;
     }
+    if (outcome.cause != exec::Cause::Check) return give_way(call, leaf, outcome);
     note_exit(call, leaf, outcome);
     if (outcome.ending == Ending::Resumed) return outcome.result;
     left.push_back(leaf);
@@ -161,6 +166,21 @@ void Cache::note_exit(const guards::Call& call, Leaf leaf, const exec::Outcome& 
   count_fallback(call, journal_.line_for({Reason::SideExit, "", place_of(outcome.site)}));
 }
 
+// The trace is not at fault, so this neither retires it nor sets off a recording.
+PyObject* Cache::give_way(const guards::Call& call, Leaf leaf, const exec::Outcome& outcome) {
+  claim_exceptions();
+  count(&Counts::side_exits);
+  const bool clashed = outcome.cause == exec::Cause::Thread;
+  if (Entry& entry = entries_[leaf]; clashed) {
+    entry.pause = (1 << entry.contention) - 1;
+    entry.contention = std::min(entry.contention + 1, kMaxContention);
+  }
+  const std::size_t line = journal_.line_for({clashed ? Reason::Contended : Reason::Signalled});
+  if (outcome.ending == Ending::Restart) return fall_back(call, line);
+  count_fallback(call, line);
+  return outcome.result;
+}
+
 void Cache::count_fallback(const guards::Call& call, std::size_t line) {
   count(&Counts::fallbacks);
   if (journal_.count(line)) announce_fallback(call.target, journal_.lines()[line]);
@@ -185,7 +205,7 @@ PyObject* Cache::fall_back(const guards::Call& call, Reason reason) {
   return fall_back(call, journal_.line_for({reason}));
 }
 
-PyObject* Cache::yield_to_tool(const guards::Call& call) {
+PyObject* Cache::yield_to_tool(const guards::Call& call, std::span<PyCodeObject* const> codes) {
   if (!std::exchange(process.warned_of_tracer, true) &&
       PyErr_WarnEx(PyExc_UserWarning,
                    "a debugger, tracer, profiler or coverage tool is active, so code under "
@@ -194,7 +214,8 @@ PyObject* Cache::yield_to_tool(const guards::Call& call) {
                    1) < 0) {
     return nullptr;
   }
-  return fall_back(call, Reason::ToolActive);
+  const std::string culprit = cpython::tool_callbacks(PyThreadState_Get(), codes);
+  return fall_back(call, journal_.line_for({Reason::ToolActive, culprit}));
 }
 
 bool Cache::may_record() const {

@@ -58,6 +58,8 @@ class Cache {
     record::Place place;  // where the call left one of them, if that is why
     std::uint64_t replays = 0;
     std::uint64_t exits = 0;
+    int contention = 0;    // how far its clashes with other threads outnumber its replays
+    int pause = 0;         // calls to leave to CPython because of that
     bool has_kin = false;  // another trace runs the same way up to a barrier
     bool retired = false;
     // If there is no trace.
@@ -98,7 +100,7 @@ class Cache {
   Callees* callees_for(record::Reason reason);
   PyObject* fall_back(const guards::Call& call, std::size_t line);
   PyObject* fall_back(const guards::Call& call, record::Reason reason);
-  PyObject* yield_to_tool(const guards::Call& call);
+  PyObject* yield_to_tool(const guards::Call& call, std::span<PyCodeObject* const> codes);
   PyObject* miss(const guards::Call& call, std::size_t exits);
   [[nodiscard]] bool may_record() const;
   PyObject* record(const guards::Call& call);
@@ -109,6 +111,7 @@ class Cache {
   PyObject* failed(const guards::Call& call, record::Failure failure, PyObject* result);
   PyObject* complain(std::size_t line, PyObject* result) const;
   void note_exit(const guards::Call& call, Leaf leaf, const exec::Outcome& outcome);
+  PyObject* give_way(const guards::Call& call, Leaf leaf, const exec::Outcome& outcome);
   void add(Entry entry);
   std::vector<Leaf> all_passing(const guards::Call& call);
   // Of the newest entry.

@@ -12,7 +12,7 @@ namespace slipstream::entry {
 namespace {
 
 bool expect_compiled(PyObject* object) {
-  if (Py_IS_TYPE(object, &compiled_type)) return true;
+  if (PyObject_TypeCheck(object, &compiled_type)) return true;
   PyErr_Format(PyExc_TypeError, "expected a compiled callable, not %s", Py_TYPE(object)->tp_name);
   return false;
 }
@@ -130,7 +130,9 @@ PyObject* create_module() {
       PyExc_RuntimeError, nullptr);
   if (PyModule_AddObjectRef(module.get(), "NotCaptured", process.not_captured) < 0 ||
       PyModule_AddType(module.get(), &compiled_type) < 0 ||
-      PyModule_AddType(module.get(), &disabled_type) < 0) {
+      PyModule_AddType(module.get(), &disabled_type) < 0 ||
+      PyModule_AddType(module.get(), &compiled_function_type) < 0 ||
+      PyModule_AddType(module.get(), &disabled_function_type) < 0) {
     return nullptr;
   }
   return module.release();

@@ -145,9 +145,35 @@ PyObject* bind(PyObject* self, PyObject* instance, PyObject* /*owner*/) {
                                                     : PyMethod_New(self, instance);
 }
 
-PyObject* represent(PyObject* self) {
-  return PyUnicode_FromFormat("<%s %R>", Py_IS_TYPE(self, &compiled_type) ? "compiled" : "disabled",
-                              as<Wrapper>(self)->target);
+// What it lacks is the target's: a function's `__code__`, or the state of a callable object.
+PyObject* get_attribute(PyObject* self, PyObject* name) {
+  PyObject* own = PyObject_GenericGetAttr(self, name);
+  if (own != nullptr || PyErr_ExceptionMatches(PyExc_AttributeError) == 0) return own;
+  PyErr_Clear();
+  return PyObject_GetAttr(as<Wrapper>(self)->target, name);
+}
+
+// A function's attributes are labels, apart from those that decide how it runs.
+bool is_targets(const Wrapper* self, PyObject* name) {
+  if (_PyType_Lookup(Py_TYPE(self), name) != nullptr ||
+      (self->dict != nullptr && PyDict_GetItem(self->dict, name) != nullptr)) {
+    return false;
+  }
+  if (!PyFunction_Check(self->target) && !PyMethod_Check(self->target)) return true;
+  return name == SLIPSTREAM_NAME("__code__") || name == SLIPSTREAM_NAME("__defaults__") ||
+         name == SLIPSTREAM_NAME("__kwdefaults__");
+}
+
+int set_attribute(PyObject* self, PyObject* name, PyObject* value) {
+  return is_targets(as<Wrapper>(self), name)
+             ? PyObject_SetAttr(as<Wrapper>(self)->target, name, value)
+             : PyObject_GenericSetAttr(self, name, value);
+}
+
+PyObject* represent(PyObject* object) {
+  const Wrapper* self = as<Wrapper>(object);
+  return PyUnicode_FromFormat("<%s %R>", self->cache != nullptr ? "compiled" : "disabled",
+                              self->target);
 }
 
 // The name under which a decorator left it in its module, or null.
@@ -189,14 +215,14 @@ PyGetSetDef attributes[] = {{"__dict__", PyObject_GenericGetDict, PyObject_Gener
 bool ready(PyTypeObject& type, const char* name, newfunc make) {
   type.tp_name = name;
   type.tp_basicsize = sizeof(Wrapper);
-  type.tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_HAVE_VECTORCALL |
-                  Py_TPFLAGS_METHOD_DESCRIPTOR;
+  type.tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_HAVE_VECTORCALL;
   type.tp_vectorcall_offset = offsetof(Wrapper, vectorcall);
   type.tp_dictoffset = offsetof(Wrapper, dict);
   type.tp_weaklistoffset = offsetof(Wrapper, weak_references);
   type.tp_new = make;
   type.tp_call = PyVectorcall_Call;
-  type.tp_descr_get = bind;
+  type.tp_getattro = get_attribute;
+  type.tp_setattro = set_attribute;
   type.tp_repr = represent;
   type.tp_traverse = traverse;
   type.tp_clear = clear;
@@ -206,15 +232,28 @@ bool ready(PyTypeObject& type, const char* name, newfunc make) {
   return PyType_Ready(&type) == 0;
 }
 
+bool ready_to_bind(PyTypeObject& type, const char* name, PyTypeObject& base) {
+  type.tp_name = name;
+  type.tp_base = &base;
+  type.tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_METHOD_DESCRIPTOR;
+  type.tp_descr_get = bind;
+  return PyType_Ready(&type) == 0;
+}
+
 }  // namespace
 
 PyTypeObject compiled_type = {PyVarObject_HEAD_INIT(nullptr, 0)};
 PyTypeObject disabled_type = {PyVarObject_HEAD_INIT(nullptr, 0)};
+PyTypeObject compiled_function_type = {PyVarObject_HEAD_INIT(nullptr, 0)};
+PyTypeObject disabled_function_type = {PyVarObject_HEAD_INIT(nullptr, 0)};
 
 bool load_wrappers(record::Wrappers& wrappers) {
   wrappers = {&compiled_type, &disabled_type, offsetof(Wrapper, target), wrappers.module};
   return ready(compiled_type, "slipstream._core.Compiled", new_compiled) &&
-         ready(disabled_type, "slipstream._core.Disabled", new_disabled);
+         ready(disabled_type, "slipstream._core.Disabled", new_disabled) &&
+         ready_to_bind(compiled_function_type, "slipstream._core.CompiledFunction",
+                       compiled_type) &&
+         ready_to_bind(disabled_function_type, "slipstream._core.DisabledFunction", disabled_type);
 }
 
 std::shared_ptr<Cache> cache_of(PyObject* compiled) { return *as<Wrapper>(compiled)->cache; }

@@ -11,8 +11,11 @@ namespace slipstream::entry {
 
 extern PyTypeObject compiled_type;
 extern PyTypeObject disabled_type;
+// Their subclasses for a target that becomes a method when it is kept on a class.
+extern PyTypeObject compiled_function_type;
+extern PyTypeObject disabled_function_type;
 
-// Readies both types, and describes them to the recorder. False with an error set.
+// Readies the types, and describes them to the recorder. False with an error set.
 bool load_wrappers(record::Wrappers& wrappers);
 
 // The cache of an instance of `compiled_type`.

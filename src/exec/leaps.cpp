@@ -6,200 +6,19 @@
 #include <span>
 #include <unordered_set>
 
+#include "exec/leap_writer.h"
 #include "exec/operands.h"
-#include "exec/slicer.h"
-#include "exec/tensor/autograd.h"
 #include "exec/tensor/transaction.h"
-#include "ir/history.h"
-#include "passes/storages.h"
 
 namespace slipstream::exec {
 namespace {
 
 using ir::ValueId;
-using ir::ValueKind;
 
 // How often a run of stages is cut at its obstacles and tried again.
 constexpr int kMaxAttempts = 3;
 
 using Obstacles = std::set<std::size_t>;  // stages
-
-// Copies a run of stages into one graph, in which autograd sees only what leads to a tensor that
-// leaves with a graph that can still be used.
-class LeapWriter {
- public:
-  LeapWriter(const TensorWork& work, std::span<const ir::Node> nodes)
-      : slicer(work, false),
-        work_(work),
-        graph_(work.graph),
-        nodes_(nodes),
-        history_(graph_, nodes) {
-    for (const ir::Node& node : nodes_) {
-      ir::for_each_result(graph_, node, [&](ValueId id) {
-        defined_.insert(id);
-        if (graph_[id].kind == ValueKind::Tensor) latest_[work_.tensor_of_value[id]] = id;
-        if (!node.op && node.compute == ir::Compute::Wrap) wrapped_.insert(id);
-      });
-    }
-  }
-
-  void study(std::span<const TensorId> outputs) {
-    std::vector<ValueId> roots;
-    std::vector<ValueId> spends;
-    std::vector<ValueId> live;
-    for (const ir::Node& node : nodes_) {
-      if (node.effect == ir::Effect::Backward) {
-        std::ranges::copy(graph_[node.inputs[kRoots]].items, std::back_inserter(roots));
-        std::ranges::copy(node.spends, std::back_inserter(spends));
-      } else if (gives_history_to_older(node)) {
-        live.push_back(node.writes[0]);
-        ir::for_each_result(graph_, node, [&](ValueId id) { live.push_back(id); });
-      }
-    }
-    differentiated_ = history_.ancestors(roots);
-    spent_ = history_.descendants(spends);
-    for (const TensorId tensor : outputs) {
-      const ValueId id = latest_.at(tensor);
-      if (graph_[id].type.requires_grad && !spent_.contains(history_.family(id)))
-        live.push_back(id);
-    }
-    kept_ = history_.ancestors(live);
-  }
-
-  // False if it is a backward pass that only the engine can run.
-  bool add(const ir::Node& node, std::size_t stage) {
-    bool requires_grad = false;
-    bool is_kept = false;
-    bool is_read_back = false;
-    ir::for_each_result(graph_, node, [&](ValueId id) {
-      if (!graph_[id].type.requires_grad) return;
-      requires_grad = true;
-      is_kept |= kept_.contains(history_.family(id));
-      is_read_back |= differentiated_.contains(history_.family(id));
-    });
-    stage_of_site[node.site] = stage;
-    const bool is_backward = node.effect == ir::Effect::Backward;
-    if (is_backward && (unknown_to(node) != nullptr || !has_graph_of(node))) return false;
-    const bool opens = is_backward || ((is_read_back || node.effect == ir::Effect::Draws) &&
-                                       !node.parts.empty() && has_fixed_operands(node));
-    for (const ir::Node& each : opens ? std::span(node.parts) : std::span(&node, 1)) {
-      add_one(each, node.site, (requires_grad || is_backward) && !is_kept);
-    }
-    builds_graph |= is_kept;
-    return true;
-  }
-
-  // A node that the pass depends on and that is not known part by part, or null.
-  [[nodiscard]] const ir::Node* unknown_to(const ir::Node& pass) const {
-    for (const ir::Node* node :
-         forward_of(pass, history_.ancestors(graph_[pass.inputs[kRoots]].items))) {
-      if (node->hides_parts || !has_fixed_operands(*node)) return node;
-    }
-    return pass.hides_parts ? &pass : nullptr;
-  }
-
-  // Empty unless it leaves with a graph that has been used up.
-  [[nodiscard]] std::string spent_name(TensorId tensor) const {
-    const ValueId id = latest_.at(tensor);
-    if (!graph_[id].type.requires_grad || !spent_.contains(history_.family(id))) return "";
-    const auto name = work_.grad_fns.find(id);
-    return name != work_.grad_fns.end() && !name->second.empty() ? name->second : "CopySlices";
-  }
-
-  Slicer slicer;
-  std::vector<ir::TensorType> input_types;                    // as they really are
-  std::vector<std::size_t> input_stages;                      // where each is first read
-  std::unordered_map<ir::SiteId, std::size_t> stage_of_site;  // the last, if it has two
-  bool builds_graph = false;
-
- private:
-  [[nodiscard]] bool gives_history_to_older(const ir::Node& node) const {
-    if (node.writes.empty() || defined_.contains(history_.family(node.writes[0]))) return false;
-    bool gains = false;
-    ir::for_each_result(graph_, node, [&](ValueId id) {
-      gains |= graph_[id].storage == graph_[node.writes[0]].storage &&
-               graph_[id].type.requires_grad &&
-               (node.grad_enabled || !graph_[node.writes[0]].type.requires_grad);
-    });
-    return gains;
-  }
-
-  // Parts and backward operators have the numbers of the recorded call as constants.
-  [[nodiscard]] bool has_fixed_operands(const ir::Node& node) const {
-    bool fixed = true;
-    node.for_each_read(graph_, [&](ValueId id) {
-      fixed &= graph_[id].kind != ValueKind::Scalar &&
-               (!wrapped_.contains(id) || passes::converts_number(node.op->schema()));
-    });
-    return fixed;
-  }
-
-  // The nodes whose gradients the pass computes.
-  [[nodiscard]] std::vector<const ir::Node*> forward_of(const ir::Node& pass,
-                                                        const ir::Families& families) const {
-    std::vector<const ir::Node*> forward;
-    for (const ir::Node* node = nodes_.data(); node != &pass; ++node) {
-      bool is_ancestor = false;
-      ir::for_each_result(graph_, *node,
-                          [&](ValueId id) { is_ancestor |= is_among(id, families); });
-      if (is_ancestor && node->grad_enabled) forward.push_back(node);
-    }
-    return forward;
-  }
-
-  [[nodiscard]] bool is_among(ValueId id, const ir::Families& families) const {
-    return graph_[id].type.requires_grad && families.contains(history_.family(id));
-  }
-
-  // Whether the whole graph that the pass runs through is made here.
-  [[nodiscard]] bool has_graph_of(const ir::Node& pass) const {
-    const std::vector<ValueId>& roots = graph_[pass.inputs[kRoots]].items;
-    const ir::Families families = history_.ancestors(roots);
-    std::unordered_set<TensorId> leaves;
-    for (const ValueId id : graph_[pass.inputs[kLeaves]].items)
-      leaves.insert(work_.tensor_of_value[id]);
-    bool known = true;
-    const auto read = [&](ValueId id) {
-      known &= !is_among(id, families) || defined_.contains(id) ||
-               leaves.contains(work_.tensor_of_value[id]);
-    };
-    std::ranges::for_each(roots, read);
-    for (const ir::Node* node : forward_of(pass, families)) node->for_each_read(graph_, read);
-    return known;
-  }
-
-  void add_one(ir::Node node, ir::SiteId site, bool bare) {
-    if (bare && node.op && node.op->schema().name() == "aten::requires_grad_") {
-      node = {.op = ir::identity_operator(),
-              .inputs = {node.inputs[0], node.inputs[0]},
-              .outputs = node.outputs};
-    }
-    node.site = site;
-    node.bare = bare;
-    slicer.add(node);
-    ir::Graph& slice = slicer.slice;
-    node.for_each_read(graph_, [&](ValueId id) {
-      const std::size_t next = input_types.size();
-      if (next == slice.inputs.size() || slice.inputs[next] != slicer.copy_of(id)) return;
-      input_types.push_back(graph_[id].type);
-      input_stages.push_back(stage_of_site.at(site));
-      slice.values[slice.inputs[next]].type.requires_grad &= kept_.contains(history_.family(id));
-    });
-    ir::for_each_result(slice, slice.nodes.back(),
-                        [&](ValueId id) { slice.values[id].type.requires_grad &= !bare; });
-  }
-
-  const TensorWork& work_;
-  const ir::Graph& graph_;
-  std::span<const ir::Node> nodes_;
-  ir::History history_;
-  std::unordered_set<ValueId> defined_;
-  std::unordered_set<ValueId> wrapped_;
-  std::unordered_map<TensorId, ValueId> latest_;
-  ir::Families differentiated_;  // a backward pass runs through them
-  ir::Families spent_;
-  ir::Families kept_;  // autograd must see them
-};
 
 }  // namespace
 
@@ -300,7 +119,9 @@ class LeapFinder {
       if (operand.kind == Operand::Kind::Tensor) stored.insert(operand.index);
     };
     for (std::size_t stage = first; stage < end; ++stage) {
-      if (stages_[stage].barrier != nullptr) for_each_operand(barrier_of(stage).commit, read);
+      if (stages_[stage].barrier == nullptr) continue;
+      for_each_operand(barrier_of(stage).commit, read);
+      for_each_operand(barrier_of(stage).gradients, read);
     }
     const auto stop = end < stages_.size() ? stages_[end].first_output
                                            : static_cast<std::int32_t>(last_read_.size());
@@ -309,6 +130,15 @@ class LeapFinder {
       if (last_read_[index] >= end || stored.contains(index)) outputs.push_back(index);
     }
     return outputs;
+  }
+
+  // The commit that follows the stages counts too, since a replay cannot leave between the two.
+  [[nodiscard]] bool stores_within(std::size_t first, std::size_t end) const {
+    const auto stores = [](const Stage& stage) {
+      return stage.barrier != nullptr && stage.barrier->stores;
+    };
+    return std::ranges::any_of(stages_.subspan(first, end - first), stores) ||
+           (end < stages_.size() ? stores(stages_[end]) : trace_.recording_.stores_last);
   }
 
   void attempt(std::size_t first, std::size_t end, int attempts) {
@@ -341,8 +171,7 @@ class LeapFinder {
     outputs.reserve(leap.outputs.size());
     for (const std::int32_t index : leap.outputs)
       outputs.push_back(trace_.tensor_of_register_[index]);
-    LeapWriter writer(work_, nodes_of(first, end));
-    writer.study(outputs);
+    LeapWriter writer(work_, nodes_of(first, end), outputs);
 
     Obstacles obstacles;
     for (std::size_t stage = first; stage < end; ++stage) {
@@ -368,15 +197,11 @@ class LeapFinder {
     if (!obstacles.empty()) return obstacles;
 
     ir::Graph& graph = writer.slicer.slice;
-    for (std::size_t i = 0; i < outputs.size(); ++i) {
-      graph.outputs.push_back(writer.slicer.latest.at(outputs[i]));
-      std::string name = writer.spent_name(outputs[i]);
-      if (!name.empty()) leap.spent.emplace_back(leap.outputs[i], std::move(name));
-    }
+    for (const TensorId tensor : outputs) graph.outputs.push_back(writer.slicer.latest.at(tensor));
     if (first > 0) leap.input_types = std::move(writer.input_types);
-    leap.builds_graph = writer.builds_graph;
-    const std::optional<std::string> problem = ir::verify(graph);
-    TORCH_INTERNAL_ASSERT(!problem, problem.value_or(""));
+    leap.stores = stores_within(first, end);
+    writer.finish(leap);
+    ir::insist_on_soundness(graph);
     Transaction transaction = make_transaction(std::move(graph));
     leap.program = std::move(transaction.program);
     for (const ir::Node& node : transaction.obstacles) {

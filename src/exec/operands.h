@@ -22,6 +22,7 @@ void for_each_operand(Expression& expression, Visit& visit) {
 template <class Visit>
 void for_each_operand(Barrier& barrier, Visit& visit) {
   for_each_operand(barrier.commit, visit);
+  for_each_operand(barrier.gradients, visit);
   for_each_operand(barrier.locals, visit);
   for_each_operand(barrier.result, visit);
   if (barrier.call) std::ranges::for_each(barrier.call->operands, std::ref(visit));

@@ -76,16 +76,25 @@ struct Barrier {
   std::optional<OpaqueCall> call;
   std::size_t epoch = 0;  // if not zero, it may change anything, and this one follows it
   Script commit;          // the stores that precede it
+  bool stores = false;    // whether there are any; `commit` also builds objects
+  Script gradients;       // the stores that the engine makes, for a leap that does without it
   Script locals;          // builds what `frames` refer to
   std::vector<FrameRecipe> frames;
   Expression result;  // of the instruction
   bool grad_enabled = false;
+  bool differentiates = false;  // it is a backward pass
 
   // For going on in another trace.
   std::vector<std::int32_t> kept;  // the held objects that it makes
   ir::NumberId numbers = 0;        // how many there are by its end
   std::size_t stage = 0;
   std::uint64_t digest = 0;
+};
+
+// An older object that the call stores into, and what it reads of it.
+struct Target {
+  std::int32_t held = 0;
+  std::vector<guards::Step> reads;  // each from slot 0
 };
 
 // What is read from the start of the call, or from a barrier that may have changed anything, up to
@@ -99,6 +108,8 @@ struct Epoch {
   guards::Routes routes;      // to those slots
   std::vector<Link> taken;    // held objects, which the guards find
   std::vector<Link> numbers;  // ints, floats and the lengths of lists, which go into registers
+  std::vector<Target> targets;
+  bool removes = false;  // it takes an item out of one of them
 };
 
 // Something that the user may want to know of a trace, such as why a task keeps program order.
@@ -116,7 +127,9 @@ struct Recording {
   ir::NumberId numbers = 0;
   std::vector<Barrier> barriers;
   Expression result;  // also makes the last stores
+  bool stores_last = false;
   bool grad_enabled = false;
+  bool catches = false;         // an operator runs within a `try` or a `with` of the user's
   bool differentiates = false;  // it runs a backward pass, as an operator or as an opaque call
   // Numbers that it replaces with numbers, which are likely to differ on the next call.
   std::vector<guards::Route> rewritten;

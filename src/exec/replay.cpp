@@ -1,5 +1,6 @@
 // One run of a trace, and the ways to leave it midway.
 #include <c10/core/GradMode.h>
+#include <c10/util/ScopeExit.h>
 #include <c10/util/SmallVector.h>
 
 #include <algorithm>
@@ -11,11 +12,14 @@
 #include "bridge/exceptions.h"
 #include "bridge/numbers.h"
 #include "bridge/torch_objects.h"
+#include "cpython/interruptions.h"
 #include "cpython/resume.h"
+#include "exec/handlers.h"
 #include "exec/tensor/autograd.h"
 #include "exec/tensor/program.h"
 #include "exec/trace.h"
 #include "exec/warnings.h"
+#include "exec/witness.h"
 
 namespace slipstream::exec {
 
@@ -26,6 +30,10 @@ namespace {
 // After so many failures of a leap in a row, each doubles the pause before the next attempt.
 constexpr int kFreeFailures = 3;
 constexpr int kMaxPauseShift = 10;
+
+// CPython goes on from where the replay can leave, which may lie before a `try` that eager would be
+// in by now. It gets so long to enter that, before a signal handler's exception is raised.
+constexpr std::chrono::milliseconds kTimeToEnterTry{10};
 
 }  // namespace
 
@@ -40,19 +48,24 @@ class Replay final : private Host {
         tensors_(trace.tensor_of_register_.size()) {
     numbers_.resize_for_overwrite(recording_.numbers);
     numbers = numbers_.data();
+    alarm = Handlers::flag();
   }
   Replay(const Replay&) = delete;
   Replay& operator=(const Replay&) = delete;
   ~Replay() {
     // At shutdown, a daemon thread that asks for the GIL is unwound without it.
-    if (released_ == nullptr) drop_objects();
+    if (released_ == nullptr) {
+      drop_objects();
+    } else {
+      witness_.abandon();
+    }
     for (std::unique_ptr<Replay>& spare : spares_) spare->released_ = released_;
   }
 
   // Takes what the trace needs of the objects that an epoch's guards have just found.
   bool take(const Epoch& epoch, PyObject* const* slots) {
     for (const auto& [held, slot] : epoch.taken) held_[held] = Py_NewRef(slots[slot]);
-    return std::ranges::all_of(epoch.numbers, [&](const auto& input) {
+    const bool fits = std::ranges::all_of(epoch.numbers, [&](const auto& input) {
       PyObject* object = slots[input.second];
       const std::optional<ir::Number> number =
           PyList_Check(object) ? ir::Number::of(std::int64_t{PyList_GET_SIZE(object)})
@@ -60,6 +73,9 @@ class Replay final : private Host {
       numbers_[input.first] = number.value_or(ir::Number());
       return number.has_value();
     });
+    epoch_ = &epoch;
+    witness_.begin(epoch, held_.data());
+    return fits;
   }
 
   void gather(Kin& kin) {
@@ -81,7 +97,7 @@ class Replay final : private Host {
 
   Outcome run(std::size_t first_stage) {
     if (first_stage == 0 && trace_.prelude_ && !trace_.prelude_->run(nullptr, nullptr, *this))
-      return restart();
+      return interrupted ? give_way() : restart();
     for (std::size_t next = first_stage; next < trace_.stages_.size(); ++next) {
       const Stage& stage = trace_.stages_[next];
       if (stage.leap) {
@@ -89,27 +105,127 @@ class Replay final : private Host {
           next = stage.leap->end_stage - 1;
           continue;
         }
+        if (interrupted) return give_way();
         if (PyErr_Occurred() != nullptr) return fail();
       }
-      if (stage.barrier != nullptr) {
-        if (!script().run(stage.barrier->commit)) return fail();
-        if (!cross(stage)) return resume();
-        if (passed_->epoch != 0 && !follow_epoch()) return branch();
-      } else if (!run_stretch(stage)) {
+      if (stage.barrier == nullptr) {
+        if (run_stretch(stage)) continue;
+        if (interrupted) return give_way();
         return passed_ != nullptr ? branch() : restart();
       }
-      for (const std::int32_t index : stage.retired) tensors_[index].reset();
+      if (stage.barrier->stores && !may_store()) return give_way();
+      if (!make_commit(*stage.barrier)) return fail();
+      retire_before(next);
+      if (!cross(stage)) return resume();
+      if (passed_->epoch == 0 && !goes_on()) return give_way();
+      if (passed_->epoch != 0 && !follow_epoch()) return branch();
+      retire_before(next + 1);
     }
+    return finish();
+  }
+
+ private:
+  Outcome finish() {
+    if (recording_.stores_last && !may_store()) return give_way();
     c10::GradMode::set_enabled(recording_.grad_enabled);
     const Expression& result = recording_.result;
     if (result.script.empty() && result.value.kind == Operand::Kind::Tensor) {
       return {Ending::Returned, bridge::wrap(std::move(tensors_[result.value.index])), &trace_};
     }
+    const auto undisturbed = pause_collector();
     return {Ending::Returned, evaluate(result).release(), &trace_};
   }
 
- private:
+  // Until the next commit is made, the replay may still have to resume at the barrier before.
+  void retire_before(std::size_t stage) {
+    for (; retired_ < stage; ++retired_) {
+      for (const std::int32_t index : trace_.stages_[retired_].retired) tensors_[index].reset();
+    }
+  }
+
+  // ---- Other threads, and signals.
+
+  // Whether no other thread has changed what the stores that are next were computed from.
+  bool may_store() {
+    if (cleared_) return true;
+    check_spares();
+    if (!overtaken_ && witness_.holds()) return true;
+    cause_ = Cause::Thread;
+    return false;
+  }
+
+  void check_spares() {
+    for (std::unique_ptr<Replay>& spare : spares_)
+      spare->lost_ = spare->lost_ || !spare->witness_.holds();
+  }
+
+  // A finaliser would let other threads run between two stores.
+  [[nodiscard]] std::optional<cpython::PausedCollector> pause_collector() const {
+    if (!witness_.has_company()) return std::nullopt;
+    return std::optional<cpython::PausedCollector>(std::in_place);
+  }
+
+  bool make_commit(const Barrier& barrier) {
+    const bool has_stored = std::exchange(cleared_, false) || barrier.stores;
+    overtaken_ = false;
+    if (const auto undisturbed = pause_collector(); !script().run(barrier.commit)) return false;
+    if (!has_stored) return true;
+    for (std::unique_ptr<Replay>& spare : spares_) spare->witness_.refresh();
+    witness_.refresh();
+    return true;
+  }
+
+  [[nodiscard]] std::uint64_t stamp(const std::vector<Operand>& inputs) const {
+    std::uint64_t sum = 0;
+    for (const Operand& input : inputs) sum += witness_.stamp(tensor(input));
+    return sum;
+  }
+
+  // A leap that stores keeps the GIL from here until its stores, and the next, have been made.
+  bool commit() override {
+    if (leap_ == nullptr || !leap_->stores || !witness_.is_needed()) return true;
+    regain_interpreter();
+    if (witness_.has_company()) {
+      overtaken_ |= stamp(leap_->inputs) != stamp_;
+      const auto locks = [&](const Operand& leaf) { return locks_.try_lock(tensor(leaf)); };
+      if (!std::ranges::all_of(leap_->leaves, locks)) return false;
+    }
+    interrupted = !may_store();
+    return !interrupted;
+  }
+
+  bool attend() override {
+    if (interrupted || !handlers_.are_due()) return !interrupted;
+    const bool was_released = released_ != nullptr;
+    regain_interpreter();
+    spares_.clear();  // the handlers may change what only those have read
+    interrupted = !handlers_.run(*epoch_, call_, held_.data());
+    if (interrupted) {
+      cause_ = Cause::Signal;
+      if (PyErr_Occurred() != nullptr) signal_error_ = std::make_unique<cpython::SavedError>();
+    } else if (was_released) {
+      release_interpreter();
+    }
+    return !interrupted;
+  }
+
+  // Leaves the rest of the call to CPython, because of another thread or of a signal.
+  [[gnu::noinline]] Outcome give_way() {
+    if (!signal_error_) return passed_ != nullptr ? resume() : restart();
+    signal_error_.reset();
+    std::optional<cpython::DelayedError> delayed;
+    if (recording_.catches) delayed.emplace(kTimeToEnterTry);
+    if (passed_ != nullptr) return resume();
+    Outcome outcome = restart();
+    outcome.ending = Ending::Resumed;
+    end_events();
+    drop_objects();
+    if (PyErr_Occurred() == nullptr) outcome.result = call_.run();
+    return outcome;
+  }
+
   void release_interpreter() override {
+    handlers_.note_start();
     if (released_ == nullptr) released_ = PyEval_SaveThread();
   }
 
@@ -160,40 +276,66 @@ class Replay final : private Host {
   // If a stretch fails in any way, CPython runs it again, and so raises or warns as it always does.
   bool run_stretch(const Stage& stage) {
     std::exception_ptr thrown;
-    if (run_program(stage, thrown) && warnings_.issue(recording_.sites)) return true;
+    if (witness_.has_company()) stamp_ = stamp(stage.inputs);
+    if (run_program(stage, thrown) && warnings_.issue(recording_.sites)) {
+      if (witness_.has_company()) overtaken_ = stamp(stage.inputs) != stamp_;
+      return true;
+    }
     PyErr_Clear();
     return false;
   }
 
+  // Views of one base share a version, so eager raises if one is written while another is saved.
+  [[nodiscard]] bool writes_sibling_of_saved(const Leap& leap) const {
+    return std::ranges::any_of(leap.written_early, [&](std::size_t position) {
+      const at::Tensor& written = tensor(leap.inputs[position]);
+      return !written.unsafeGetTensorImpl()->version_counter().unique() &&
+             std::ranges::any_of(leap.saved, [&](std::size_t other) {
+               return other != position && written.is_alias_of(tensor(leap.inputs[other]));
+             });
+    });
+  }
+
   // If it fails with no error set, nothing has happened, and the stages are still to be run.
   [[gnu::noinline]] bool take_leap(Leap& leap, std::size_t first_stage) {
-    if (profiled && leap.has_marks) return false;
+    if ((profiled && leap.has_marks) || writes_sibling_of_saved(leap)) return false;
     if (leap.pause > 0) {
       --leap.pause;
       return false;
     }
     c10::SmallVector<at::Tensor, 16> outputs(leap.outputs.size());
     std::exception_ptr thrown;
+    if (witness_.has_company()) stamp_ = stamp(leap.inputs);
+    leap_ = &leap;
+    const auto unlock = c10::make_scope_exit([&] {
+      leap_ = nullptr;
+      locks_.release();
+    });
     if (!run_program(leap, outputs.data(), thrown)) {
       if (thrown) bridge::raise_in_python(thrown);
+      if (interrupted) return false;
       leap.failures = std::min(leap.failures + 1, kFreeFailures + kMaxPauseShift);
       if (leap.failures > kFreeFailures) leap.pause = 1 << (leap.failures - kFreeFailures);
       return false;
     }
     leap.failures = 0;
     ++leap.taken;
+    cleared_ = leap.stores;
     for (std::size_t i = 0; i < outputs.size(); ++i)
       tensors_[leap.outputs[i]] = std::move(outputs[i]);
-    for (const auto& [index, name] : leap.spent) give_spent_history(tensors_[index], name);
+    for (const Leap::Spent& spent : leap.spent) {
+      c10::SmallVector<const at::Tensor*, 32> ancestors;
+      for (const Operand& ancestor : spent.ancestors) ancestors.push_back(&tensor(ancestor));
+      give_spent_history(tensors_[spent.output], spent.name, ancestors);
+    }
     const auto stages =
         std::span(trace_.stages_).subspan(first_stage, leap.end_stage - first_stage);
+    const auto undisturbed = pause_collector();
     return std::ranges::all_of(stages, [&](const Stage& stage) {
-      if (stage.barrier != nullptr) {
-        passed_ = stage.barrier;
-        if (!passed_->commit.empty() && !script().run(passed_->commit)) return false;
-      }
-      for (const std::int32_t index : stage.retired) tensors_[index].reset();
-      return true;
+      if (stage.barrier == nullptr) return true;
+      passed_ = stage.barrier;
+      return (passed_->commit.empty() || script().run(passed_->commit)) &&
+             (passed_->gradients.empty() || script().run(passed_->gradients));
     });
   }
 
@@ -204,6 +346,10 @@ class Replay final : private Host {
     if (passed_->call) return call_out(*passed_->call);
     std::exception_ptr thrown;
     const bool as_recorded = run_program(stage, thrown);
+    if (passed_->differentiates) {
+      for (std::unique_ptr<Replay>& spare : spares_) spare->witness_.refresh_gradients();
+      witness_.refresh_gradients();
+    }
     const bool warned = warnings_.issue(recording_.sites);
     if (thrown) {
       PyErr_Clear();
@@ -215,14 +361,22 @@ class Replay final : private Host {
   bool call_out(const OpaqueCall& call) {
     c10::GradMode::set_enabled(passed_->grad_enabled);
     const auto perform = [&] { return script().call(call.operands, call.keyword_names).release(); };
+    witness_.end();
+    const bool was_watched = is_watched();
     std::vector<cpython::WaitingFrame> frames;
     if (!call.needs_frames) {
       held_[call.result] = perform();
     } else if (rebuild(frames, false)) {
-      held_[call.result] = cpython::call_within(frames, perform);
+      held_[call.result] = cpython::call_within(frames, perform, edits_);
     }
     grad_after_call_ = c10::GradMode::is_enabled();
-    return held_[call.result] != nullptr;
+    started_tool_ = !was_watched && is_watched();
+    return held_[call.result] != nullptr && !started_tool_ && edits_.empty();
+  }
+
+  [[nodiscard]] bool is_watched() const {
+    PyThreadState* thread = PyThreadState_Get();
+    return cpython::tool_is_watching(thread) || trace_.is_watched_locally(thread);
   }
 
   [[nodiscard]] std::size_t barriers_passed() const {
@@ -286,6 +440,7 @@ class Replay final : private Host {
       tensors_[index] = leader.tensors_[source];
     }
     grad_after_call_ = leader.grad_after_call_;
+    retired_ = passed_->stage + 1;
     std::copy_n(leader.numbers_.begin(), passed_->numbers, numbers_.begin());
     return true;
   }
@@ -320,7 +475,7 @@ class Replay final : private Host {
 
   [[nodiscard]] Outcome restart() const {
     c10::GradMode::set_enabled(call_.state.grad_enabled);
-    return {Ending::Restart, nullptr, &trace_, last_site()};
+    return {Ending::Restart, nullptr, &trace_, last_site(), cause_};
   }
 
   // Only a lack of memory gets here.
@@ -339,7 +494,8 @@ class Replay final : private Host {
                         .unit = recipe.unit,
                         .next_unit = recipe.next_unit,
                         .wants_result = recipe.wants_result,
-                        .role = recipe.role});
+                        .role = recipe.role,
+                        .is_hidden = !started_tool_});
       cpython::WaitingFrame& frame = frames.back();
       if (!run.load(recipe.function, frame.function)) return false;
       if (!run.load(recipe.substitute, frame.substitute)) return false;
@@ -363,16 +519,18 @@ class Replay final : private Host {
     }
     std::vector<cpython::WaitingFrame> frames;
     if (!rebuild(frames, true)) return fail();
+    for (const cpython::Edit& edit : std::exchange(edits_, {})) edit.apply(frames);
     c10::GradMode::set_enabled(passed_->call ? grad_after_call_ : passed_->grad_enabled);
     drop_objects();  // from here on, the frames decide how long each object lives
     const auto innermost = [&] {
       error.reset();
       return result.release();
     };
-    return {Ending::Resumed, cpython::resume(frames, innermost), &trace_, last_site()};
+    return {Ending::Resumed, cpython::resume(frames, innermost), &trace_, last_site(), cause_};
   }
 
   void drop_objects() {
+    witness_.end();
     for (PyObject* object : held_) Py_XDECREF(object);
     held_.clear();
     tensors_.clear();
@@ -389,7 +547,20 @@ class Replay final : private Host {
   Warnings warnings_{*this};
   std::vector<Event> open_events_;
   std::vector<std::unique_ptr<Replay>> spares_;
+  const Epoch* epoch_ = nullptr;
   const Barrier* passed_ = nullptr;
+  const Leap* leap_ = nullptr;  // the one that is running
+  std::size_t retired_ = 0;     // a stage
+  Witness witness_;
+  GradientLocks locks_;
+  std::uint64_t stamp_ = 0;  // of the inputs of the program that is running
+  bool overtaken_ = false;   // another thread has written to one since the last commit
+  bool cleared_ = false;     // a leap has made the check for the next commit
+  Handlers handlers_;
+  std::unique_ptr<cpython::SavedError> signal_error_;
+  std::vector<cpython::Edit> edits_;
+  bool started_tool_ = false;
+  Cause cause_ = Cause::Check;
   PyThreadState* released_ = nullptr;
   bool grad_after_call_ = false;
   bool lost_ = false;  // as a spare, it has parted from its leader

@@ -5,6 +5,7 @@
 #include <iterator>
 #include <ranges>
 #include <span>
+#include <stdexcept>
 #include <unordered_set>
 #include <utility>
 
@@ -36,7 +37,7 @@ class StageBuilder {
     trace_.stages_.resize(ranges_.size());
     for (int index = 0; std::cmp_less(index, ranges_.size()); ++index) lower(index);
     auto to_register = [&](Operand& operand) {
-      if (operand.kind == Operand::Kind::Tensor) operand.index = register_of_[operand.index];
+      if (operand.kind == Operand::Kind::Tensor) operand.index = register_for(operand.index);
     };
     for (Barrier& barrier : trace_.recording_.barriers) for_each_operand(barrier, to_register);
     for_each_operand(trace_.recording_.result, to_register);
@@ -54,6 +55,12 @@ class StageBuilder {
     Barrier* barrier;
     std::vector<ir::Mark> marks;  // counted from `first`
   };
+
+  [[nodiscard]] std::int32_t register_for(TensorId tensor) const {
+    if (register_of_.at(tensor) == kUnused)
+      throw std::logic_error("a tensor is read that no operator gives");
+    return register_of_[tensor];
+  }
 
   // It takes the marks at both its ends, and may have nothing else.
   void add_stretch(std::size_t first, std::size_t end) {
@@ -104,7 +111,7 @@ class StageBuilder {
     for (const TensorId tensor : slicer.input_tensors) {
       const std::int32_t held = work_.held_of_tensor[tensor];
       stage.inputs.push_back(held >= 0 ? Operand{Operand::Kind::Held, held}
-                                       : Operand{Operand::Kind::Tensor, register_of_[tensor]});
+                                       : Operand{Operand::Kind::Tensor, register_for(tensor)});
     }
     if (index > 0 && range.barrier == nullptr) {
       for (const ir::ValueId id : graph.inputs) stage.input_types.push_back(graph[id].type);
@@ -119,8 +126,7 @@ class StageBuilder {
         trace_.stages_[last_use_[tensor]].retired.push_back(register_of_[tensor]);
       }
     }
-    const std::optional<std::string> problem = ir::verify(graph);
-    TORCH_INTERNAL_ASSERT(!problem, problem.value_or(""));
+    ir::insist_on_soundness(graph);
     stage.barrier = range.barrier;
     stage.first_node = range.first;
     stage.end_node = range.end;
@@ -195,7 +201,11 @@ class StageBuilder {
     };
     for (Stage& stage : trace_.stages_) {
       std::ranges::for_each(stage.inputs, std::ref(visit));
-      if (stage.leap) std::ranges::for_each(stage.leap->inputs, std::ref(visit));
+      if (!stage.leap) continue;
+      std::ranges::for_each(stage.leap->inputs, std::ref(visit));
+      std::ranges::for_each(stage.leap->leaves, std::ref(visit));
+      for (Leap::Spent& spent : stage.leap->spent)
+        std::ranges::for_each(spent.ancestors, std::ref(visit));
     }
     for (Barrier& barrier : recording.barriers) {
       for_each_operand(barrier, visit);
@@ -208,6 +218,7 @@ class StageBuilder {
     for_each_operand(recording.result, visit);
     for (Epoch& epoch : recording.epochs) {
       for (Epoch::Link& link : epoch.given) renumber(link.first);
+      for (Target& target : epoch.targets) renumber(target.held);
     }
     for (Epoch& epoch : recording.epochs) {
       std::erase_if(epoch.taken,
@@ -228,6 +239,7 @@ class StageBuilder {
 
 Trace::Trace(Recording recording, const TensorWork& work, const Tier& tier)
     : recording_(std::move(recording)) {
+  ir::insist_on_soundness(work.graph);
   write_digests(work.graph, recording_);
   StageBuilder(*this, work, tier).build();
   if (tier.backend) tier.backend->compile_waiting(work.example);

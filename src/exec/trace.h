@@ -12,6 +12,7 @@
 #include <utility>
 #include <vector>
 
+#include "cpython/observer.h"
 #include "exec/recording.h"
 #include "guards/tree.h"
 #include "ir/ids.h"
@@ -50,13 +51,24 @@ struct Tier {
 
 // Several stages as one program, barriers and all. It takes effect whole, or fails with no effect.
 struct Leap {
+  // A tensor that leaves with an autograd graph that would have been used up.
+  struct Spent {
+    std::int32_t output = 0;  // a register
+    std::string name;         // of its `grad_fn`
+    std::vector<Operand> ancestors;
+  };
+
   std::unique_ptr<Program> program;
   std::size_t end_stage = 0;
   std::vector<Operand> inputs;
   std::vector<ir::TensorType> input_types;
   std::vector<std::int32_t> outputs;  // registers
-  // The registers whose autograd graph would have been used up, with the names of their `grad_fn`.
-  std::vector<std::pair<std::int32_t, std::string>> spent;
+  std::vector<Spent> spent;
+  // Positions of inputs. Were one of each kind views of the same base, autograd would object.
+  std::vector<std::size_t> written_early;
+  std::vector<std::size_t> saved;
+  std::vector<Operand> leaves;  // whose `grad` it sets or adds to
+  bool stores = false;          // into objects, or into a `grad`
   bool has_marks = false;
   bool builds_graph = false;
   // The GIL guards these.
@@ -87,11 +99,19 @@ enum class Ending : std::uint8_t {
   Resumed,   // it left midway, and CPython finished the call
 };
 
+// Why a replay left its trace.
+enum class Cause : std::uint8_t {
+  Check,   // the call went another way than the recorded one
+  Thread,  // another thread changed an object that it was about to store into
+  Signal,  // a handler raised, or changed what the call reads
+};
+
 struct Outcome {
   Ending ending = Ending::Restart;
   PyObject* result = nullptr;    // owned; null with an error set, or for Restart
   const Trace* trace = nullptr;  // the one that it ended in
   const Site* site = nullptr;    // where it left, if any operator had run
+  Cause cause = Cause::Check;
 };
 
 // Gives the other traces whose guards pass, one at a time. A replay that fails a check after a
@@ -134,6 +154,12 @@ class Trace {
                  Kin* kin, bool profiled) const;
 
   [[nodiscard]] const Recording& recording() const { return recording_; }
+  // Whether a monitoring tool watches one of the functions that it stands for.
+  [[nodiscard]] bool is_watched_locally(PyThreadState* thread) const {
+    return cpython::tool_is_registered(thread) &&
+           std::ranges::any_of(recording_.codes,
+                               [](PyCodeObject* code) { return cpython::tool_is_watching(code); });
+  }
   [[nodiscard]] std::vector<Operator> operators() const;
   // One text for each kernel, which may stand for several operators.
   [[nodiscard]] std::vector<passes::KernelText> kernels() const;

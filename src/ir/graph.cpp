@@ -45,7 +45,14 @@ c10::OperatorHandle identity_operator() {
 bool is_differentiated(const Graph& graph, const Node& node) {
   bool any = false;
   for_each_result(graph, node, [&](ValueId id) { any |= graph[id].type.requires_grad; });
-  return any && node.grad_enabled;
+  return (any && node.grad_enabled) || gives_unseen_history(graph, node);
+}
+
+bool gives_unseen_history(const Graph& graph, const Node& node) {
+  if (!node.grad_enabled || !node.outputs.empty() || node.writes.empty()) return false;
+  bool any = false;
+  node.for_each_read(graph, [&](ValueId id) { any |= graph[id].type.requires_grad; });
+  return any;
 }
 
 bool same_scalar(const c10::IValue& a, const c10::IValue& b) {

@@ -138,6 +138,9 @@ c10::OperatorHandle identity_operator();
 
 // Whether autograd notes the node, for a backward pass.
 bool is_differentiated(const Graph& graph, const Node& node);
+// Whether it does so for a node that has no result, as `_foreach_add_` has none. What that writes
+// gains a history, and no value of the node shows it.
+bool gives_unseen_history(const Graph& graph, const Node& node);
 
 // Whether two scalars have the same type and the same bits.
 bool same_scalar(const c10::IValue& a, const c10::IValue& b);
@@ -150,5 +153,7 @@ std::string to_string(const Graph& graph);
 
 // The first broken invariant, if there is one.
 std::optional<std::string> verify(const Graph& graph);
+// Throws it instead.
+void insist_on_soundness(const Graph& graph);
 
 }  // namespace slipstream::ir

@@ -1,5 +1,7 @@
 #include "ir/history.h"
 
+#include <algorithm>
+
 namespace slipstream::ir {
 
 History::History(const Graph& graph, std::span<const Node> nodes) {
@@ -8,6 +10,13 @@ History::History(const Graph& graph, std::span<const Node> nodes) {
     const std::string& name = node.op->schema().name();
     const bool aliases =
         name != "aten::detach" && name != "aten::data" && node.effect != Effect::Backward;
+    const auto descend = [&](ValueId child) {
+      node.for_each_read(graph, [&](ValueId operand) {
+        if (!graph[operand].type.requires_grad) return;
+        parents_.emplace(family(child), family(operand));
+        children_.emplace(family(operand), family(child));
+      });
+    };
     for_each_result(graph, node, [&](ValueId result) {
       if (graph[result].kind != ValueKind::Tensor) return;
       node.for_each_read(graph, [&](ValueId operand) {
@@ -15,13 +24,9 @@ History::History(const Graph& graph, std::span<const Node> nodes) {
           family_.try_emplace(result, family(operand));
         }
       });
-      if (!node.grad_enabled || !graph[result].type.requires_grad) return;
-      node.for_each_read(graph, [&](ValueId operand) {
-        if (!graph[operand].type.requires_grad) return;
-        parents_.emplace(family(result), family(operand));
-        children_.emplace(family(operand), family(result));
-      });
+      if (node.grad_enabled && graph[result].type.requires_grad) descend(result);
     });
+    if (gives_unseen_history(graph, node)) std::ranges::for_each(node.writes, descend);
   }
 }
 

@@ -1,5 +1,6 @@
 // The invariants of a graph that passes and executors rely on.
 #include <algorithm>
+#include <stdexcept>
 
 #include "ir/graph.h"
 
@@ -118,5 +119,9 @@ class Verifier {
 }  // namespace
 
 std::optional<std::string> verify(const Graph& graph) { return Verifier(graph).run(); }
+
+void insist_on_soundness(const Graph& graph) {
+  if (const Problem problem = verify(graph)) throw std::logic_error(*problem);
+}
 
 }  // namespace slipstream::ir

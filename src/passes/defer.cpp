@@ -1,8 +1,10 @@
 // Puts the writes to a graph's inputs after all that may fail. A write that such a task depends on
-// goes to a shadow of the input instead, which is copied back at the end.
+// goes to a shadow of the input instead, and what it wrote is copied back at the end.
 #include <algorithm>
 #include <iterator>
+#include <numeric>
 #include <ranges>
+#include <string_view>
 
 #include "passes/passes.h"
 
@@ -13,6 +15,41 @@ constexpr std::int64_t kFloat = sizeof(float);
 // A larger input gets a shadow only if the write covers a good part of it.
 constexpr std::int64_t kSmallShadow = 4096;
 constexpr std::int64_t kLeastShareWritten = 4;
+// No signal handler can run among the writes, so they end after about so many operations.
+constexpr std::int64_t kLongestTail = std::int64_t{1} << 27;
+constexpr std::int64_t kMultiplyAddsToAnOperation = 4;
+// What waits for the writes may raise the peak of memory by a tenth, and by this.
+constexpr std::int64_t kFreeBytes = std::int64_t{1} << 20;
+
+// Eager's kernels for these leave some elements untouched, which another thread may be writing.
+constexpr std::string_view kSelective[] = {"aten::masked_fill_", "aten::tril_", "aten::triu_"};
+
+std::int64_t operations_of(const Task& task) {
+  const auto* product = std::get_if<kernels::MatmulShape>(&task.work);
+  if (product != nullptr) return task.elements * (1 + (product->k / kMultiplyAddsToAnOperation));
+  if (const auto* attention = std::get_if<kernels::AttentionShape>(&task.work))
+    return task.elements * attention->keys;
+  if (const auto* windows = std::get_if<kernels::ConvolutionShape>(&task.work)) {
+    return kernels::Convolution(kernels::best_isa(), *windows).multiply_adds() /
+           kMultiplyAddsToAnOperation;
+  }
+  return task.elements;
+}
+
+std::int64_t size_of(kernels::Format format) {
+  using enum kernels::Format;
+  if (format == Bool || format == UInt8) return 1;
+  return format == Int64 || format == Double ? 2 * kFloat : kFloat;
+}
+
+// The same bytes, as floats. It has no buffer if no loop can walk them so.
+Access as_floats(const Access& access, std::int64_t item_size) {
+  Access floats{.buffer = access.buffer, .offset = access.offset};
+  floats.add_outer({item_size / kFloat, kFloat});
+  for (const Extent& extent : access.extents) floats.add_outer(extent);
+  if (item_size % kFloat != 0 || !Cuts().add(floats)) floats.buffer = kNone;
+  return floats;
+}
 
 bool may_fail(const Task& task) {
   if (const auto* boxed = std::get_if<BoxedWork>(&task.work)) return !boxed->is_view;
@@ -56,7 +93,7 @@ class Deferrer {
       : schedule_(schedule),
         graph_(schedule.graph),
         buffers_(schedule.storages.size()),
-        shadows_(schedule.buffers.size(), kNone) {
+        shadows_(schedule.buffers.size()) {
     for (const ir::ValueId id : graph_.inputs) {
       StorageFacts& facts = schedule_.storages[graph_[id].storage];
       facts.outside = facts.written;
@@ -78,45 +115,141 @@ class Deferrer {
     }
     if (!obstacles_.empty()) return std::move(obstacles_);
 
-    Footprint late(schedule_);
+    const std::vector<bool> is_late = find_late();
+    limit_time(is_late);
+    limit_memory(is_late);
+    if (!obstacles_.empty()) return std::move(obstacles_);
+
     std::vector<Task> tail;
-    for (Task& task : std::exchange(schedule_.tasks, {})) {
-      const bool is_late = schedule_.writes_outside(task) || late.meets(task);
-      TORCH_INTERNAL_ASSERT(!is_late || !may_fail(task), "a task that may fail follows a write");
-      if (is_late) late.add(task);
-      (is_late ? tail : schedule_.tasks).push_back(std::move(task));
-    }
+    std::size_t index = 0;
+    for (Task& task : std::exchange(schedule_.tasks, {}))
+      (is_late[index++] ? tail : schedule_.tasks).push_back(std::move(task));
     std::ranges::move(tail, std::back_inserter(schedule_.tasks));
-    std::ranges::move(copies_back_, std::back_inserter(schedule_.tasks));
+    for (Shadow& shadow : shadows_)
+      std::ranges::move(shadow.copies_back, std::back_inserter(schedule_.tasks));
     return {};
   }
 
  private:
+  struct Shadow {
+    BufferId buffer = kNone;
+    std::vector<Task> copies_back;
+    bool is_covered = false;  // one of them takes all of it
+  };
+
+  [[nodiscard]] std::vector<bool> find_late() const {
+    Footprint late(schedule_);
+    std::vector<bool> is_late;
+    for (const Task& task : schedule_.tasks) {
+      is_late.push_back(schedule_.writes_outside(task) || late.meets(task));
+      if (!is_late.back()) continue;
+      TORCH_INTERNAL_ASSERT(!may_fail(task), "a task that may fail follows a write");
+      late.add(task);
+    }
+    return is_late;
+  }
+
+  void limit_time(const std::vector<bool>& is_late) {
+    std::int64_t operations = 0;
+    for (std::size_t index = 0; index < is_late.size(); ++index) {
+      const Task& task = schedule_.tasks[index];
+      if (!is_late[index]) continue;
+      operations += operations_of(task);
+      if (operations <= kLongestTail || !schedule_.writes_outside(task)) continue;
+      obstacles_.push_back(task.nodes[0]);
+      operations = 0;
+    }
+  }
+
+  // In `total += chunk.T @ chunk`, each product would wait for all the others.
+  void limit_memory(const std::vector<bool>& is_late) {
+    struct Life {
+      std::int64_t bytes = 0;
+      std::size_t first = 0;
+      std::size_t last = 0;
+      bool is_met = false;
+      bool waits = false;  // an early task makes it, and a late one reads it
+    };
+    std::vector<Life> lives(schedule_.storages.size());
+    for (const Buffer& buffer : schedule_.buffers)
+      lives[buffer.storage].bytes = std::max(lives[buffer.storage].bytes, buffer.bytes);
+    for (const ir::ValueId id : graph_.inputs) lives[graph_[id].storage].bytes = 0;
+    const std::size_t count = is_late.size();
+    for (std::size_t index = 0; index < count; ++index) {
+      schedule_.for_each_storage(schedule_.tasks[index], [&](std::int32_t storage, bool) {
+        Life& life = lives[storage];
+        if (!std::exchange(life.is_met, true)) life.first = index;
+        life.last = schedule_.storages[storage].escapes ? count - 1 : index;
+        life.waits |= is_late[index] && !is_late[life.first];
+      });
+    }
+    std::vector<std::int64_t> live(count + 1);
+    std::vector<std::int64_t> held_after(count);
+    for (const Life& life : lives) {
+      if (!life.is_met) continue;
+      live[life.first] += life.bytes;
+      live[life.last + 1] -= life.bytes;
+      if (life.waits) held_after[life.last] += life.bytes;
+    }
+    std::partial_sum(live.begin(), live.end(), live.begin());
+    const std::int64_t peak = std::ranges::max(live);
+    std::int64_t held = 0;
+    const Task* writer = nullptr;
+    for (std::size_t index = 0; index < count; held += held_after[index++]) {
+      const Task& task = schedule_.tasks[index];
+      if (schedule_.writes_outside(task)) writer = &task;
+      if (is_late[index] || writer == nullptr ||
+          live[index] + held <= peak + (peak / 10) + kFreeBytes)
+        continue;
+      obstacles_.push_back(writer->nodes[0]);
+      held = 0;
+    }
+  }
+
   // Only a kernel can be put off, or be given a shadow. It needs the input to be the only buffer in
   // its memory.
   void check(const Task& task, std::vector<bool>& changed) {
     const bool is_boxed = std::holds_alternative<BoxedWork>(task.work);
     schedule_.for_each_storage(task, [&](std::int32_t storage, bool written) {
       if (!schedule_.storages[storage].outside) return;
-      if (is_boxed ? written || changed[storage] : written && buffers_[storage] != 1) {
+      if (is_boxed ? written || changed[storage]
+                   : written && (buffers_[storage] != 1 || is_selective(task))) {
         obstacles_.push_back(task.nodes[0]);
       }
       if (written && !is_boxed) changed[storage] = true;
     });
   }
 
+  [[nodiscard]] bool is_selective(const Task& task) const {
+    const ir::Node& node = graph_.nodes[task.nodes[0]];
+    return node.op && std::ranges::count(kSelective, node.op->schema().name()) != 0;
+  }
+
   void redirect(Task& task, const Footprint& early) {
     for (const Access& access : task.writes()) {
       const std::int32_t storage = schedule_.storage_of(access);
-      if (schedule_.storages[storage].outside && early.writes(storage) &&
-          shadows_[access.buffer] == kNone) {
-        add_shadow(access.buffer, task);
-      }
+      if (!schedule_.storages[storage].outside || !early.writes(storage)) continue;
+      if (shadows_[access.buffer].buffer == kNone) add_shadow(access.buffer, task);
+      add_copy_back(access, task);
     }
     for (Access& access : task.operands) {
-      if (access.buffer != kNone && shadows_[access.buffer] != kNone)
-        access.buffer = shadows_[access.buffer];
+      if (access.buffer != kNone && shadows_[access.buffer].buffer != kNone)
+        access.buffer = shadows_[access.buffer].buffer;
     }
+  }
+
+  [[nodiscard]] Access whole(BufferId buffer) const {
+    Access access{buffer};
+    access.add_outer({schedule_.buffers[buffer].bytes / kFloat, kFloat});
+    return access;
+  }
+
+  // Between the same places of two buffers.
+  static Task copy(BufferId from, const Access& to, const Task& writer) {
+    Task task{PointwiseWork(), 1, {to, to}, 1, writer.nodes};
+    task.operands[0].buffer = from;
+    for (const Extent& extent : to.extents) task.elements *= extent.size;
+    return task;
   }
 
   void add_shadow(BufferId input, const Task& writer) {
@@ -128,24 +261,37 @@ class Deferrer {
         (type.numel() > kSmallShadow && type.numel() > kLeastShareWritten * writer.elements)) {
       obstacles_.push_back(writer.nodes[0]);
     }
-    const auto shadow = shadows_[input] = static_cast<BufferId>(schedule_.buffers.size());
+    const auto shadow = shadows_[input].buffer = static_cast<BufferId>(schedule_.buffers.size());
     schedule_.buffers.push_back(
         {kNone, static_cast<std::int32_t>(schedule_.storages.size()), buffer.bytes});
     schedule_.storages.emplace_back();
-    const auto copy = [&](BufferId from, BufferId to) {
-      Task task{PointwiseWork(), buffer.bytes / kFloat, {{from}, {to}}, 1, writer.nodes};
-      for (Access& access : task.operands) access.add_outer({task.elements, kFloat});
-      return task;
-    };
-    schedule_.tasks.push_back(copy(input, shadow));
-    copies_back_.push_back(copy(shadow, input));
+    schedule_.tasks.push_back(copy(input, whole(shadow), writer));
+  }
+
+  // Only of what the writer covers: the rest may be another thread's, or another process's.
+  void add_copy_back(const Access& written, const Task& writer) {
+    Shadow& shadow = shadows_[written.buffer];
+    if (shadow.is_covered) return;
+    const Buffer& buffer = schedule_.buffers[written.buffer];
+    const bool is_loop = std::holds_alternative<PointwiseWork>(writer.work);
+    const auto item_size = size_of(written.format);
+    shadow.is_covered = writer.elements * item_size == buffer.bytes &&
+                        !std::holds_alternative<ReduceWork>(writer.work);
+    const Access part = shadow.is_covered ? whole(written.buffer) : as_floats(written, item_size);
+    if (shadow.is_covered) {
+      shadow.copies_back.clear();
+    } else if (!is_loop || part.buffer == kNone) {
+      return obstacles_.push_back(writer.nodes[0]);
+    }
+    const auto has_it = [&](const Task& task) { return task.operands[1] == part; };
+    if (std::ranges::none_of(shadow.copies_back, has_it))
+      shadow.copies_back.push_back(copy(shadow.buffer, part, writer));
   }
 
   Schedule& schedule_;
   const ir::Graph& graph_;
-  std::vector<int> buffers_;       // for each storage, how many lie in it
-  std::vector<BufferId> shadows_;  // for each buffer
-  std::vector<Task> copies_back_;
+  std::vector<int> buffers_;     // for each storage, how many lie in it
+  std::vector<Shadow> shadows_;  // for each buffer
   std::vector<std::size_t> obstacles_;
 };
 

@@ -133,7 +133,12 @@ class LoopWriter {
 class Fuser {
  public:
   explicit Fuser(Schedule& schedule)
-      : schedule_(schedule), graph_(schedule.graph), dependents_(schedule.storages.size()) {}
+      : schedule_(schedule),
+        graph_(schedule.graph),
+        dependents_(schedule.storages.size()),
+        is_input_(schedule.storages.size()) {
+    for (const ir::ValueId id : graph_.inputs) is_input_[graph_[id].storage] = true;
+  }
 
   void run() {
     schedule_.needs_tensor.assign(graph_.values.size(), false);
@@ -231,13 +236,22 @@ class Fuser {
   }
 
   // Whether waiting for that stage would keep more alive than it saves. A running total of many
-  // products must not keep them all, to add them up in one loop at the end.
+  // products must not keep them all, to add them up in one loop at the end. Nor may one column of
+  // each.
   [[nodiscard]] bool would_hoard(const Task& task, int stage) const {
-    const auto lives_longer = [&](const Access& read) {
-      return read.buffer != kNone && schedule_.buffers[read.buffer].bytes >= kLargeBuffer &&
-             dependents_[schedule_.storage_of(read)].last_reader > stage;
-    };
-    return next_producer_ > stage && std::ranges::count_if(task.reads(), lives_longer) > 1;
+    if (next_producer_ <= stage) return false;
+    int large = 0;
+    std::int64_t held = 0;
+    for (const Access& read : task.reads()) {
+      if (read.buffer == kNone) continue;
+      const Buffer& buffer = schedule_.buffers[read.buffer];
+      if (dependents_[buffer.storage].last_reader <= stage) continue;
+      if (buffer.bytes >= kLargeBuffer) ++large;
+      if (!is_input_[buffer.storage] && !schedule_.storages[buffer.storage].escapes)
+        held = std::max(held, buffer.bytes);
+    }
+    const std::int64_t saved = schedule_.buffers[task.operands.back().buffer].bytes;
+    return large > 1 || (held >= kLargeBuffer && held > 2 * saved);
   }
 
   // Whether the two may run element by element: they share written memory only in step.
@@ -298,6 +312,7 @@ class Fuser {
   Schedule& schedule_;
   const ir::Graph& graph_;
   std::vector<Dependents> dependents_;  // for each storage
+  std::vector<bool> is_input_;          // for each storage
   std::vector<Stage> stages_;
   int next_producer_ = kNone;  // the next stage that is neither a loop nor a view
 };

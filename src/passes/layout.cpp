@@ -11,6 +11,8 @@ namespace {
 
 // Work is counted as in kernels::OpInfo::cost: about ten units to the nanosecond.
 constexpr std::int64_t kWorkForAThread = std::int64_t{1} << 17;
+constexpr std::int64_t kWorkForASlice = std::int64_t{1} << 27;
+constexpr std::int64_t kFewestSliceRows = 64;  // so that threads can still share one
 constexpr std::int64_t kLongWork = std::int64_t{1} << 20;
 constexpr std::int64_t kBoxedWorkPerElement = 16;
 
@@ -271,7 +273,9 @@ class Layout {
         band.stages.emplace_back(loop_stage(task, group.rows));
       }
     }
-    band.thread_rows = 1 + kWorkForAThread / (1 + (work_ - work_before) / group.rows);
+    const std::int64_t work_per_row = 1 + ((work_ - work_before) / group.rows);
+    band.thread_rows = 1 + (kWorkForAThread / work_per_row);
+    band.slice_rows = std::max(kFewestSliceRows, kWorkForASlice / work_per_row);
     plan_.steps.emplace_back(std::move(band));
   }
 

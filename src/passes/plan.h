@@ -72,6 +72,7 @@ struct BandStep {
   std::int64_t rows = 0;
   std::int64_t block_rows = 0;
   std::int64_t thread_rows = 0;  // the fewest that are worth a thread
+  std::int64_t slice_rows = 0;   // the most that are done with no look for a signal
   std::int64_t block_bytes = 0;
 };
 

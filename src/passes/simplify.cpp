@@ -1,8 +1,10 @@
 // Constant folding and common subexpressions.
 #include <c10/core/GradMode.h>
 
+#include <algorithm>
 #include <bit>
 #include <numeric>
+#include <span>
 #include <string>
 #include <unordered_map>
 #include <utility>
@@ -14,6 +16,9 @@ namespace {
 
 constexpr std::int64_t kLargestFoldedElements = std::int64_t{1} << 18;
 constexpr std::int64_t kFoldedBytes = std::int64_t{16} << 20;  // for one graph
+// What may be kept alive, at any one node, only so that it need not be computed again.
+constexpr std::int64_t kSharedBytes = std::int64_t{2} << 20;
+constexpr std::int64_t kSmallBytes = 4096;  // which are not counted
 
 struct WarningFlag final : c10::WarningHandler {
   bool raised = false;
@@ -23,9 +28,24 @@ struct WarningFlag final : c10::WarningHandler {
 class Simplifier {
  public:
   Simplifier(ir::Graph& graph, const Storages& storages)
-      : graph_(graph), storages_(storages), values_(graph.values.size()), homes_(storages.size()) {
+      : graph_(graph),
+        storages_(storages),
+        values_(graph.values.size()),
+        homes_(storages.size()),
+        lives_(storages.size()),
+        shared_(graph.nodes.size()) {
     std::iota(values_.begin(), values_.end(), 0);
     std::iota(homes_.begin(), homes_.end(), 0);
+    for (std::size_t index = 0; index < graph_.nodes.size(); ++index) {
+      const auto use = [&](ir::ValueId id) {
+        if (!is_tensor(graph_[id])) return;
+        Life& life = lives_[graph_[id].storage];
+        life.bytes = std::max(life.bytes, span_in_bytes(graph_[id].type));
+        life.last = storages_[graph_[id].storage].escapes ? graph_.nodes.size() : index;
+      };
+      graph_.nodes[index].for_each_read(graph_, use);
+      ir::for_each_result(graph_, graph_.nodes[index], use);
+    }
   }
 
   void run() {
@@ -36,11 +56,17 @@ class Simplifier {
       if (node.op ? !(is_replaceable(node) && (fold(node) || merge(node))) : !always_holds(node)) {
         kept.push_back(std::move(node));
       }
+      ++now_;
     }
     graph_.nodes = std::move(kept);
   }
 
  private:
+  struct Life {
+    std::int64_t bytes = 0;
+    std::size_t last = 0;  // the last node that uses it
+  };
+
   void rename(ir::Node& node) {
     for (ir::ValueId& id : node.inputs) {
       id = values_[id];
@@ -133,8 +159,26 @@ class Simplifier {
     const StorageFacts& facts = storages_[result.storage];
     const ir::Value& earlier = graph_[entry->second];
     if (is_new || facts.escapes || facts.autograd || earlier.type != result.type) return false;
+    if (!prolong(earlier.storage, result.storage)) {
+      entry->second = id;
+      return false;
+    }
     values_[id] = entry->second;
     homes_[result.storage] = earlier.storage;
+    return true;
+  }
+
+  // Lets one storage live until the other would have died. A program that works through its data
+  // twice, a chunk at a time, does so because the chunks do not fit in memory together.
+  bool prolong(std::int32_t kept, std::int32_t dropped) {
+    Life& life = lives_[kept];
+    if (kept != dropped && life.last < now_ && life.bytes > kSmallBytes) {
+      const std::span<std::int64_t> gap =
+          std::span(shared_).subspan(life.last + 1, now_ - life.last - 1);
+      if (!gap.empty() && std::ranges::max(gap) + life.bytes > kSharedBytes) return false;
+      for (std::int64_t& bytes : gap) bytes += life.bytes;
+    }
+    life.last = std::max(life.last, lives_[dropped].last);
     return true;
   }
 
@@ -177,8 +221,11 @@ class Simplifier {
 
   ir::Graph& graph_;
   const Storages& storages_;
-  std::vector<ir::ValueId> values_;  // what stands for each value
-  std::vector<std::int32_t> homes_;  // what stands for each storage
+  std::vector<ir::ValueId> values_;   // what stands for each value
+  std::vector<std::int32_t> homes_;   // what stands for each storage
+  std::vector<Life> lives_;           // for each storage
+  std::vector<std::int64_t> shared_;  // for each node, the bytes that are kept alive across it
+  std::size_t now_ = 0;
   std::unordered_map<std::string, ir::ValueId> seen_;
   std::string key_;
   std::int64_t bytes_left_ = kFoldedBytes;

@@ -59,7 +59,7 @@ Storages study_storages(ir::Graph& graph) {
   };
   for (const ir::ValueId id : graph.outputs) mark(id, &StorageFacts::escapes);
   for (const ir::Node& node : graph.nodes) {
-    bool differentiated = false;
+    bool differentiated = ir::gives_unseen_history(graph, node);
     for (const ir::ValueId id : node.outputs) {
       graph.for_each_leaf(id,
                           [&](ir::ValueId v) { differentiated |= graph[v].type.requires_grad; });

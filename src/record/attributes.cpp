@@ -1,5 +1,6 @@
 // Attribute lookup on instances, classes, modules, methods and `super` objects.
 #include "cpython/objects.h"
+#include "record/models/models.h"
 #include "record/protocols.h"
 
 namespace slipstream::record {
@@ -41,6 +42,19 @@ Task module_attribute(Recorder& r, Value* module, PyObject* name) {
 Task method_attribute(Recorder& r, Value* method, PyObject* name) {
   if (Value* found = r.lookup(method->type, name)) return bind(r, found, method, method->type);
   return get_attribute(r, r.field(method, offsetof(PyMethodObject, im_func)), name);
+}
+
+Task wrapper_attribute(Recorder& r, Value* wrapper, Value* target, PyObject* name) {
+  Value* value = co_await attempt(instance_attribute(r, wrapper, name));
+  if (value != nullptr || !r.caught(PyExc_AttributeError)) co_return value;
+  co_return co_await tail(get_attribute(r, target, name));
+}
+
+// Whether it is an attribute that a compiled function keeps for itself.
+bool is_label(Recorder& r, Value* object, PyObject* name) {
+  const Value* target = wrapped_by(r, object);
+  return target != nullptr && target->type == &PyFunction_Type &&
+         !cpython::text(name).starts_with("__");
 }
 
 Task super_attribute(Recorder& r, Value* proxy, PyObject* name) {
@@ -88,6 +102,7 @@ Task builtin_get_attribute(Recorder& r, PyObject* slot, Value* object, PyObject*
   if (wraps(slot, PyMethod_Type.tp_getattro)) return method_attribute(r, object, name);
   if (wraps(slot, PySuper_Type.tp_getattro)) return super_attribute(r, object, name);
   if (is_own_to_type_expression(object, name)) return instance_attribute(r, object, name);
+  if (Value* target = wrapped_by(r, object)) return wrapper_attribute(r, object, target, name);
   return r.unsupported("reading an attribute", object);
 }
 
@@ -111,7 +126,8 @@ Task find_attribute(Recorder& r, Value* object, PyObject* name) {
 Task builtin_set_attribute(Recorder& r, PyObject* slot, Value* object, PyObject* name,
                            Value* value) {
   if (wraps(slot, PyType_Type.tp_setattro)) return set_on_class(r, object, name, value);
-  if (!wraps(slot, PyObject_GenericSetAttr)) return r.unsupported("storing an attribute", object);
+  if (!wraps(slot, PyObject_GenericSetAttr) && !is_label(r, object, name))
+    return r.unsupported("storing an attribute", object);
   Value* found = r.lookup(object->type, name);
   if (found != nullptr && is_data_descriptor(r, found)) return set_through(r, found, object, value);
   if (!cpython::has_instance_dict(object->type)) return r.raise(PyExc_AttributeError);

@@ -29,9 +29,16 @@ void Recorder::absorb(const Work& work, const Tail& tail, Value* result) {
   }
   exec::Barrier barrier{.first_node = *work.first_irreversible, .site = site()};
   Builder commit(*this, Builder::Mode::Escapes);
-  commit.make_stores();
+  barrier.stores = commit.make_stores();
   const std::optional<Values> exposed = prepare(barrier, commit, tail, result, work.opaque);
   close(std::move(barrier), exposed);
+}
+
+void Recorder::credit_stores_to_engine() {
+  Builder builder(*this, Builder::Mode::Escapes);
+  builder.make_stores();
+  recording_.barriers.back().gradients = builder.finish();
+  recording_.barriers.back().differentiates = true;
 }
 
 bool Recorder::can_resume(const Tail& tail) const {

@@ -105,7 +105,8 @@ Operand Builder::create_by_maker(Value* value) {
 
 void Builder::position(Value* iterator, Operand object) {
   const bool has_ended = iterator->cursor < 0;
-  const bool walks_list = iterator->type == &PyListIter_Type || iterator->type == &PyListRevIter_Type;
+  const bool walks_list =
+      iterator->type == &PyListIter_Type || iterator->type == &PyListRevIter_Type;
   bool is_lost = !has_ended && iterator->walks_table() && !heap_.is_current(iterator);
   if (walks_list && iterator->parts[0]->sequence) {  // a new one cannot be put past the list's end
     const Py_ssize_t reached = iterator->cursor + (iterator->form == Form::Backward ? 1 : 0);
@@ -183,8 +184,9 @@ void Builder::fill_pending() {
   }
 }
 
-void Builder::make_stores() {
-  for (const Store& store : std::exchange(heap_.stores(), {})) {
+bool Builder::make_stores() {
+  const std::vector<Store> stores = std::exchange(heap_.stores(), {});
+  for (const Store& store : stores) {
     std::vector<Operand> operands = build_all(store.operands);
     fill_pending();
     const Operand result = add(store.action, std::move(operands), store.number);
@@ -192,6 +194,7 @@ void Builder::make_stores() {
     built_[store.result] = result;
     order_.push_back(store.result);
   }
+  return !stores.empty();
 }
 
 void Builder::keep_all() {

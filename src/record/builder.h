@@ -18,8 +18,8 @@ class Builder {
   // Where the script will leave the value. Null gives the Null operand.
   exec::Operand build(Value* value);
 
-  // Moves the heap's buffered stores into the script.
-  void make_stores();
+  // Moves the heap's buffered stores into the script. False if there were none.
+  bool make_stores();
 
   // Lets everything built so far outlive the script. From then on, writes to it are stores.
   void keep_all();

@@ -108,6 +108,7 @@ void Heap::replace_items(Value* list, Values items) {
   if (list->is_shared()) {
     for (Value* old : this->items(list)) check_droppable(old);
     list->written = true;
+    epoch().removes |= items.size() < list->sequence->items.size();
     Value* set_item = constant(method(&PyList_Type, SLIPSTREAM_NAME("__setitem__")));
     store({.operands = {set_item, list, make_slice({none()}), make_tuple(items)}});
   }
@@ -231,6 +232,7 @@ void Heap::assign(Value* table, Value* key, Value* value) {
   if (put(own, key, value) && own.complete) ++table->key_changes;
   if (!table->is_shared()) return;
   table->written = true;
+  epoch().removes |= value == nullptr;
   if (!table->is_dict()) {
     PyObject* name = value != nullptr ? SLIPSTREAM_NAME("add") : SLIPSTREAM_NAME("discard");
     return store({.operands = {constant(method(&PySet_Type, name)), table, key}});
@@ -264,7 +266,7 @@ void Heap::complete(Value* value) {
   Table& own = table(value);
   if (own.complete) return;
   const Table partial =
- std::exchange(own, {.positions = checked(PyDict_New()), .layout = own.layout});
+      std::exchange(own, {.positions = checked(PyDict_New()), .layout = own.layout});
   const std::vector<Ref> before = partial.writes.empty() ? real_entries(value) : partial.original;
   const std::size_t width = value->is_dict() ? 2 : 1;
   if (refused()) return;

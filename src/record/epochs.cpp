@@ -1,7 +1,9 @@
 // An opaque call may change whatever it can reach. So the heap then forgets all that it has read,
 // and what has escaped becomes outside state, to be read again under new guards.
+#include <unordered_map>
 #include <unordered_set>
 
+#include "guards/reading.h"
 #include "record/frame.h"
 #include "record/heap.h"
 
@@ -104,6 +106,25 @@ void Heap::guard_kernels() {
   if (!kernels.replaced.empty()) refuse(Reason::ReplacedKernel, kernels.replaced);
 }
 
+void Heap::list_targets() {
+  std::unordered_map<guards::Slot, std::vector<guards::Step>> reads;
+  for (const Value* value : slotted_) {
+    if (value->origin != Origin::Outside || !value->written) continue;
+    std::vector<guards::Step>& own = reads[value->slot];
+    if (value->is_list() && value->number != ir::kNoNumber)
+      own.push_back({.test = guards::Test::Length, .from = 0});
+  }
+  for (const guards::Step& step : epoch().guards.steps) {
+    const auto own = reads.find(step.from);
+    if (own != reads.end() && guards::reads_contents(step)) own->second.emplace_back(step).from = 0;
+  }
+  for (Value* value : slotted_) {
+    auto own = reads.extract(value->slot);
+    if (own && !own.mapped().empty())
+      epoch().targets.push_back({hold(value), std::move(own.mapped())});
+  }
+}
+
 void Heap::forget_tensors() {
   for (const Value* tensor : std::exchange(escaped_, {})) tape_.forget(tensor->tensor);
   for (const Value* value : slotted_) {
@@ -113,6 +134,7 @@ void Heap::forget_tensors() {
 
 void Heap::begin_epoch(const Values& exposed) {
   guard_aliases();
+  list_targets();
   guard_kernels();
   for (Value* value : exposed) hold(value);
   forget_tensors();

@@ -236,6 +236,8 @@ class Heap {
   Value* load_result(PyObject* result, std::int32_t held);
   // Emits the guard that no store is visible under a name that the recording took for another's.
   void guard_aliases();
+  // Notes the older objects that this epoch stores into, with the guards that read from them.
+  void list_targets();
   // Emits the guard that this epoch's operators have the kernels that they had.
   void guard_kernels();
 
@@ -246,7 +248,7 @@ class Heap {
 
     bool operator==(const Fingerprint&) const = default;
   };
-  Fingerprint fingerprint(const guards::Call& call);
+  Fingerprint fingerprint();
 
   // Releases every Value, so that the rest of a refused call frees objects when eager would.
   void forget();

@@ -4,13 +4,10 @@
 
 #include <algorithm>
 
-#include "cpython/objects.h"
+#include "guards/reading.h"
 #include "record/recorder.h"
 
 namespace slipstream::record {
-
-using guards::Source;
-using guards::Test;
 
 namespace {
 
@@ -26,32 +23,10 @@ bool untracks_module(const cpython::Event& event) {
 
 }  // namespace
 
-// The guards themselves cannot tell: after the call's own stores they may fail either way.
-Heap::Fingerprint Heap::fingerprint(const guards::Call& call) {
-  Fingerprint print{.settings = bridge::ThreadState::current()};
-  const auto add = [&](const void* address) {
-    print.words.push_back(reinterpret_cast<std::uintptr_t>(address));
-  };
-  std::vector<PyObject*> entries;
-  for (const guards::Step& step : epoch().guards.steps) {
-    if (step.test >= Test::Signature) continue;
-    const bool past_end = step.source == Source::Item && step.number >= Py_SIZE(slots_[step.from]);
-    PyObject* object = past_end ? nullptr : guards::fetch(step, slots_.data());
-    add(object);
-    if (object == nullptr) continue;
-    add(Py_TYPE(object));
-    if (step.test == Test::Length) {
-      print.words.push_back(guards::length(object));
-    } else if (step.test == Test::Entries) {
-      entries.assign(2 * guards::length(object), nullptr);
-      cpython::list_entries(object, entries.data());
-      std::ranges::for_each(entries, add);
-    } else if (step.test == Test::Tensor || step.test == Test::Contains ||
-               step.test == Test::Returns) {
-      print.words.push_back(guards::run({&step, 1}, call, slots_.data()) ? 1 : 0);
-    }
-  }
-  return print;
+Heap::Fingerprint Heap::fingerprint() {
+  guards::Reading reading;
+  for (const guards::Step& step : epoch().guards.steps) reading.add(step, slots_.data());
+  return {bridge::ThreadState::current(), std::move(reading.words)};
 }
 
 bool Recorder::closes_older_generator(const cpython::Event& event) {
@@ -79,13 +54,13 @@ bool Recorder::set_aside(const cpython::Event& event) {
   }
   look_away(event);
   just_interrupted_ = true;
-  if (!before_interruption_) before_interruption_ = fingerprint(call_);
+  if (!before_interruption_) before_interruption_ = fingerprint();
   return true;
 }
 
 void Recorder::check_interruptions() {
   steps_compared_ += epoch().guards.steps.size();
-  if (std::exchange(before_interruption_, std::nullopt) != fingerprint(call_)) {
+  if (std::exchange(before_interruption_, std::nullopt) != fingerprint()) {
     refuse(Reason::Interrupted, "a signal handler or a finaliser changed what the call had read");
   } else if (steps_compared_ > kMaxStepsCompared) {
     refuse(Reason::Interrupted, "too many signal handlers or finalisers ran");

@@ -39,7 +39,8 @@ void find_place(Recorder& r, Value* iterator) {
   Value* table = iterator->parts[0]->viewed();
   if (table->is_dict()) {
     const std::vector<Table::Entry>& entries = r.all_entries(table);
-    for (Py_ssize_t left = iterator->position; left > 0 && iterator->cursor < std::ssize(entries);) {
+    for (Py_ssize_t left = iterator->position;
+         left > 0 && iterator->cursor < std::ssize(entries);) {
       const Py_ssize_t at = iterator->cursor++;
       const bool is_forward = iterator->form == Form::Entries;
       if (entries[is_forward ? at : std::ssize(entries) - 1 - at].value != nullptr) --left;

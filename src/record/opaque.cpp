@@ -99,7 +99,7 @@ Task Recorder::call_opaquely() {
   }
   exec::Barrier barrier{.first_node = tape().taken_nodes(), .site = site()};
   Builder commit(*this, Builder::Mode::Escapes);
-  commit.make_stores();
+  barrier.stores = commit.make_stores();
   for (Value* operand : operands) commit.build(operand);
   const std::optional<Values> exposed = prepare(barrier, commit, {.direct = true}, nullptr, true);
   if (refused()) co_return give_up();

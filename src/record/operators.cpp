@@ -179,7 +179,7 @@ Task equal(Recorder& r, Value* left, Value* right) {
   const Heap::Nested nested(r);
   if (!r.spend()) co_return nullptr;
   const bool plain = Heap::is_literal_type(left->type) && left->type != &PyFloat_Type &&
- left->type != &PyComplex_Type;
+                     left->type != &PyComplex_Type;
   if (left == right || (!plain && r.same(left, right))) co_return r.boolean(true);
   Value* answer = co_await compare(r, Py_EQ, left, right);
   co_return co_await truth(r, answer);

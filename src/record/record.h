@@ -46,10 +46,9 @@ Watched watch(const guards::Call& call, Options options);
 
 // How the recorder knows Slipstream's own callables.
 struct Wrappers {
-  PyTypeObject* base = nullptr;  // of them all
+  PyTypeObject* compiled = nullptr;
+  PyTypeObject* disabled = nullptr;
   Py_ssize_t target_offset = 0;
-  Py_ssize_t function_offset = 0;  // a wrapped method has the wrapper of its function there
-  bool (*is_own_attribute)(PyObject* name) = nullptr;  // else it is the target's
   PyObject* module = nullptr;  // the extension, with its functions
 };
 

@@ -25,6 +25,11 @@ constexpr std::size_t kLargeLoopBody = 64;  // operators
 
 bool is_pytorchs(const Frame* frame) { return bridge::is_part_of_pytorch(frame->globals->real); }
 
+bool may_catch(const Frame* frame) {
+  return frame->current != nullptr && frame->code->handler_at(frame->current->unit) &&
+         !is_pytorchs(frame);
+}
+
 }  // namespace
 
 Recorder::Recorder(const guards::Call& call, Options options)
@@ -61,18 +66,21 @@ Watched Recorder::watch() {
   if (!complete_) refuse(Reason::Diverged);
   if (!refused()) check_finalisers(doubted);
   weigh_opaque_calls();
+  const std::string skipped = cpython::tool_callbacks(PyThreadState_Get(), recording_.codes);
+  if (!skipped.empty()) recording_.notes.push_back({Reason::SkippedCallback, skipped, site()});
   recording_.numbers = tape().numbers();
   recording_.differentiates = differentiates;
   if (recording_.lost_an_operator())
     refuse(Reason::Interrupted, "an operator that it had called was deregistered");
   if (!refused()) {
+    exec::Recording rest{.constants = recording_.constants, .epochs = {recording_.epochs[0]}};
     try {
       const exec::Tier tier = choose_tier();
       watched.trace = std::make_shared<exec::Trace>(std::move(recording_), tape().work(), tier);
       return watched;
     } catch (const std::exception& error) {
       bridge::count_exceptions();
-      recording_ = {.epochs = std::vector<exec::Epoch>(1)};
+      recording_ = std::move(rest);
       refuse(Reason::Malformed, error.what());
     }
   }
@@ -156,11 +164,12 @@ Task Recorder::run_call() {
   if (shields != 0) refuse(Reason::UnsupportedObject, "leaving __torch_function__ switched off");
   outliner.finish(recording_);
   Builder builder(*this);
-  builder.make_stores();
+  recording_.stores_last = builder.make_stores();
   recording_.result.value = builder.build(result);
   recording_.result.script = builder.finish();
   recording_.grad_enabled = grad_enabled;
   guard_aliases();
+  list_targets();
   guard_kernels();
   check_settings();
   complete_ = true;
@@ -388,6 +397,7 @@ ir::SiteId Recorder::site(std::size_t outward) {
     const Frame* user = found != frames_.rend() ? *found : top;
     site = {top->code->code(), top->current->unit, keep(top->globals->real), user->code->code(),
             user->current->unit};
+    recording_.catches = recording_.catches || std::ranges::any_of(frames_, may_catch);
   }
   return static_cast<ir::SiteId>(recording_.sites.size() - 1);
 }

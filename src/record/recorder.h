@@ -85,6 +85,9 @@ class Recorder final : public Heap, private cpython::Observer {
   // Accounts for operators that the current instruction ran, and whose result is `result`.
   void absorb(const Work& work, const Tail& tail, Value* result);
 
+  // The last barrier is a backward pass, and the engine has made the stores since.
+  void credit_stores_to_engine();
+
   std::size_t data_reads = 0;  // numbers that the program has taken out of tensors
   // A `while` loop of the frame goes round. Unrolled, a long one that data may end would exit at
   // another turn each time, and waste all before that.

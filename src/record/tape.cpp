@@ -111,6 +111,7 @@ TensorId Tape::add_input(PyObject* tensor, std::int32_t held) {
   if (state_->held_of_tensor[id] != State::kUnclaimed) return kNoTensor;
   if (!bridge::tensor_matches(tensor, state_->graph[value].type)) return kNoTensor;
   state_->held_of_tensor[id] = held;
+  state_->graph.inputs.push_back(state_->tensors[id].first);
   if (Py_IS_TYPE(tensor, bridge::torch_types().parameter))
     state_->graph.values[value].type.loose = false;
   return id;

@@ -22,6 +22,7 @@
 #include "ir/graph.h"
 #include "record/effects.h"
 #include "record/tape.h"
+#include "record/trimmer.h"
 
 namespace slipstream::record {
 
@@ -47,6 +48,7 @@ struct Tape::State final : c10::WarningHandler {
     c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl> impl;
     ValueId first;
     ValueId latest;
+    bool is_inner = false;  // only a part has given it, so no node of the graph may read it
   };
   struct Storage {
     c10::weak_intrusive_ptr<c10::StorageImpl> impl;
@@ -61,6 +63,8 @@ struct Tape::State final : c10::WarningHandler {
   std::unordered_map<const c10::TensorImpl*, TensorId> tensor_of_impl;
   std::vector<Storage> storages;
   std::unordered_map<const c10::StorageImpl*, std::int32_t> storage_of_impl;
+
+  Trimmer trimmer;
 
   ir::Node running;  // the outermost operator in progress
   int depth = 0;
@@ -177,6 +181,7 @@ struct Tape::State final : c10::WarningHandler {
     if (is_new) {
       storages.push_back({tensor.storage().getWeakStorageImpl(),
                           is_result ? std::optional(graph.nodes.size()) : std::nullopt});
+      if (is_result) trimmer.note(tensor.storage());
     }
     return entry->second;
   }
@@ -191,7 +196,8 @@ struct Tape::State final : c10::WarningHandler {
     const auto [entry, is_new] = tensor_of_impl.try_emplace(tensor.unsafeGetTensorImpl(),
                                                             static_cast<TensorId>(tensors.size()));
     if (is_new) {
-      tensors.push_back({decltype(Tensor::impl)(tensor.getIntrusivePtr()), value, value});
+      tensors.push_back({decltype(Tensor::impl)(tensor.getIntrusivePtr()), value, value,
+                         is_result && depth != 0});
       held_of_tensor.push_back(is_result ? kMadeInCall : kUnclaimed);
       storages[graph[value].storage].tensors.push_back(entry->second);
     }
@@ -341,7 +347,7 @@ struct Tape::State final : c10::WarningHandler {
     const c10::TensorImpl* base = (view.is_view() ? view._base() : view).unsafeGetTensorImpl();
     for (std::size_t id = tensors.size(); id-- > 0;) {
       const ValueId before = tensors[id].latest;
-      if (graph[before].storage != graph[written].storage) continue;
+      if (tensors[id].is_inner || graph[before].storage != graph[written].storage) continue;
       const at::Tensor other(tensors[id].impl.lock());
       if (!other.defined()) continue;
       const auto known = tensor_of_impl.find(other.unsafeGetTensorImpl());
@@ -372,6 +378,9 @@ struct Tape::State final : c10::WarningHandler {
           graph[id].items.empty() ? std::vector{id} : graph[id].items;
       for (const ValueId leaf : leaves) allow_for_other_sizes(leaf, checks);
     }
+    ir::for_each_result(graph, running, [&](ValueId id) {
+      if (graph[id].kind == ValueKind::Tensor) tensors[tensor_of_value[id]].is_inner = false;
+    });
     close_parts();
     note_history(outputs);
     ++operators;
@@ -413,6 +422,7 @@ struct Tape::State final : c10::WarningHandler {
       self->note_binding_warnings();
       c10::WarningUtils::set_warning_handler(self);
     }
+    self->trimmer.trim();
     auto counted = std::make_unique<Counted>();
     self->muted = true;
     if (call.inputs().size() != op->schema().arguments().size()) {

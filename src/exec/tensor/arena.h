@@ -1,4 +1,4 @@
-// Scratch memory for plans. Each thread keeps its own blocks, and all plans share them.
+// Scratch memory for plans. All plans share the blocks, which are kept between runs.
 #pragma once
 
 #include <cstddef>

@@ -9,7 +9,12 @@
 #include <utility>
 #include <vector>
 
+#include "bridge/private_member.h"
+
 namespace slipstream::exec {
+
+SLIPSTREAM_PRIVATE_MEMBER(node_mutex, torch::autograd::Node::mutex_);
+
 namespace {
 
 using torch::autograd::AutogradMeta;
@@ -89,8 +94,21 @@ std::uint64_t running_sequence_number() {
   return node ? node->sequence_nr() : std::numeric_limits<std::uint64_t>::max();
 }
 
-void give_spent_history(const at::Tensor& tensor, const std::string& name) {
+bool GradientLocks::try_lock(const at::Tensor& leaf) {
+  auto accumulator = torch::autograd::impl::try_get_grad_accumulator(leaf);
+  if (!accumulator) return true;  // so no graph leads to it
+  std::unique_lock lock((*accumulator).*node_mutex(), std::try_to_lock);
+  if (!lock) return false;
+  locks_.push_back(
+      {std::make_shared<decltype(accumulator)>(std::move(accumulator)), std::move(lock)});
+  return true;
+}
+
+void give_spent_history(const at::Tensor& tensor, const std::string& name,
+                        std::span<const at::Tensor* const> ancestors) {
   auto node = c10::make_intrusive<Spent>(name);
+  for (const at::Tensor* ancestor : ancestors)
+    node->add_next_edge(torch::autograd::impl::gradient_edge(*ancestor));
   const std::uint32_t input = node->add_input_metadata(tensor);
   torch::autograd::impl::set_gradient_edge(tensor, {std::move(node), input});
 }

@@ -3,7 +3,11 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
+#include <mutex>
+#include <span>
 #include <string>
+#include <vector>
 
 namespace at {
 class Tensor;
@@ -43,7 +47,23 @@ std::string grad_fn_name(const at::Tensor& tensor);
 std::uint64_t running_sequence_number();
 
 // Gives the tensor a `grad_fn` of that name, for a graph that a backward pass has used up. Another
-// pass through it raises the usual error.
-void give_spent_history(const at::Tensor& tensor, const std::string& name);
+// pass through it, to any of its ancestors, raises the usual error.
+void give_spent_history(const at::Tensor& tensor, const std::string& name,
+                        std::span<const at::Tensor* const> ancestors);
+
+// Keeps the engine, which other threads run without the GIL, from the gradients of some leaves.
+class GradientLocks {
+ public:
+  // False if the engine is at this leaf's gradient just now.
+  bool try_lock(const at::Tensor& leaf);
+  void release() { locks_.clear(); }
+
+ private:
+  struct Lock {
+    std::shared_ptr<void> owner;  // of the mutex
+    std::unique_lock<std::mutex> lock;
+  };
+  std::vector<Lock> locks_;
+};
 
 }  // namespace slipstream::exec

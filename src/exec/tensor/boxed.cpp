@@ -187,6 +187,7 @@ bool BoxedProgram::observe(const at::Tensor* const* inputs, at::Tensor* outputs,
   torch::jit::Stack stack;
   bool as_recorded = true;
   for (std::size_t index = 0; index < graph_.nodes.size(); ++index) {
+    if (!run_to_end_ && !host.goes_on()) return false;
     as_recorded &= run_boxed(graph_, graph_.nodes[index], registers, stack, host);
     if (!as_recorded && !run_to_end_) return false;
     if (profile != nullptr) observe_results(graph_, graph_.nodes[index], registers, host, *profile);

@@ -82,6 +82,7 @@ class GeneralProgram final : public Program {
     if (planned) {
       for (const auto& [id, number] : variant->presets) host.numbers[id] = number;
       if (variant->plan->run(inputs, outputs, host)) return true;
+      if (host.interrupted) return false;
       host.regain_interpreter();  // it may only have guessed a size or a number wrong
     } else if (!choice.lesson) {
       return boxed_.run(inputs, outputs, host);

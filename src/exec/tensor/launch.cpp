@@ -63,9 +63,13 @@ struct Epilogue {
 
 }  // namespace
 
-void launch(kernels::Isa isa, const passes::BandStep& step, std::byte* const* bases) {
-  kernels::parallel_for(step.rows, step.thread_rows, [&](std::int64_t begin, std::int64_t end) {
+void launch(kernels::Isa isa, const passes::BandStep& step, std::byte* const* bases,
+            std::int64_t first_row, std::int64_t end_row) {
+  const std::int64_t rows = end_row - first_row;
+  kernels::parallel_for(rows, step.thread_rows, [&](std::int64_t begin, std::int64_t end) {
     const Arena block(step.block_bytes);
+    begin += first_row;
+    end += first_row;
     for (std::int64_t row = begin; row < end; row += step.block_rows) {
       const Memory memory{bases, block.data(), row};
       const std::int64_t stop = std::min(end, row + step.block_rows);

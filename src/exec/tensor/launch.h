@@ -7,7 +7,8 @@
 
 namespace slipstream::exec {
 
-void launch(kernels::Isa isa, const passes::BandStep& step, std::byte* const* bases);
+void launch(kernels::Isa isa, const passes::BandStep& step, std::byte* const* bases,
+            std::int64_t first_row, std::int64_t end_row);
 void launch(kernels::Isa isa, const passes::AttentionStep& step, std::byte* const* bases);
 void launch(kernels::Isa isa, const passes::ProductStep& step, std::byte* const* bases);
 void launch(kernels::Isa isa, const passes::ConvolutionStep& step, std::byte* const* bases);

@@ -49,8 +49,9 @@ class Run {
   }
 
   bool take_steps(std::span<const passes::Step> steps) {
-    return std::ranges::all_of(steps,
-                               [&](const passes::Step& step) { return std::visit(*this, step); });
+    return std::ranges::all_of(steps, [&](const passes::Step& step) {
+      return host_.goes_on() && std::visit(*this, step);
+    });
   }
 
   void give_outputs(at::Tensor* outputs) {
@@ -100,6 +101,14 @@ class Run {
 
   bool operator()(const passes::RoutineStep& step) {
     return attempt(plan_.isa, step, bases_.data());
+  }
+
+  bool operator()(const passes::BandStep& step) {
+    for (std::int64_t row = 0; row < step.rows; row += step.slice_rows) {
+      if (row != 0 && !host_.goes_on()) return false;
+      launch(plan_.isa, step, bases_.data(), row, std::min(step.rows, row + step.slice_rows));
+    }
+    return true;
   }
 
   template <class Kernel>

@@ -29,6 +29,14 @@ class Host {
   // If it is set, random operators draw from it instead of from the default generator.
   const at::Generator* generator = nullptr;
 
+  // If it points to other than zero, the host may have something to attend to.
+  const volatile int* alarm = &kQuiet;
+  bool interrupted = false;  // it has, and the program must fail
+
+  // A program that is safe to abandon asks this between its steps, and fails if not.
+  bool goes_on() { return *alarm == 0 || attend(); }
+  virtual bool attend() { return true; }
+
   // A plan is about to write to its inputs, and can no longer fail. False makes it fail first.
   virtual bool commit() { return true; }
 
@@ -39,6 +47,8 @@ class Host {
   virtual void regain_interpreter() {}
 
  protected:
+  static constexpr int kQuiet = 0;
+
   ~Host() = default;
 };
 

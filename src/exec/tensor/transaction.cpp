@@ -55,13 +55,15 @@ class Attempt final : public Host, public c10::WarningHandler {
   Attempt(Host& outer, bool draws) : outer_(outer) {
     numbers = outer.numbers;
     profiled = outer.profiled;
+    alarm = outer.alarm;
     if (draws) generator = &draws_.emplace().generator();
   }
 
   void process(const c10::Warning& /*warning*/) override { warned_ = true; }
   void release_interpreter() override { outer_.release_interpreter(); }
+  bool attend() override { return committed || outer_.attend(); }
   bool commit() override {
-    return committed = committed || (!warned_ && (!draws_ || draws_->commit()));
+    return committed = committed || (!warned_ && outer_.commit() && (!draws_ || draws_->commit()));
   }
 
   bool committed = false;

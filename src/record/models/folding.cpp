@@ -11,7 +11,8 @@ using cpython::Ref;
 namespace {
 
 // Each makes no other use of an iterable than to read all of it.
-constexpr std::string_view kDrains[] = {"dist", "from_bytes", "fsum", "join", "prod", "sumprod", "torch.Size"};
+constexpr std::string_view kDrains[] = {"dist", "from_bytes", "fsum",      "join",
+                                        "prod", "sumprod",    "torch.Size"};
 
 // With `scalars`, an instance of a subclass of int, float or str counts as a literal.
 Task fold_with(Recorder& r, const Args& a, bool scalars) {
@@ -50,7 +51,8 @@ Task fold_drained(Recorder& r, Args a, std::size_t position) {
 Task fold(Recorder& r, Args a) {
   for (std::size_t i = 0; i < a.size(); ++i) {
     if (!a[i]->is_iterator() && !a[i]->is_view()) continue;
-    if (std::ranges::count(kDrains, name_of(a.callee)) != 0) return fold_drained(r, std::move(a), i);
+    if (std::ranges::count(kDrains, name_of(a.callee)) != 0)
+      return fold_drained(r, std::move(a), i);
   }
   return fold_with(r, a, false);
 }
@@ -66,8 +68,7 @@ Task fold_method(Recorder& r, Args a) {
   }
   // The slots of literal types look at no attribute of their operands, and decline other objects.
   if (a.size() == 2 && is_binary_method(name) && a[1]->type != a[0]->type &&
- a[1]->form != Form::Identity &&
-      !Heap::is_scalar_subclass(a[1]) && !r.is_literal(a[1])) {
+      a[1]->form != Form::Identity && !Heap::is_scalar_subclass(a[1]) && !r.is_literal(a[1])) {
     return r.not_implemented();
   }
   return fold_with(r, a, true);

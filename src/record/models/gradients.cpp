@@ -101,11 +101,13 @@ std::optional<Tape::Backward> read_backward(Recorder& r, const Args& a) {
   pass.leaves = *std::move(leaves);
   const auto is_leaf = [&](TensorId id) { return std::ranges::count(pass.leaves, id) != 0; };
   if (pass.accumulate && !std::ranges::all_of(pass.targets, is_leaf)) return std::nullopt;
+  for (Value* target : r.items(a[4])) target->distinct = true;
 
   for (const TensorId id : pass.leaves) {
     Value* gradient = r.tape().object(id) ? r.gradient(r.tensor_value(id), true) : nullptr;
     if (gradient == nullptr) return std::nullopt;
     r.tensor_value(id)->distinct = true;  // two leaves that were one would share a gradient
+    r.tensor_value(id)->written |= pass.accumulate;
     if (!pass.accumulate || gradient->is_none()) continue;
     if (!gradient->is_tensor() || requires_grad(r, gradient)) return std::nullopt;
     if (std::ranges::count(pass.sums, gradient->tensor) == 0) pass.sums.push_back(gradient->tensor);
@@ -127,11 +129,11 @@ Value* take_new_gradients(Recorder& r, const Tape::Backward& pass, const std::ve
     return r.refuse(Reason::UnsupportedTensor, "a gradient that is not strided");
   }
   r.absorb(r.tape().take_all(r.site()), tail, r.none());
-  // The engine makes these stores itself, but a replay may do without the engine.
   for (std::size_t i = 0; i < leaves.size() && !r.refused(); ++i) {
     if (gradients[i] == Py_None) continue;
     r.set_gradient(r.tensor_value(pass.leaves[i]), r.tensor_value(r.tape().find(gradients[i])));
   }
+  if (!r.refused()) r.credit_stores_to_engine();
   return r.none();
 }
 

@@ -96,7 +96,8 @@ Task islice(Recorder& r, Args a) {
   co_return r.make(type, Form::Slice, nullptr, std::move(parts));
 }
 
-// An instance of the class `a.callee`, which `maker` makes of the arguments, and that gives `items`.
+// An instance of the class `a.callee`, which `maker` makes of the arguments, and that gives
+// `items`.
 Value* listed(Recorder& r, const Args& a, PyObject* maker, Values items) {
   Value* iterator = r.make(as<PyTypeObject>(a.callee), Form::Forward, maker, a.positional);
   iterator->sequence = std::make_unique<Sequence>(Sequence{std::move(items)});

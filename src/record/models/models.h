@@ -37,6 +37,8 @@ bool has_model(PyObject* callable);
 Task call_model(Recorder& r, Value* callee, Args a);
 // Whether instances of the type become bound methods when they are read from a class.
 bool binds_like_function(PyTypeObject* type);
+// The target of a compiled or a disabled callable. Null for any other object.
+Value* wrapped_by(Recorder& r, Value* object);
 // For messages. `callable` is a Python or C function.
 std::string qualified_name(PyObject* callable);
 // Of a C function, method or attribute, or of a class. Empty for anything else.

@@ -176,23 +176,23 @@ Task set_remove(Recorder& r, Args a) {
   co_return r.none();
 }
 
-#define SLIPSTREAM_SET_READERS(type)                                      \
-  {"builtins:" type ".__and__", as_operator<set_intersection>, 2},        \
-      {"builtins:" type ".__contains__", table_contains, 2},              \
-      {"builtins:" type ".__eq__", set_equals, 2},                        \
-      {"builtins:" type ".__ge__", as_operator<set_superset>, 2}, \
-      {"builtins:" type ".__iter__", container_iterator},                 \
-      {"builtins:" type ".__le__", as_operator<set_subset>, 2},  \
-      {"builtins:" type ".__len__", container_size},                      \
-      {"builtins:" type ".__ne__", differs<set_equals>, 2},               \
-      {"builtins:" type ".__or__", as_operator<set_union>, 2},            \
-      {"builtins:" type ".__sub__", as_operator<set_difference>, 2},   \
-      {"builtins:" type ".difference", set_difference, 2},             \
-      {"builtins:" type ".intersection", set_intersection, 2},            \
-      {"builtins:" type ".isdisjoint", set_disjoint, 2},                  \
-      {"builtins:" type ".issubset", set_subset, 2},             \
-      {"builtins:" type ".issuperset", set_superset, 2}, {        \
-    "builtins:" type ".union", set_union, 1, kAny                         \
+#define SLIPSTREAM_SET_READERS(type)                                 \
+  {"builtins:" type ".__and__", as_operator<set_intersection>, 2},   \
+      {"builtins:" type ".__contains__", table_contains, 2},         \
+      {"builtins:" type ".__eq__", set_equals, 2},                   \
+      {"builtins:" type ".__ge__", as_operator<set_superset>, 2},    \
+      {"builtins:" type ".__iter__", container_iterator},            \
+      {"builtins:" type ".__le__", as_operator<set_subset>, 2},      \
+      {"builtins:" type ".__len__", container_size},                 \
+      {"builtins:" type ".__ne__", differs<set_equals>, 2},          \
+      {"builtins:" type ".__or__", as_operator<set_union>, 2},       \
+      {"builtins:" type ".__sub__", as_operator<set_difference>, 2}, \
+      {"builtins:" type ".difference", set_difference, 2},           \
+      {"builtins:" type ".intersection", set_intersection, 2},       \
+      {"builtins:" type ".isdisjoint", set_disjoint, 2},             \
+      {"builtins:" type ".issubset", set_subset, 2},                 \
+      {"builtins:" type ".issuperset", set_superset, 2}, {           \
+    "builtins:" type ".union", set_union, 1, kAny                    \
   }
 
 constexpr Row kRows[] = {

@@ -158,13 +158,18 @@ bool load_models(const Wrappers& own) {
   return math_module != nullptr;
 }
 
+Value* wrapped_by(Recorder& r, Value* object) {
+  const bool is_wrapper = PyType_IsSubtype(object->type, wrappers.compiled) != 0 ||
+                          PyType_IsSubtype(object->type, wrappers.disabled) != 0;
+  return is_wrapper ? r.field(object, wrappers.target_offset) : nullptr;
+}
+
 bool has_model(PyObject* callable) { return rows.contains(callable); }
 
 bool binds_like_function(PyTypeObject* type) {
   return (PyType_HasFeature(type, Py_TPFLAGS_METHOD_DESCRIPTOR) && type != &PyMethodDescr_Type &&
           type != &PyWrapperDescr_Type) ||
-         type == lru_cache_type ||
-         (cpython::kPartialsBind && type == partial_type);
+         type == lru_cache_type || (cpython::kPartialsBind && type == partial_type);
 }
 
 Task call_model(Recorder& r, Value* callee, Args a) {

@@ -1,0 +1,34 @@
+// Runs Python's signal handlers in the middle of a long replay.
+#pragma once
+
+#include <Python.h>
+
+#include <chrono>
+#include <optional>
+
+#include "exec/recording.h"
+
+namespace slipstream::exec {
+
+class Handlers {
+ public:
+  // Not zero while one may be waiting.
+  static const volatile int* flag();
+
+  // The replay has begun some long work. These two need no GIL.
+  void note_start() {
+    if (!since_) since_ = Clock::now();
+  }
+  // While the flag is set: whether to run them now. A short replay leaves them until its end.
+  bool are_due();
+
+  // False if one raised, with the error set, or if one changed anything that the epoch reads.
+  bool run(const Epoch& epoch, const guards::Call& call, PyObject* const* held);
+
+ private:
+  using Clock = std::chrono::steady_clock;
+
+  std::optional<Clock::time_point> since_;
+};
+
+}  // namespace slipstream::exec
