@@ -1,4 +1,4 @@
-"""Measures one workload: time and correctness, peak memory, or Slipstream's counts."""
+"""Measures one workload: time and correctness, growth of memory, or Slipstream's counts."""
 
 import ctypes
 import importlib.util
@@ -209,18 +209,25 @@ def resident_bytes(field: str) -> int:
     return 1024 * int(re.findall(rf"{field}:\s+(\d+) kB", status)[0])
 
 
-def peak_memory(workload: Any, name: str) -> Row:
-    """The resident size of the process with the workload built, and the largest that it reaches
-    while a contender loads and makes its calls."""
+def forget_peak() -> None:
+    ctypes.CDLL(None).malloc_trim(0)  # or what follows could reuse freed pages unseen
+    Path("/proc/self/clear_refs").write_text("5")
+
+
+def memory_growth(workload: Any, name: str) -> Row:
+    """How far the resident size rises above that of the process with the workload built and the
+    contender imported: at its peak while warming up, and at its peak in the calls after that."""
     case, runner = build(workload), Runner(name)
-    ctypes.CDLL(None).malloc_trim(0)  # or the contender could reuse freed pages unseen
-    Path("/proc/self/clear_refs").write_text("5")  # forgets the peak that building reached
+    load(name)
+    forget_peak()
     built = resident_bytes("VmRSS")
     runner.warm_up(workload, case)
+    growth = {"warmup_growth_bytes": resident_bytes("VmHWM") - built}
+    forget_peak()
     with runner.attempt(), workload.grad_mode():
         for args in runner.inputs:
             runner.call(*args)
-    return {"built_bytes": built, "peak_bytes": resident_bytes("VmHWM")} if runner.ok else {}
+    return growth | {"steady_growth_bytes": resident_bytes("VmHWM") - built} if runner.ok else {}
 
 
 def count(workload: Any) -> Row:

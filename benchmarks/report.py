@@ -8,7 +8,8 @@ from typing import Any
 Row = dict[str, Any]
 
 COUNTS = ("calls", "recordings", "fallbacks", "cpp_exceptions")
-MEASURES = ("steady_s", "speedup", "warmup_s", "built_bytes", "peak_bytes")
+GROWTHS = ("warmup_growth_bytes", "steady_growth_bytes")
+MEASURES = ("steady_s", "speedup", "warmup_s", *GROWTHS)
 
 
 def duration(seconds: float) -> str:
@@ -51,12 +52,12 @@ def print_times(rows: list[Row], names: list[str]) -> None:
 
 def print_footprints(rows: list[Row], names: list[str]) -> None:
     def megabytes(result: Row) -> str:
-        if (peak := result.get("peak_bytes")) is None:
-            return "-"
-        return f"{peak / 2**20:.0f} (+{(peak - result['built_bytes']) / 2**20:.0f})"
+        return (
+            " then ".join(f"{result[key] / 2**20:+.0f}" for key in GROWTHS if key in result) or "-"
+        )
 
     counts = COUNTS if "slipstream" in names else ()
-    table = [["workload", *(f"{name} peak MB" for name in names), *counts]]
+    table = [["workload", *(f"{name} growth, MB" for name in names), *counts]]
     for row in rows:
         stats = row["results"].get("slipstream", {}).get("stats", {})
         peaks = [megabytes(row["results"].get(name, {})) for name in names]

@@ -39,7 +39,7 @@ _Contents: TypeAlias = tuple[
 class NotCaptured(RuntimeError): ...
 
 class Compiled:
-    """Records and replays calls of `target`. It has a `__dict__`, and then `target`'s attributes."""
+    """Records and replays calls of `target`. What its `__dict__` lacks is `target`'s."""
 
     def __new__(
         cls,

@@ -168,7 +168,7 @@ def explained_after_its_operator_is_gone(compile):
     with torch.library._scoped_library("parity", "FRAGMENT") as library:
         library.define("double(Tensor x) -> Tensor")
         library.impl("double", lambda x: x * 2, "CPU")
-        plain = lambda x: torch.ops.parity.double(x) + 1  # noqa: E731
+        plain = lambda x: torch.ops.parity.double(x) + 1
         f = compile(plain)
         seen = many(f, T())
     if f is not plain:
@@ -193,7 +193,7 @@ def operator_is_defined_again_with_another_schema(compile):
 
 @case(replays=True)
 def operator_in_atens_namespace_is_removed(compile):
-    plain = lambda x: torch.ops.aten.parity_negate(x) + 1  # noqa: E731
+    plain = lambda x: torch.ops.aten.parity_negate(x) + 1
     f, x = compile(plain), T()
     with torch.library._scoped_library("aten", "FRAGMENT") as library:
         library.define("parity_negate(Tensor x) -> Tensor")
@@ -237,7 +237,7 @@ def attention_back_end_is_chosen_later(compile):
 @case(replays=True)
 def attention_has_no_back_end_or_other_priorities(compile):
     f, q = compile(lambda q: F.scaled_dot_product_attention(q, q, q)), T(1, 4, 2, 8).transpose(1, 2)
-    observe = lambda: few(lambda: (f(q), layout(f(q))))  # noqa: E731
+    observe = lambda: few(lambda: (f(q), layout(f(q))))
     both = [SDPBackend.MATH, SDPBackend.FLASH_ATTENTION]
     with warnings.catch_warnings(action="ignore"):
         seen = around(sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION), observe)

@@ -1,0 +1,123 @@
+"""A signal's handler runs in the middle of a long replay, and finds a state that eager could have."""
+
+import contextlib
+import signal
+
+import pytest
+import torch
+
+import slipstream
+from support import assert_same, handling, replaying, warm
+
+ROUNDS = 600
+EYE = torch.eye(256)
+
+
+class Stop(Exception):
+    pass
+
+
+def stop(number, frame):
+    raise Stop
+
+
+@contextlib.contextmanager
+def ticking(handler, *, again=False):
+    """It goes by the process's own time, so a busy machine changes nothing."""
+    with handling(signal.SIGVTALRM, handler):
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0.02, 0.02 if again else 0)
+        try:
+            yield
+        finally:
+            signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+
+
+def products(x):
+    for _ in range(ROUNDS):
+        x = x @ EYE
+    return x
+
+
+def sorts(x):
+    for _ in range(ROUNDS // 4):
+        x = x.sort(1)[0]
+    return x
+
+
+def one_loop(x):
+    y = x.view(-1, 1) + x.view(-1)[:64]
+    for _ in range(20):
+        y = y.sin().exp()
+    return y
+
+
+@pytest.mark.parametrize("work", [products, sorts, one_loop])
+def test_an_exception_ends_the_call_early(work):
+    ended, x = [], torch.rand(256, 256)
+    compiled = slipstream.compile(lambda x: (work(x), ended.append(True)))
+    warm(compiled, x)
+    ended.clear()
+    with pytest.raises(Stop), ticking(stop):
+        compiled(x)
+    assert not ended
+    assert [each.reason for each in slipstream.explain(compiled).fallbacks] == ["signalled"]
+    with replaying(compiled):
+        compiled(x)
+
+
+def test_writes_and_stores_stop_in_step():
+    def simulate(state, steps, log):
+        for _ in range(ROUNDS):
+            state.copy_(state @ EYE + 1)
+            steps.add_(1)
+            log.append(None)
+
+    compiled = slipstream.compile(simulate)
+    warm(compiled, torch.zeros(256, 256), torch.zeros(()), [])
+    state, steps, log = torch.zeros(256, 256), torch.zeros(()), []
+    with pytest.raises(Stop), ticking(stop):
+        compiled(state, steps, log)
+    assert 0 <= state.min() - len(log) <= 1
+    assert len(log) <= steps <= state.min() == state.max() < ROUNDS
+    assert slipstream.stats(compiled).side_exits == 1
+
+
+def test_the_calls_own_handler_catches_it():
+    def guarded(x):
+        x = x + 1
+        try:
+            return products(x)
+        except Stop:
+            return "stopped"
+
+    compiled, x = slipstream.compile(guarded), torch.ones(256, 256)
+    warm(compiled, x)
+    with ticking(stop):
+        assert compiled(x) == "stopped"
+
+
+def test_a_handler_that_changes_nothing_lets_the_replay_go_on():
+    ended, seen, x = [], [], torch.ones(256, 256)
+    compiled = slipstream.compile(lambda x: (products(x), ended.append(True))[0])
+    warm(compiled, x)
+    ended.clear()
+    with ticking(lambda *_: seen.append(bool(ended)), again=True), replaying(compiled):
+        assert_same(compiled(x), x)
+    assert seen.count(False) > 1
+
+
+def test_a_flag_that_a_handler_sets_is_seen():
+    class Job:
+        cancelled = False
+
+    def run(x):
+        for done in range(ROUNDS):
+            if job.cancelled:
+                return done
+            x = x @ EYE
+        return ROUNDS
+
+    job, compiled, x = Job(), slipstream.compile(run), torch.ones(256, 256)
+    assert warm(compiled, x) == ROUNDS
+    with ticking(lambda *_: setattr(job, "cancelled", True)):
+        assert compiled(x) < ROUNDS
