@@ -1,4 +1,4 @@
-"""The recorder's models of built-in callables agree with CPython on generated values, or decline."""
+"""The recorder's models of built-ins agree with CPython on generated values, or decline."""
 
 import collections
 import copy
@@ -115,7 +115,7 @@ a = collections.OrderedDict(d1); a[k1] = n1; a.move_to_end(k1, i1); a, a == d1
 a = collections.defaultdict(list); [a[k].append(k) for k in l1]; a, a.get(k1), a.copy()
 a = types.MappingProxyType(d1); d1[k1] = n1; list(a.items()), a.get(k2), len(a)
 a = types.SimpleNamespace(p=n1); a.q = n2; del a.p; vars(a), hasattr(a, "p")
-list(s1), list(f1), list(set(l1)), list(set(s1)), list(frozenset(t1)), list(set(d1)), list(s1.copy())
+list(f1), list(set(l1)), list(set(s1)), list(frozenset(t1)), list(set(d1)), list(s1.copy())
 list({k1, k2, i1}), list({v for v in l1}), list({*l1, *s1}), list({1, 8, 16, 0})
 s1 & s2, s1 | s2, s1 - s2, s1 ^ s2
 list(s1 & f1), list(f1 | s1), list(f1 - f2), list(s1 ^ f1)

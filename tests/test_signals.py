@@ -1,4 +1,4 @@
-"""A signal's handler runs in the middle of a long replay, and finds a state that eager could have."""
+"""A signal's handler runs within a long replay, and finds a state that eager could have."""
 
 import contextlib
 import signal
@@ -113,11 +113,11 @@ def test_a_flag_that_a_handler_sets_is_seen():
     def run(x):
         for done in range(ROUNDS):
             if job.cancelled:
-                return done
+                return done, x
             x = x @ EYE
-        return ROUNDS
+        return ROUNDS, x
 
     job, compiled, x = Job(), slipstream.compile(run), torch.ones(256, 256)
-    assert warm(compiled, x) == ROUNDS
+    assert warm(compiled, x)[0] == ROUNDS
     with ticking(lambda *_: setattr(job, "cancelled", True)):
-        assert compiled(x) < ROUNDS
+        assert compiled(x)[0] < ROUNDS

@@ -176,11 +176,17 @@ class Deferrer {
     for (const ir::ValueId id : graph_.inputs) lives[graph_[id].storage].bytes = 0;
     const std::size_t count = is_late.size();
     for (std::size_t index = 0; index < count; ++index) {
-      schedule_.for_each_storage(schedule_.tasks[index], [&](std::int32_t storage, bool) {
+      const auto touch = [&](std::int32_t storage, bool /*written*/) {
         Life& life = lives[storage];
         if (!std::exchange(life.is_met, true)) life.first = index;
         life.last = schedule_.storages[storage].escapes ? count - 1 : index;
         life.waits |= is_late[index] && !is_late[life.first];
+      };
+      schedule_.for_each_storage(schedule_.tasks[index], touch);
+      const auto* boxed = std::get_if<BoxedWork>(&schedule_.tasks[index].work);
+      if (boxed == nullptr || boxed->is_view) continue;
+      ir::for_each_result(graph_, graph_.nodes[boxed->node], [&](ir::ValueId id) {
+        if (is_tensor(graph_[id])) touch(graph_[id].storage, true);
       });
     }
     std::vector<std::int64_t> live(count + 1);

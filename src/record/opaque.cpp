@@ -18,9 +18,9 @@ constexpr std::string_view kIntrusive[] = {
 constexpr std::string_view kCountsUses[] = {"_storage_Use_Count", "_swap_tensor_impl",
                                             "_use_count"};
 
-// They look at the stack, and run no Python code that would show it.
+// They look at the stack, if only to warn, and run no Python code that would show it.
 constexpr std::string_view kLooksAtStack[] = {"__import__", "_getframemodulename", "globals",
-                                              "warn"};
+                                              "range", "warn"};
 
 // Rough times in nanoseconds, to tell whether a trace with opaque calls would beat CPython.
 constexpr std::int64_t kInstructionGain = 25;

@@ -265,15 +265,15 @@ struct Tape::State final : c10::WarningHandler {
   }
 
   void begin(const c10::OperatorHandle& op, Arguments arguments) {
-    start({.op = op});
     if (op.schema().name() == "aten::lift_fresh") {
       // The binding has filled this tensor from Python data, unseen. Each replay gets a fresh copy.
-      running.op = c10::Dispatcher::singleton().findSchemaOrThrow("aten::clone", "");
-      running.inputs = {graph.add_constant(arguments[0].toTensor().clone()),
-                        graph.add_constant({})};
+      start({.op = c10::Dispatcher::singleton().findSchemaOrThrow("aten::clone", ""),
+             .inputs = {graph.add_constant(arguments[0].toTensor().clone()),
+                        graph.add_constant({})}});
       forget(arguments[0].toTensor());
       return;
     }
+    start({.op = op});
     for (const c10::IValue& value : arguments) running.inputs.push_back(argument(value));
     first_new_tensor = static_cast<TensorId>(tensors.size());
     note_writes(running, arguments);

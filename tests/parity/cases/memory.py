@@ -95,10 +95,10 @@ def idle_threads_hold_no_large_arena(compile):
 def chunks_are_written_to_slices_of_an_argument(compile):
     def f(out, x, y):
         for index, chunk in enumerate(x.split(1024)):
-            out[index] = (chunk @ y).sort(1)[0][:, 0]
+            out[index] = (chunk @ y).cumprod(1)[:, 0]
 
     return stays_under(
-        64, compile(f), torch.ones(32, 1024), torch.randn(32 * 1024, 2), torch.randn(2, 1024)
+        64, compile(f), torch.ones(32, 1024), torch.ones(32 * 1024, 1), torch.ones(1, 1024)
     )
 
 

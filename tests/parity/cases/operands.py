@@ -108,14 +108,14 @@ def norms_take_parameters_of_any_shape(compile):
 def recurrent_layers_broadcast_their_operands(compile):
     x, h = T(3, 5), T(3, 2)
     layer = lambda x, h, *weights: torch.gru(x, h, weights, False, 1, 0.0, False, False, False)
-    return each(
-        compile,
+    calls = (
         (torch.gru_cell, x, h, T(6, 5), T(6, 2), T(1), T(3, 6)),
         (torch.gru_cell, x, h, T(6, 5), T(3, 2), T(6), T(3)),
         (torch.lstm_cell, x, (h, h), T(8, 5), T(8, 2), T(1)[0], T(3, 1)),
         (torch.lstm_cell, x, (h, h), T(1, 5), T(8, 2)),
         (layer, T(4, 1, 5), T(1, 3, 2), T(6, 5), T(6, 2)),
     )
+    return [many(compile(lambda *args, fn=fn: fn(*args)), *args) for fn, *args in calls]
 
 
 @case(replays=True)

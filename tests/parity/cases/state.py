@@ -612,7 +612,7 @@ def warning_of_an_operator_is_repeated(compile):
 
     functions = [
         unused,
-        lambda x: x[0, :1].var() + x[0, :1].var(),
+        lambda x: x[0, :1].var() + x[1, :1].var(),
         lambda x: x[torch.ones(2, dtype=torch.uint8)] * 2,
         lambda x: torch.add(x, 1, out=torch.empty(1)) * 2,
         lambda x: x[0].T * 2,
