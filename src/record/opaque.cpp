@@ -19,8 +19,8 @@ constexpr std::string_view kCountsUses[] = {"_storage_Use_Count", "_swap_tensor_
                                             "_use_count"};
 
 // They look at the stack, if only to warn, and run no Python code that would show it.
-constexpr std::string_view kLooksAtStack[] = {"__import__", "_getframemodulename", "globals",
-                                              "range", "warn"};
+constexpr std::string_view kLooksAtStack[] = {
+    "__import__", "_getframemodulename", "globals", "new_tensor", "range", "tensor", "warn"};
 
 // Rough times in nanoseconds, to tell whether a trace with opaque calls would beat CPython.
 constexpr std::int64_t kInstructionGain = 25;

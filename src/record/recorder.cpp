@@ -104,6 +104,7 @@ Watched Recorder::watch() {
 // The recorded call and each fallback run eager's kernels, so only those give equal bits every
 // time.
 exec::Tier Recorder::choose_tier() {
+  if (call_.state.warns_always) return {.planned = false};  // our kernels give no warnings
   const auto is_deterministic = [](const exec::Epoch& each) { return each.state.deterministic; };
   if (tape().operators() == 0 || std::ranges::none_of(recording_.epochs, is_deterministic))
     return options_.tier;

@@ -55,7 +55,9 @@ Tape::Kernels Tape::take_kernels() {
   State& tape = *state_;
   std::string replaced;
   const auto require = [&](const c10::OperatorHandle& op) {
-    if (tape.kernels.contains(op) || is_custom(op) || tape.note_kernels(op, kPlainKeys)) return;
+    if (!op.schema().name().starts_with("aten::") || tape.kernels.contains(op) ||
+        tape.note_kernels(op, kPlainKeys))
+      return;
     replaced = c10::toString(op.operator_name());
   };
   // The tape makes some nodes itself, such as the copy that stands for `torch.tensor`.

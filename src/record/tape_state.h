@@ -281,7 +281,8 @@ struct Tape::State final : c10::WarningHandler {
   }
 
   void note_effects(const c10::OperatorHandle& op, Arguments arguments) {
-    const bool is_replaced = !note_kernels(op, arguments) && !is_custom(op);
+    const bool is_replaced =
+        !note_kernels(op, arguments) && op.schema().name().starts_with("aten::");
     if (is_replaced && in_backward()) {
       trouble = Trouble::Unrepresentable;
     } else if (is_replaced || (depth == 1 && (is_custom(op) || has_hidden_effects(op)))) {
