@@ -45,7 +45,10 @@ void LeapWriter::study() {
     if (graph_[id].type.requires_grad && !leaves_spent(id)) live.push_back(id);
   }
   kept_ = history_.ancestors(live);
-  needs_engine_ = leaves_part_unspent({spends.begin(), spends.end()});
+  // A later pass through both kinds would meet a stand-in's error at another point than eager's.
+  const bool has_both =
+      !live.empty() && std::ranges::any_of(outputs_, [&](ValueId id) { return leaves_spent(id); });
+  needs_engine_ = has_both || leaves_part_unspent({spends.begin(), spends.end()});
 }
 
 bool LeapWriter::leaves_spent(ValueId id) const { return is_among(id, spent_); }

@@ -13,11 +13,12 @@ from fuzz.outcomes import distance
 from fuzz.rounding import last_in_eager
 
 OVERFLOW = "a variance that overflows"
+OVERFLOWING = r"(-?inf|nan|-?[\d.]+e\+3[678])"  # or so large that a partial sum may overflow
 
 # Patterns for the finding, and for the text of the shrunk program.
 PATTERNS = {
     "infinity or NaN from a sum": (
-        r"^non-finite.*: (-?inf|nan) but eager (-?inf|nan),",
+        rf"^non-finite.*: {OVERFLOWING} but eager {OVERFLOWING},",
         r"_norm|attend|mean|sum|var|std|avg_|mm|linear|conv| @ ",
     ),
     "NaN from a position that a causal mask hides": (

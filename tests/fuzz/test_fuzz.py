@@ -70,6 +70,8 @@ def test_rounding_is_no_finding_even_where_it_is_magnified():
 def test_eager_gives_infinity_or_nan_by_the_order_of_a_sum():
     terms = torch.tensor([3e38, 3e38, -INF])
     assert {str(terms.roll(by).sum().item()) for by in range(3)} == {"nan", "-inf"}
+    terms[2] = -3e38
+    assert {terms.roll(by).sum().isinf().item() for by in range(3)} == {True, False}
 
 
 def test_eager_gives_zero_or_nan_for_a_norm_whose_variance_overflows():

@@ -36,6 +36,7 @@ class NodeRun {
       fits &= store(node_.outputs[i], std::move(stack[i]));
     }
     stack.clear();
+    if (node_.bare && fits) share_versions();
     return fits;
   }
 
@@ -72,6 +73,17 @@ class NodeRun {
   }
 
  private:
+  // Beneath autograd a view gets a version of its own, so autograd would miss a write through it.
+  void share_versions() const {
+    if (node_.inputs.empty() || graph_[node_.inputs[0]].kind != ir::ValueKind::Tensor) return;
+    const at::Tensor& base = registers_[node_.inputs[0]].toTensor();
+    ir::for_each_result(graph_, node_, [&](ir::ValueId id) {
+      if (graph_[id].storage != graph_[node_.inputs[0]].storage || base.is_inference()) return;
+      registers_[id].toTensor().unsafeGetTensorImpl()->set_version_counter(
+          base.unsafeGetTensorImpl()->version_counter());
+    });
+  }
+
   [[nodiscard]] c10::IValue load(ir::ValueId id) const {
     const ir::Value& value = graph_[id];
     if (value.kind == ir::ValueKind::Constant) return value.constant;

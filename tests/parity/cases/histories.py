@@ -164,3 +164,20 @@ def sibling_is_written_before_it_is_saved(compile):
         w, rows = T(3, grad=True), T() if index >= CALLS else (T(3), T(3))
         seen.append(attempt(torch.autograd.grad, f(rows[0], rows[1], w), w))
     return seen
+
+
+@case(replays=True)
+def write_through_a_view_that_a_step_returned_raises(compile):
+    @compile
+    def step(w):
+        view = w.mT
+        view.square().sum().backward()
+        return view.detach()
+
+    seen = []
+    for _ in range(CALLS):
+        w = T(grad=True)
+        later = w.sin().sum()
+        step(w).add_(1)
+        seen.append((w._version, attempt(later.backward) is None))
+    return seen
