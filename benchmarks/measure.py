@@ -215,8 +215,8 @@ def forget_peak() -> None:
 
 
 def memory_growth(workload: Any, name: str) -> Row:
-    """How far the resident size rises above that of the process with the workload built and the
-    contender imported: at its peak while warming up, and at its peak in the calls after that."""
+    """How far the resident size rises in the warm-up, how much of that stays, and how far it rises
+    again in the calls after that. The workload is built, and the contender imported, before."""
     case, runner = build(workload), Runner(name)
     load(name)
     forget_peak()
@@ -224,10 +224,12 @@ def memory_growth(workload: Any, name: str) -> Row:
     runner.warm_up(workload, case)
     growth = {"warmup_growth_bytes": resident_bytes("VmHWM") - built}
     forget_peak()
+    warm = resident_bytes("VmRSS")
+    growth["kept_bytes"] = warm - built
     with runner.attempt(), workload.grad_mode():
         for args in runner.inputs:
             runner.call(*args)
-    return growth | {"steady_growth_bytes": resident_bytes("VmHWM") - built} if runner.ok else {}
+    return growth | {"steady_growth_bytes": resident_bytes("VmHWM") - warm} if runner.ok else {}
 
 
 def count(workload: Any) -> Row:

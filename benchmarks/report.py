@@ -8,7 +8,7 @@ from typing import Any
 Row = dict[str, Any]
 
 COUNTS = ("calls", "recordings", "fallbacks", "cpp_exceptions")
-GROWTHS = ("warmup_growth_bytes", "steady_growth_bytes")
+GROWTHS = ("warmup_growth_bytes", "kept_bytes", "steady_growth_bytes")
 MEASURES = ("steady_s", "speedup", "warmup_s", *GROWTHS)
 
 
@@ -52,12 +52,10 @@ def print_times(rows: list[Row], names: list[str]) -> None:
 
 def print_footprints(rows: list[Row], names: list[str]) -> None:
     def megabytes(result: Row) -> str:
-        return (
-            " then ".join(f"{result[key] / 2**20:+.0f}" for key in GROWTHS if key in result) or "-"
-        )
+        return " / ".join(f"{result[key] / 2**20:.1f}" for key in GROWTHS if key in result) or "-"
 
     counts = COUNTS if "slipstream" in names else ()
-    table = [["workload", *(f"{name} growth, MB" for name in names), *counts]]
+    table = [["workload", *(f"{name} MB: warm-up / kept / later" for name in names), *counts]]
     for row in rows:
         stats = row["results"].get("slipstream", {}).get("stats", {})
         peaks = [megabytes(row["results"].get(name, {})) for name in names]

@@ -64,5 +64,5 @@ def test_a_race_writes_its_table_and_its_chart(tmp_path):
     eager, ours = csv.DictReader(table.read_text().splitlines())
     assert (eager["contender"], eager["speedup"], ours["status"]) == ("eager", "1", "ok")
     assert [ours[key] for key in ("recordings", "fallbacks", "cpp_exceptions")] == ["1", "0", "0"]
-    assert int(ours["warmup_growth_bytes"]) > 0 and int(ours["steady_growth_bytes"]) > 0
+    assert int(ours["warmup_growth_bytes"]) > 0 and int(ours["kept_bytes"]) > 0
     assert {"ensemble", "Slipstream"} <= set(ElementTree.parse(chart).getroot().itertext())

@@ -76,6 +76,7 @@ Watched Recorder::watch() {
     exec::Recording rest{.constants = recording_.constants, .epochs = {recording_.epochs[0]}};
     try {
       const exec::Tier tier = choose_tier();
+      if (!tier.backend) forget();  // the trace can take the model's place in memory
       watched.trace = std::make_shared<exec::Trace>(std::move(recording_), tape().work(), tier);
       return watched;
     } catch (const std::exception& error) {
