@@ -5,7 +5,6 @@
 #include <vector>
 
 #include "cpython/internals.h"
-#include "cpython/interruptions.h"
 #include "guards/reading.h"
 
 namespace slipstream::exec {
@@ -26,12 +25,6 @@ guards::Reading read(const Epoch& epoch, const guards::Call& call, PyObject* con
 }
 
 }  // namespace
-
-const volatile int* Handlers::flag() {
-  static const volatile int* const signals = slipstream_signal_flag();
-  static const volatile int always = 1;
-  return cpython::DelayedError::is_waiting() ? &always : signals;
-}
 
 bool Handlers::are_due() {
   if (slipstream_is_main_thread() == 0) return false;

@@ -6,6 +6,7 @@
 #include <chrono>
 #include <optional>
 
+#include "cpython/interruptions.h"
 #include "exec/recording.h"
 
 namespace slipstream::exec {
@@ -13,7 +14,9 @@ namespace slipstream::exec {
 class Handlers {
  public:
   // Not zero while one may be waiting.
-  static const volatile int* flag();
+  static const volatile int* flag() {
+    return cpython::DelayedError::is_waiting() ? &kAlways : signal_flag;
+  }
 
   // The replay has begun some long work. These two need no GIL.
   void note_start() {
@@ -27,6 +30,9 @@ class Handlers {
 
  private:
   using Clock = std::chrono::steady_clock;
+
+  static constexpr int kAlways = 1;
+  static inline const volatile int* const signal_flag = slipstream_signal_flag();
 
   std::optional<Clock::time_point> since_;
 };

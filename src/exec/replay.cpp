@@ -1,6 +1,5 @@
 // One run of a trace, and the ways to leave it midway.
 #include <c10/core/GradMode.h>
-#include <c10/util/ScopeExit.h>
 #include <c10/util/SmallVector.h>
 
 #include <algorithm>
@@ -63,7 +62,7 @@ class Replay final : private Host {
   }
 
   // Takes what the trace needs of the objects that an epoch's guards have just found.
-  bool take(const Epoch& epoch, PyObject* const* slots) {
+  [[gnu::always_inline]] bool take(const Epoch& epoch, PyObject* const* slots) {
     for (const auto& [held, slot] : epoch.taken) held_[held] = Py_NewRef(slots[slot]);
     const bool fits = std::ranges::all_of(epoch.numbers, [&](const auto& input) {
       PyObject* object = slots[input.second];
@@ -125,9 +124,11 @@ class Replay final : private Host {
   }
 
  private:
-  Outcome finish() {
+  [[gnu::always_inline]] Outcome finish() {
     if (recording_.stores_last && !may_store()) return give_way();
-    c10::GradMode::set_enabled(recording_.grad_enabled);
+    if (called_operators_ || passed_ != nullptr ||
+        recording_.grad_enabled != call_.state.grad_enabled)
+      c10::GradMode::set_enabled(recording_.grad_enabled);
     const Expression& result = recording_.result;
     if (result.script.empty() && result.value.kind == Operand::Kind::Tensor) {
       return {Ending::Returned, bridge::wrap(std::move(tensors_[result.value.index])), &trace_};
@@ -187,7 +188,7 @@ class Replay final : private Host {
     regain_interpreter();
     if (witness_.has_company()) {
       overtaken_ |= stamp(leap_->inputs) != stamp_;
-      const auto locks = [&](const Operand& leaf) { return locks_.try_lock(tensor(leaf)); };
+      const auto locks = [&](const Operand& leaf) { return locks_->try_lock(tensor(leaf)); };
       if (!std::ranges::all_of(leap_->leaves, locks)) return false;
     }
     interrupted = !may_store();
@@ -260,7 +261,9 @@ class Replay final : private Host {
     }
     bool as_recorded = false;
     try {
-      const c10::WarningUtils::WarningHandlerGuard collect(&warnings_);
+      std::optional<c10::WarningUtils::WarningHandlerGuard> collect;
+      if (stage.program->calls_operators) collect.emplace(&warnings_);
+      called_operators_ |= stage.program->calls_operators;
       as_recorded = stage.program->run(inputs.data(), outputs, *this);
     } catch (const std::exception&) {
       thrown = std::current_exception();
@@ -307,11 +310,12 @@ class Replay final : private Host {
     std::exception_ptr thrown;
     if (witness_.has_company()) stamp_ = stamp(leap.inputs);
     leap_ = &leap;
-    const auto unlock = c10::make_scope_exit([&] {
-      leap_ = nullptr;
-      locks_.release();
-    });
-    if (!run_program(leap, outputs.data(), thrown)) {
+    GradientLocks locks;
+    locks_ = &locks;
+    const bool has_run = run_program(leap, outputs.data(), thrown);
+    leap_ = nullptr;
+    locks_ = nullptr;
+    if (!has_run) {
       if (thrown) bridge::raise_in_python(thrown);
       if (interrupted) return false;
       leap.failures = std::min(leap.failures + 1, kFreeFailures + kMaxPauseShift);
@@ -552,14 +556,15 @@ class Replay final : private Host {
   const Leap* leap_ = nullptr;  // the one that is running
   std::size_t retired_ = 0;     // a stage
   Witness witness_;
-  GradientLocks locks_;
-  std::uint64_t stamp_ = 0;  // of the inputs of the program that is running
-  bool overtaken_ = false;   // another thread has written to one since the last commit
-  bool cleared_ = false;     // a leap has made the check for the next commit
+  GradientLocks* locks_ = nullptr;  // its own
+  std::uint64_t stamp_ = 0;         // of the inputs of the program that is running
+  bool overtaken_ = false;          // another thread has written to one since the last commit
+  bool cleared_ = false;            // a leap has made the check for the next commit
   Handlers handlers_;
   std::unique_ptr<cpython::SavedError> signal_error_;
   std::vector<cpython::Edit> edits_;
   bool started_tool_ = false;
+  bool called_operators_ = false;
   Cause cause_ = Cause::Check;
   PyThreadState* released_ = nullptr;
   bool grad_after_call_ = false;

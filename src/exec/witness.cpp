@@ -2,30 +2,20 @@
 
 #include <ATen/core/Tensor.h>
 
-#include <utility>
-
 #include "cpython/internals.h"
 
 namespace slipstream::exec {
-
-void Witness::abandon() {
-  for (guards::Reading* reading : {&objects_, &gradients_}) {
-    for (cpython::Ref& object : reading->objects) static_cast<void>(object.release());
-  }
-}
 
 void Witness::refresh() {
   if (epoch_ == nullptr) return;
   PyThreadState* thread = PyThreadState_Get();
   switches_ = slipstream_gil_switches(thread);
-  has_company_ = has_company_ || thread->prev != nullptr || thread->next != nullptr;
-  if (!has_company_) return;
-  const guards::Reading older = std::exchange(objects_, read(false));
-  refresh_gradients();
+  if (has_company() || thread->prev != nullptr || thread->next != nullptr)
+    readings_ = std::make_unique<Readings>(Readings{read(false), read(true)});
 }
 
 void Witness::refresh_gradients() {
-  if (has_company_) std::exchange(gradients_, read(true));
+  if (has_company()) readings_->gradients = read(true);
 }
 
 std::uint64_t Witness::stamp(const at::Tensor& tensor) const {
@@ -35,8 +25,9 @@ std::uint64_t Witness::stamp(const at::Tensor& tensor) const {
 
 // The engine changes gradients without the GIL, so the count of switches is no shortcut in company.
 bool Witness::compare() const {
-  if (!has_company_) return switches_ == slipstream_gil_switches(PyThreadState_Get());
-  return read(false).words == objects_.words && read(true).words == gradients_.words;
+  if (!has_company()) return switches_ == slipstream_gil_switches(PyThreadState_Get());
+  return read(false).words == readings_->objects.words &&
+         read(true).words == readings_->gradients.words;
 }
 
 guards::Reading Witness::read(bool gradients) const {

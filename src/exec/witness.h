@@ -5,7 +5,8 @@
 
 #include <Python.h>
 
-#include <span>
+#include <cstdint>
+#include <memory>
 
 #include "exec/recording.h"
 #include "guards/reading.h"
@@ -27,11 +28,13 @@ class Witness {
   }
 
   // Leaks what it holds, for a thread that will never have the GIL again.
-  void abandon();
+  void abandon() {
+    static_cast<void>(readings_.release());
+  }  // NOLINT(bugprone-unused-return-value)
 
   [[nodiscard]] bool is_needed() const { return epoch_ != nullptr; }
   // Whether it is, and there are other threads.
-  [[nodiscard]] bool has_company() const { return has_company_; }
+  [[nodiscard]] bool has_company() const { return readings_ != nullptr; }
   [[nodiscard]] bool holds() const { return epoch_ == nullptr || compare(); }
 
   // After the replay's own stores. It keeps the old values alive until then, so that the stores
@@ -45,16 +48,19 @@ class Witness {
   [[nodiscard]] std::uint64_t stamp(const at::Tensor& tensor) const;
 
  private:
+  struct Readings {
+    guards::Reading objects;
+    guards::Reading gradients;
+  };
+
   [[nodiscard]] bool compare() const;
   [[nodiscard]] guards::Reading read(bool gradients) const;
 
   const Epoch* epoch_ = nullptr;
   PyObject* const* held_ = nullptr;
-  bool has_company_ = false;
   // Alone, it reads nothing, and only makes sure that no thread has come from outside Python.
   unsigned long switches_ = 0;
-  guards::Reading objects_;
-  guards::Reading gradients_;
+  std::unique_ptr<Readings> readings_;  // only in company
 };
 
 }  // namespace slipstream::exec

@@ -51,12 +51,12 @@ std::uint64_t running_sequence_number();
 void give_spent_history(const at::Tensor& tensor, const std::string& name,
                         std::span<const at::Tensor* const> ancestors);
 
-// Keeps the engine, which other threads run without the GIL, from the gradients of some leaves.
+// Keeps the engine, which other threads run without the GIL, from some leaves' gradients for a
+// scope.
 class GradientLocks {
  public:
   // False if the engine is at this leaf's gradient just now.
   bool try_lock(const at::Tensor& leaf);
-  void release() { locks_.clear(); }
 
  private:
   struct Lock {

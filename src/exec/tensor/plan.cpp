@@ -48,10 +48,11 @@ class Run {
     return true;
   }
 
-  bool take_steps(std::span<const passes::Step> steps) {
-    return std::ranges::all_of(steps, [&](const passes::Step& step) {
-      return host_.goes_on() && std::visit(*this, step);
-    });
+  [[gnu::flatten]] bool take_steps(std::span<const passes::Step> steps) {
+    for (const passes::Step& step : steps) {
+      if (!host_.goes_on() || !std::visit(*this, step)) return false;
+    }
+    return true;
   }
 
   void give_outputs(at::Tensor* outputs) {
@@ -79,7 +80,7 @@ class Run {
     return as_recorded;
   }
 
-  bool operator()(const passes::CallStep& step) {
+  [[gnu::noinline]] bool operator()(const passes::CallStep& step) {
     if (!run_boxed(plan_.calls, plan_.calls.nodes[step.node], registers_, stack_, host_)) {
       return false;
     }
@@ -141,7 +142,9 @@ class Run {
 
 class PlanProgram final : public Program {
  public:
-  explicit PlanProgram(passes::Plan plan) : plan_(std::move(plan)) {}
+  explicit PlanProgram(passes::Plan plan) : plan_(std::move(plan)) {
+    calls_operators = !plan_.calls.nodes.empty();
+  }
 
   bool run(const at::Tensor* const* inputs, at::Tensor* outputs, Host& host) const override {
     Run run(plan_, host);

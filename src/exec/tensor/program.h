@@ -64,6 +64,9 @@ class Program {
   [[nodiscard]] virtual std::string describe() const = 0;
   // One text for each of our own kernels in it.
   [[nodiscard]] virtual std::vector<passes::KernelText> kernels() const { return {}; }
+
+  // If not, it gives no warning and leaves grad mode alone.
+  bool calls_operators = true;
 };
 
 // Makes the program for a graph that is safe to abandon midway.
