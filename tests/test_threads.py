@@ -3,6 +3,7 @@
 import random
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -173,3 +174,17 @@ def test_threads_with_objects_of_their_own_always_replay():
             thread.start()
         for thread in threads:
             thread.join()
+
+
+def test_threads_record_at_once():
+    def work(row):
+        compiled = slipstream.compile(lambda x: (x * rows[row].add_(1)).topk(1))
+        start.wait()
+        for _ in range(3):
+            compiled(torch.ones(8))
+
+    rows, start = torch.zeros(THREADS, 8), threading.Barrier(THREADS)
+    for _ in range(50):
+        with ThreadPoolExecutor(THREADS) as pool:
+            list(pool.map(work, range(THREADS)))
+    assert rows.unique().tolist() == [150]

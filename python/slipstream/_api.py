@@ -18,6 +18,8 @@ _MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no
 _OPTIONS = ("freezing",)
 _PICKLE_VERSION = 1
 
+os.register_at_fork(after_in_child=_core.after_fork)
+
 
 @overload
 def compile(

@@ -70,6 +70,9 @@ class Disabled:
 class DisabledFunction(Disabled):
     def __get__(self, instance: object, owner: type | None = None, /) -> Any: ...
 
+def after_fork() -> None:
+    """In a child, ends the recordings and the frame hook that its parent had under way."""
+
 def begin_task(future: object, fn: object, /) -> object:
     """A copy of this thread's settings, for `end_task` to restore."""
 

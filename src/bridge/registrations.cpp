@@ -1,10 +1,12 @@
 #include "bridge/registrations.h"
 
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <pthread.h>
 
 #include <algorithm>
 #include <array>
 #include <memory>
+#include <mutex>
 #include <unordered_map>
 #include <utility>
 
@@ -38,7 +40,17 @@ bool is_pytorchs(const std::string& origin) {
          origin.find("torch/csrc/") != std::string::npos;
 }
 
-// Each question leaves a token in the kernel, so the answers are kept.
+// Each question adds a token to a list in the kernel, which has no lock of its own.
+std::string origin_of_kernel(const c10::OperatorHandle& op, c10::DispatchKey key) {
+  static std::mutex asking;
+  const auto unlock = [] { asking.unlock(); };
+  [[maybe_unused]] static const int watching_forks =
+      pthread_atfork([] { asking.lock(); }, unlock, unlock);
+  const std::scoped_lock lock(asking);
+  return op.getComputedKernelForDispatchKey(key).debug();
+}
+
+// The answers are kept, so that those lists do not grow with each recording.
 bool has_own_kernel(const c10::OperatorHandle& op, c10::DispatchKey key,
                     const c10::KernelFunction& entry) {
   using Function = c10::BoxedKernel::InternalBoxedKernelFunction;
@@ -46,8 +58,7 @@ bool has_own_kernel(const c10::OperatorHandle& op, c10::DispatchKey key,
   Function* present = entry.*boxed_of().*function_of();
   if (present == nullptr) return true;
   auto& [function, is_own] = known[&entry];
-  if (std::exchange(function, present) != present)
-    is_own = is_pytorchs(op.getComputedKernelForDispatchKey(key).debug());
+  if (std::exchange(function, present) != present) is_own = is_pytorchs(origin_of_kernel(op, key));
   return is_own;
 }
 

@@ -3,6 +3,8 @@
 #include "bridge/torch_objects.h"
 #include "cpython/bytecode.h"
 #include "cpython/inspect.h"
+#include "cpython/interceptor.h"
+#include "cpython/observer.h"
 #include "cpython/watchers.h"
 #include "entry/report.h"
 #include "entry/tasks.h"
@@ -15,6 +17,12 @@ bool expect_compiled(PyObject* object) {
   if (PyObject_TypeCheck(object, &compiled_type)) return true;
   PyErr_Format(PyExc_TypeError, "expected a compiled callable, not %s", Py_TYPE(object)->tp_name);
   return false;
+}
+
+PyObject* after_fork(PyObject* /*module*/, PyObject* /*unused*/) {
+  cpython::Observer::after_fork();
+  cpython::Interceptor::after_fork();
+  Py_RETURN_NONE;
 }
 
 PyObject* counts(PyObject* /*module*/, PyObject* compiled) {
@@ -98,6 +106,7 @@ PyObject* set_yield_to_tracers(PyObject* /*module*/, PyObject* value) {
 }
 
 PyMethodDef functions[] = {
+    {"after_fork", after_fork, METH_NOARGS, nullptr},
     {"contents", contents, METH_O, nullptr},
     {"counts", counts, METH_O, nullptr},
     {"describe", describe, METH_O, nullptr},

@@ -14,6 +14,7 @@ from fuzz.rounding import last_in_eager
 
 OVERFLOW = "a variance that overflows"
 OVERFLOWING = r"(-?inf|nan|-?[\d.]+e\+3[678])"  # or so large that a partial sum may overflow
+NAN_BITS = r"(2143289344|-4194304|-1)"  # those that arithmetic and reductions give, as int32
 
 # Patterns for the finding, and for the text of the shrunk program.
 PATTERNS = {
@@ -24,6 +25,11 @@ PATTERNS = {
     "NaN from a position that a causal mask hides": (
         r"^non-finite.* but eager nan,",
         r"(?s)attend\([^\n]*'causal'.*'wild'",
+    ),
+    "gelu of infinity": (r"^non-finite.*: inf but eager nan,", r"(?s)gelu\(.*'wild'"),
+    "the bits of a NaN": (
+        rf"^values.*: {NAN_BITS} but eager {NAN_BITS},",
+        r"(?s)view\(torch\.int32\).*'wild'",
     ),
     "attention to scores that are not finite": (
         r"^non-finite.*: nan but eager 0\.0,",

@@ -79,6 +79,18 @@ def test_eager_gives_zero_or_nan_for_a_norm_whose_variance_overflows():
     assert {str(F.layer_norm(row, row.shape)[0].item()) for row in rows} == {"nan", "0.0"}
 
 
+def test_eager_gives_infinity_or_nan_for_gelu_by_the_strides():
+    dense, strided = (F.gelu(torch.full((64,), INF)[::step])[0] for step in (1, 2))
+    if dense == INF:
+        pytest.skip("oneDNN's kernel for this processor agrees with ATen's")
+    assert dense.isnan()
+    assert strided == INF
+
+
+def test_eager_gives_a_nan_other_bits_by_the_length():
+    assert len({torch.full((n,), NAN).max().view(torch.int32).item() for n in (1, 64)}) == 2
+
+
 def by_each_back_end(query, key, value, **options):
     firsts = set()
     for back_end in (SDPBackend.MATH, SDPBackend.FLASH_ATTENTION):
