@@ -51,7 +51,11 @@ def one_loop(x):
     return y
 
 
-@pytest.mark.parametrize("work", [products, sorts, one_loop])
+def tasks(x):
+    return slipstream.wait(slipstream.fork(products, x))
+
+
+@pytest.mark.parametrize("work", [products, sorts, one_loop, tasks])
 def test_an_exception_ends_the_call_early(work):
     ended, x = [], torch.rand(256, 256)
     compiled = slipstream.compile(lambda x: (work(x), ended.append(True)))

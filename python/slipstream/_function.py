@@ -5,7 +5,7 @@ import functools
 import sys
 from collections.abc import Callable
 from types import FunctionType, MethodType
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias, cast
 
 AnyCallable: TypeAlias = Callable[..., Any]
 Reduced: TypeAlias = tuple[AnyCallable, tuple[Any, ...]]
@@ -35,7 +35,7 @@ def wrap_function(target: AnyCallable, treatment: Treatment) -> AnyCallable:
             own[name] = getattr(target, name)
     own["__wrapped__"] = target
     if isinstance(target, MethodType):  # code that binds it again must not lose the treatment
-        own["__func__"] = wrap_function(target.__func__, treatment)
+        cast(Any, entry).__func__ = wrap_function(target.__func__, treatment)
     return entry
 
 
@@ -49,7 +49,7 @@ def binds(target: AnyCallable) -> bool:
 class Uncompiled:
     """The entry when compiling is switched off. A compiled caller still records through it."""
 
-    __slots__ = ("__dict__", "__weakref__", "_target", "_treatment")
+    __slots__ = ("__dict__", "__func__", "__weakref__", "_target", "_treatment")
     _target: AnyCallable
     _treatment: Treatment
 
@@ -69,7 +69,7 @@ class Uncompiled:
     def __setattr__(self, name: str, value: object) -> None:
         is_label = isinstance(self._target, FunctionType | MethodType) and name not in _RUN_BY
         if is_label or name in vars(self):
-            vars(self)[name] = value
+            object.__setattr__(self, name, value)
         else:
             setattr(self._target, name, value)
 

@@ -92,6 +92,15 @@ def _unlink(cls: Any) -> None:
     del cls.__call__, cls._slipstream_link, cls._slipstream_watch
 
 
+class _Forward(property):
+    """The compiled `forward`. On the class it is the original's, which `torch.fx` traces."""
+
+    def __get__(self, stand_in: Any, owner: Any = None) -> Any:
+        if stand_in is not None:
+            return stand_in._slipstream_link.forward()
+        return self if owner is _StandIn else owner.__bases__[1].forward
+
+
 class _StandIn:
     """Comes before the original's class among a stand-in's bases."""
 
@@ -118,9 +127,11 @@ class _StandIn:
         """The original, under the name that `torch.compile` gives it."""
         return self._slipstream_link.original
 
-    @property
-    def forward(self) -> AnyCallable:
-        return self._slipstream_link.forward()
+    forward = _Forward()
+
+    def __prepare_scriptable__(self) -> Any:
+        original = self._slipstream_link.original
+        return getattr(original, "__prepare_scriptable__", lambda: original)()
 
     # The original's class may change after this one is made, as a lazy module's does, so the
     # original answers for attributes. That covers `__slots__` too.

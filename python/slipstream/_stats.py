@@ -56,8 +56,8 @@ def entries_of(compiled: object) -> list[_core.Compiled]:
     if isinstance(compiled, MethodType):
         return entries_of(compiled.__func__)
     if isinstance(compiled, _core.Compiled):
-        function = vars(compiled).get("__func__")
-        return [compiled] if function is None else [compiled, *entries_of(function)]
+        function = getattr(compiled, "__func__", None)
+        return [compiled, function] if isinstance(function, _core.Compiled) else [compiled]
     if isinstance(compiled, _core.Disabled | Uncompiled):
         return []
     raise TypeError(

@@ -1,5 +1,7 @@
 #include "entry/wrappers.h"
 
+#include <structmember.h>
+
 #include <exception>
 #include <optional>
 #include <unordered_set>
@@ -20,6 +22,8 @@ namespace {
 struct Wrapper {
   PyObject_HEAD vectorcallfunc vectorcall;
   PyObject* target;  // never changes, so a recording may read through it
+  // For a method, its function with the same treatment. In the dict, `wraps` would copy it.
+  PyObject* function;
   PyObject* dict;
   PyObject* weak_references;
   std::shared_ptr<Cache>* cache;  // null for a disabled callable
@@ -117,6 +121,7 @@ std::shared_ptr<Cache> renew(Wrapper* self) {
 int traverse(PyObject* object, visitproc visit, void* arg) {
   const Wrapper* self = as<Wrapper>(object);
   Py_VISIT(self->target);
+  Py_VISIT(self->function);
   Py_VISIT(self->dict);
   return self->cache != nullptr ? (*self->cache)->traverse(visit, arg) : 0;
 }
@@ -124,6 +129,7 @@ int traverse(PyObject* object, visitproc visit, void* arg) {
 // The target stays: it is older than the wrapper, so any cycle also runs through something mutable.
 int clear(PyObject* object) {
   auto* self = as<Wrapper>(object);
+  Py_CLEAR(self->function);
   Py_CLEAR(self->dict);
   if (self->cache != nullptr) renew(self);
   return 0;
@@ -135,6 +141,7 @@ void deallocate(PyObject* object) {
   all_compiled().erase(self);
   if (self->weak_references != nullptr) PyObject_ClearWeakRefs(object);
   delete self->cache;
+  Py_XDECREF(self->function);
   Py_XDECREF(self->dict);
   Py_XDECREF(self->target);
   Py_TYPE(object)->tp_free(object);
@@ -210,6 +217,7 @@ PyObject* reduce(PyObject* object, PyObject* /*unused*/) {
 }
 
 PyMethodDef methods[] = {{"__reduce__", reduce, METH_NOARGS, nullptr}, {}};
+PyMemberDef members[] = {{"__func__", T_OBJECT_EX, offsetof(Wrapper, function)}, {}};
 PyGetSetDef attributes[] = {{"__dict__", PyObject_GenericGetDict, PyObject_GenericSetDict}, {}};
 
 bool ready(PyTypeObject& type, const char* name, newfunc make) {
@@ -228,6 +236,7 @@ bool ready(PyTypeObject& type, const char* name, newfunc make) {
   type.tp_clear = clear;
   type.tp_dealloc = deallocate;
   type.tp_methods = methods;
+  type.tp_members = members;
   type.tp_getset = attributes;
   return PyType_Ready(&type) == 0;
 }

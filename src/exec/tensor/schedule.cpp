@@ -14,6 +14,7 @@
 #include <deque>
 #include <exception>
 #include <mutex>
+#include <thread>
 #include <utility>
 
 #include "exec/tensor/frames.h"
@@ -32,6 +33,7 @@ constexpr std::int32_t kCaller = 0;
 // In a profile, a task that the caller ran would seem to be a part of whatever the caller waits in.
 // So a profiled caller takes a frame only after the pool has done nothing for this long.
 constexpr std::chrono::milliseconds kPatience{500};
+constexpr std::chrono::milliseconds kLookForSignals{10};
 
 struct PendingWarning {
   std::int32_t piece;
@@ -42,17 +44,25 @@ struct PendingWarning {
 // The caller's host serves one thread, so each piece gets its own.
 class PieceHost final : public Host, public c10::WarningHandler {
  public:
-  explicit PieceHost(std::int32_t piece) : piece_(piece) {}
+  // On the caller's thread it attends to signals. Elsewhere it stops once `stop` is set.
+  PieceHost(std::int32_t piece, Host* caller, const int* stop) : piece_(piece), caller_(caller) {
+    alarm = caller != nullptr ? caller->alarm : stop;
+  }
 
   void process(const c10::Warning& warning) override {
     warnings.push_back({piece_, site, warning});
   }
   void release_interpreter() override {}
+  bool attend() override {
+    interrupted = caller_ == nullptr || !caller_->attend();
+    return !interrupted;
+  }
 
   std::vector<PendingWarning> warnings;
 
  private:
   std::int32_t piece_;
+  Host* caller_;
 };
 
 // The pool may hold it after the run has ended, and then finds nothing ready.
@@ -113,6 +123,12 @@ class Schedule : public std::enable_shared_from_this<Schedule> {
     return true;
   }
 
+  // True the first time.
+  bool fail() {
+    std::atomic_ref<int>{stop_}.store(1);
+    return !failed_.exchange(true);
+  }
+
   // After a failure frames go on, but skip their pieces, so that every wait still ends.
   void run_piece(std::int32_t index) {
     if (pool::is_closing()) failed_ = true;
@@ -120,7 +136,7 @@ class Schedule : public std::enable_shared_from_this<Schedule> {
     const Piece& piece = code_.pieces[index];
     c10::SmallVector<const at::Tensor*, 32> inputs;
     for (const std::int32_t input : piece.inputs) inputs.push_back(&registers_[input]);
-    PieceHost host(index);
+    PieceHost host(index, std::this_thread::get_id() == caller_ ? &host_ : nullptr, &stop_);
     host.profiled = host_.profiled;
     host.numbers = host_.numbers;
     bool as_recorded = false;
@@ -130,7 +146,7 @@ class Schedule : public std::enable_shared_from_this<Schedule> {
     } catch (const std::exception&) {
       ++exceptions_;
     }
-    if (!as_recorded && !failed_.exchange(true)) host_.site = host.site;
+    if (!as_recorded && fail()) host_.site = host.site;
     for (const std::int32_t input : piece.inputs) {
       if (--readers_[input] == 0) registers_[input].reset();
     }
@@ -205,7 +221,10 @@ class Schedule : public std::enable_shared_from_this<Schedule> {
     Lock lock(mutex_);
     while (!done()) {
       if (ready_.empty()) {
-        changed_.wait(lock);
+        if (changed_.wait_for(lock, kLookForSignals) != std::cv_status::timeout) continue;
+        lock.unlock();
+        if (!host_.goes_on()) fail();
+        lock.lock();
       } else if (!is_patient_) {
         take_frame(lock, restore, 0);
       } else if (changed_.wait_for(lock, kPatience) == std::cv_status::timeout) {
@@ -221,6 +240,8 @@ class Schedule : public std::enable_shared_from_this<Schedule> {
 
   std::vector<std::atomic<std::int32_t>> readers_;  // for each register, those still to come
   std::atomic<bool> failed_ = false;
+  int stop_ = 0;  // the same, for the pieces that are running
+  const std::thread::id caller_ = std::this_thread::get_id();
   std::atomic<int> exceptions_ = 0;
   const std::size_t pool_size_ = pool::size();
 

@@ -123,3 +123,18 @@ def each_kind_of_function_is_still_one(compile):
     asks = inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction
     kinds = [compile(each) for each in (coroutine, generator, stream, Holder().method, Scale())]
     return [[ask(each) for ask in asks for each in kinds], asyncio.run(kinds[0](T()))]
+
+
+@case()
+def other_compilers_take_it(compile):
+    model, x = compile(torch.nn.Sequential(torch.nn.Linear(3, 2), torch.nn.ReLU())), T()
+    made = torch.fx.symbolic_trace(model), torch.jit.script(model), torch.jit.trace(model, x)
+    return [each(x) for each in made]
+
+
+@case()
+def wrapper_of_a_method_is_no_method(compile):
+    method = compile(Scale().times)
+    return [
+        hasattr(functools.wraps(method)(lambda x: x), name) for name in ("__func__", "__self__")
+    ]
