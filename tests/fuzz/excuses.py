@@ -32,7 +32,7 @@ PATTERNS = {
         r"(?s)view\(torch\.int32\).*'wild'",
     ),
     "attention to scores that are not finite": (
-        r"^non-finite.*: nan but eager 0\.0,",
+        r"^non-finite.*: nan but eager -?\d",
         r"(?s)attend\(.*'wild'",
     ),
 }

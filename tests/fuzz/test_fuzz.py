@@ -111,3 +111,9 @@ def test_eager_gives_zero_or_nan_for_scores_that_are_not_finite():
     operands = torch.ones(3, 1, 1, 2, 4)
     operands[0, ..., 0, :] = NAN
     assert by_each_back_end(*operands) == {"nan", "0.0"}
+
+
+def test_a_score_overflows_in_eager_only_if_it_is_scaled_last():
+    query, key, value = torch.ones(3, 1, 1, 2, 16)
+    query[..., 0], key[..., 0, 0] = 3e38, 2
+    assert by_each_back_end(query, key, value) == {"nan", "1.0"}

@@ -25,7 +25,10 @@ class NodeRun {
     if (node_.effect == ir::Effect::Draws && host_.generator != nullptr) {
       stack[node_.op->schema().argumentIndexWithName("generator").value_or(0)] = *host_.generator;
     }
-    if (node_.bare) {
+    // Autograd notes nothing of a view that needs no gradient, but must know that it is one.
+    const bool is_view = node_.bare && gives_views();
+    const bool is_bare = node_.bare && (!is_view || stack[0].toTensor().requires_grad());
+    if (is_bare) {
       const at::AutoDispatchBelowADInplaceOrView beneath_autograd;
       node_.op->callBoxed(stack);
     } else {
@@ -36,7 +39,7 @@ class NodeRun {
       fits &= store(node_.outputs[i], std::move(stack[i]));
     }
     stack.clear();
-    if (node_.bare && fits) share_versions();
+    if (is_bare && is_view && fits) share_versions();
     return fits;
   }
 
@@ -73,12 +76,21 @@ class NodeRun {
   }
 
  private:
+  // Of its first operand.
+  [[nodiscard]] bool gives_views() const {
+    if (!node_.writes.empty() || node_.inputs.empty() || node_.outputs.empty()) return false;
+    const ir::Value& base = graph_[node_.inputs[0]];
+    bool all = base.kind == ir::ValueKind::Tensor;
+    ir::for_each_result(graph_, node_,
+                        [&](ir::ValueId id) { all &= graph_[id].storage == base.storage; });
+    return all;
+  }
+
   // Beneath autograd a view gets a version of its own, so autograd would miss a write through it.
   void share_versions() const {
-    if (node_.inputs.empty() || graph_[node_.inputs[0]].kind != ir::ValueKind::Tensor) return;
     const at::Tensor& base = registers_[node_.inputs[0]].toTensor();
     ir::for_each_result(graph_, node_, [&](ir::ValueId id) {
-      if (graph_[id].storage != graph_[node_.inputs[0]].storage || base.is_inference()) return;
+      if (base.is_inference()) return;
       registers_[id].toTensor().unsafeGetTensorImpl()->set_version_counter(
           base.unsafeGetTensorImpl()->version_counter());
     });

@@ -181,3 +181,18 @@ def write_through_a_view_that_a_step_returned_raises(compile):
         step(w).add_(1)
         seen.append((w._version, attempt(later.backward) is None))
     return seen
+
+
+@case(replays=True)
+def gradient_that_is_a_view_gains_a_history(compile):
+    @compile
+    def f(x, w):
+        (gradient,) = torch.autograd.grad(x.sum(), x, create_graph=True)
+        gradient[0] = w[0]
+        return gradient
+
+    seen = []
+    for _ in range(CALLS):
+        w = T(3, grad=True)
+        seen.append(attempt(torch.autograd.grad, f(T(4, 1, grad=True), w).sum(), w))
+    return seen
