@@ -55,7 +55,7 @@ Ref builtin_sum() {
 }
 
 // The real `sum` adds the rest, since it may compensate for rounding.
-Ref finish_sum(Ref total, Ref item, PyObject* generator) {
+Ref finish_sum(const Ref& total, Ref item, PyObject* generator) {
   if (!item) return take_stop() ? total : Ref();
   const Ref itertools = Ref::steal(PyImport_ImportModule("itertools"));
   const Ref rest = Ref::steal(
@@ -73,7 +73,7 @@ Ref await(std::span<WaitingFrame> frames, const std::function<PyObject*()>& inne
   if (frames.size() > 1) {
     const Ref generator = std::move(frames[1].generator);
     if (frames[0].role == Role::Sums)
-      return finish_sum(std::move(substitute), std::move(result), generator.get());
+      return finish_sum(substitute, std::move(result), generator.get());
   }
   if (!result || !substitute) return result;
   if (result.get() == Py_None) return substitute;

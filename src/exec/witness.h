@@ -28,9 +28,7 @@ class Witness {
   }
 
   // Leaks what it holds, for a thread that will never have the GIL again.
-  void abandon() {
-    static_cast<void>(readings_.release());
-  }  // NOLINT(bugprone-unused-return-value)
+  void abandon() { [[maybe_unused]] const Readings* leaked = readings_.release(); }
 
   [[nodiscard]] bool is_needed() const { return epoch_ != nullptr; }
   // Whether it is, and there are other threads.

@@ -48,6 +48,22 @@ bool changes_metadata(const ir::Graph& graph, const ir::Node& node) {
          before.type != after.type;
 }
 
+// A kernel stores a truth as 0 or 1, where ATen may leave or copy any byte. That shows if the
+// memory is also seen as another type.
+void protect_bytes_under_truths(const ir::Graph& graph, Storages& storages) {
+  std::vector<bool> has_truths(storages.size());
+  for (const ir::Value& value : graph.values) {
+    if (is_tensor(value) && value.type.dtype == at::kBool) has_truths[value.storage] = true;
+  }
+  for (const ir::Node& node : graph.nodes) {
+    node.for_each_read(graph, [&](ir::ValueId id) {
+      const ir::Value& value = graph[id];
+      if (is_tensor(value) && value.type.dtype != at::kBool && has_truths[value.storage])
+        storages[value.storage].unstable = true;
+    });
+  }
+}
+
 }  // namespace
 
 Storages study_storages(ir::Graph& graph) {
@@ -58,6 +74,7 @@ Storages study_storages(ir::Graph& graph) {
     });
   };
   for (const ir::ValueId id : graph.outputs) mark(id, &StorageFacts::escapes);
+  protect_bytes_under_truths(graph, storages);
   for (const ir::Node& node : graph.nodes) {
     bool differentiated = ir::gives_unseen_history(graph, node);
     for (const ir::ValueId id : node.outputs) {

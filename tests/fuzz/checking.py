@@ -44,6 +44,8 @@ def explanation(program, difference):
         return "rounding"
     if not is_absent and excuses.is_overflow(program, want, difference):
         return f"excused ({excuses.OVERFLOW})"
+    if not is_absent and excuses.is_drift(program, want, difference):
+        return f"excused ({excuses.DRIFT})"
     return None
 
 

@@ -13,6 +13,7 @@ from fuzz.outcomes import distance
 from fuzz.rounding import last_in_eager
 
 OVERFLOW = "a variance that overflows"
+DRIFT = "the drift of a running mean"
 OVERFLOWING = r"(-?inf|nan|-?[\d.]+e\+3[678])"  # or so large that a partial sum may overflow
 NAN_BITS = r"(2143289344|-4194304|-1)"  # those that arithmetic and reductions give, as int32
 
@@ -71,3 +72,30 @@ def is_overflow(program, want, difference):
     allowed = 1e-3 * wide.detach().abs().nan_to_num(0, 0) if wide.is_floating_point() else 0
     spoilt = distance(wide, want.values[difference.name]) > allowed
     return bool((spoilt | (difference.excess == 0)).all())
+
+
+class TwoPasses(TorchDispatchMode):
+    """Computes a variance from its definition in float64, where eager keeps a running mean."""
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        result = op(*args, **kwargs)
+        if op.__name__ not in ("var.correction", "std.correction") or not result.numel():
+            return result
+        x, dims = args[0].double(), args[1] if len(args) > 1 else None
+        squares = (x - x.mean(dims, keepdim=True)).square().sum(dims).reshape(result.shape)
+        correction = kwargs.get("correction")
+        variance = squares / (
+            x.numel() // result.numel() - (1 if correction is None else correction)
+        )
+        return result.copy_(variance.sqrt() if op.__name__.startswith("std") else variance)
+
+
+def is_drift(program, want, difference):
+    """Whether eager's own error in a variance accounts for each element that differs."""
+    if difference.excess is None or not re.search(r"var|std", program.source()):
+        return False
+    exact = last_in_eager(program, TwoPasses()).values.get(difference.name)
+    if not torch.is_tensor(exact) or exact.shape != difference.excess.shape:
+        return False
+    return bool((difference.excess <= 2 * distance(exact, want.values[difference.name])).all())

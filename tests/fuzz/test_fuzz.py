@@ -91,6 +91,11 @@ def test_eager_gives_a_nan_other_bits_by_the_length():
     assert len({torch.full((n,), NAN).max().view(torch.int32).item() for n in (1, 64)}) == 2
 
 
+def test_eager_gives_a_constant_column_a_spread_or_none_by_its_neighbours():
+    columns = torch.full((70, 2), 1.3)
+    assert columns.std(0)[0] == 0 != columns[:, 0].std()
+
+
 def by_each_back_end(query, key, value, **options):
     firsts = set()
     for back_end in (SDPBackend.MATH, SDPBackend.FLASH_ATTENTION):

@@ -210,3 +210,13 @@ def integers_meet_a_fraction_in_the_default_type(compile):
         return repeat(compile(lambda x: (x == 1 + 1e-9, x < 1e-60)), torch.tensor([True, False]))
     finally:
         torch.set_default_dtype(torch.float32)
+
+
+@case(replays=True)
+def bytes_under_a_view_of_truths_stay_as_they_are(compile):
+    def f(x):
+        y = x - 2
+        y.view(torch.bool).triu_(2)
+        return y
+
+    return repeat(compile(f), torch.arange(12).view(3, 4))
