@@ -59,6 +59,7 @@ class Subscript {
       if (name == "aten::view") {
         const std::int64_t stripped = rank(inputs[0]) - rank(graph_.nodes[at].outputs[0]);
         for (std::int64_t dim = 0; dim < stripped; ++dim) require_size(inputs[0], dim, 1, at);
+        require_broadcast(inputs[0], at);
         give_sizes(inputs[0], stripped, at);
       } else if (name == "aten::expand") {
         give_sizes(view_, 0, at);
@@ -149,6 +150,17 @@ class Subscript {
   void require_size(ValueId tensor, std::int64_t dim, std::int64_t size, std::size_t& at) {
     if (graph_[tensor].type.loose)
       tape_.check(tape_.size_of(tensor, dim, at), Number::of(size), at);
+  }
+
+  // A value that had the right sizes would keep its strides, which decide whether it overlaps.
+  void require_broadcast(ValueId value, std::size_t& at) {
+    const ir::TensorType& type = graph_[value].type;
+    if (!tape_.general || rank(value) != rank(view_) || type.numel() == graph_[view_].type.numel())
+      return;
+    const ValueId unused = graph_.add_constant(0);
+    const ValueId own = tape_.compute(Compute::Numel, value, unused, at);
+    const ValueId other = tape_.compute(Compute::Numel, view_, unused, at);
+    tape_.check(tape_.compute(Compute::Equal, own, other, at), Number::of(false), at);
   }
 
   // To the view or expansion at `at`.

@@ -220,3 +220,13 @@ def bytes_under_a_view_of_truths_stay_as_they_are(compile):
         return y
 
     return repeat(compile(f), torch.arange(12).view(3, 4))
+
+
+@case(replays=True)
+def value_that_was_broadcast_becomes_its_own_target(compile):
+    @compile
+    def f(x):
+        x[:2] = x[:1]
+        return x
+
+    return [many(f, T(2 * size)[::2]) for size in (3, 4, 5, 1)]
