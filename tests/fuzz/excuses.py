@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_map_only
 from fuzz.outcomes import distance
 from fuzz.rounding import last_in_eager
 
-OVERFLOW = "a variance that overflows"
+OVERFLOW = "a variance or a sum that overflows"
 DRIFT = "the drift of a running mean"
 OVERFLOWING = r"(-?inf|nan|-?[\d.]+e\+3[678])"  # or so large that a partial sum may overflow
 NAN_BITS = r"(2143289344|-4194304|-1)"  # those that arithmetic and reductions give, as int32
@@ -51,27 +51,43 @@ def converted(tree, dtype):
     return tree_map_only(torch.Tensor, convert, tree)
 
 
-class Wide(TorchDispatchMode):
-    """Computes a norm or a variance in float64, if its squares would overflow."""
+class Otherwise(TorchDispatchMode):
+    """Asks eager in another way for each norm, variance or sum that may overflow on its way."""
+
+    def __init__(self, ask):
+        super().__init__()
+        self.ask = ask
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         kwargs = kwargs or {}
-        x = args[0] if re.search(r"_norm\.|^(var|std)", op.__name__) else None
-        if x is None or not x.is_floating_point() or not (x.isfinite() & (x.abs() > 1e18)).any():
-            return op(*args, **kwargs)
-        return converted(op(*converted(args, torch.float64), **kwargs), x.dtype)
+        squares = re.search(r"_norm\.|^(var|std)", op.__name__)
+        x = args[0] if squares or re.match(r"sum|mean", op.__name__) else None
+        if x is not None and x.is_floating_point():
+            if (x.isfinite() & (x.abs() > (1e18 if squares else 1e38))).any():
+                return self.ask(op, args, kwargs)
+        return op(*args, **kwargs)
+
+
+def in_float64(op, args, kwargs):
+    return converted(op(*converted(args, torch.float64), **kwargs), args[0].dtype)
+
+
+def contiguous(op, args, kwargs):
+    return op(args[0].contiguous(), *args[1:], **kwargs)
 
 
 def is_overflow(program, want, difference):
-    """Whether an overflow spoils, in eager's last outcome, each element that differs."""
+    """Whether an overflow decides, in eager's last outcome, each element that differs."""
     if difference.excess is None:
         return False
-    wide = last_in_eager(program, Wide()).values.get(difference.name)
-    if not torch.is_tensor(wide) or wide.shape != difference.excess.shape:
-        return False
-    allowed = 1e-3 * wide.detach().abs().nan_to_num(0, 0) if wide.is_floating_point() else 0
-    spoilt = distance(wide, want.values[difference.name]) > allowed
-    return bool((spoilt | (difference.excess == 0)).all())
+    explained = difference.excess == 0
+    for ask in (in_float64, contiguous):
+        other = last_in_eager(program, Otherwise(ask)).values.get(difference.name)
+        if not torch.is_tensor(other) or other.shape != difference.excess.shape:
+            continue
+        allowed = 1e-3 * other.detach().abs().nan_to_num(0, 0) if other.is_floating_point() else 0
+        explained |= distance(other, want.values[difference.name]) > allowed
+    return bool(explained.all())
 
 
 class TwoPasses(TorchDispatchMode):

@@ -52,6 +52,11 @@ class Noise(TorchDispatchMode):
             return result
         terms = filter(has_floats, args) if CANCELS.search(name) else []
         largest = max((magnitudes(each).max().item() for each in terms), default=0)
+        if name.startswith("sum") and has_floats(args[0]) and has_floats(result):
+            # Its partial sums are larger than its terms.
+            largest = max(
+                largest, magnitudes(args[0]).double().norm().item() / result.numel() ** 0.5
+            )
         for each in result if isinstance(result, tuple | list) else [result]:
             if has_floats(each) and 0 not in each.stride():
                 info = torch.finfo(each.dtype)
