@@ -76,12 +76,19 @@ def contiguous(op, args, kwargs):
     return op(args[0].contiguous(), *args[1:], **kwargs)
 
 
+def by_sign(op, args, kwargs):
+    if not re.match(r"sum|mean", op.__name__):
+        return op(*args, **kwargs)
+    halves = args[0].clamp(max=0), args[0].clamp(min=0)
+    return torch.add(*(op(half, *args[1:], **kwargs) for half in halves))
+
+
 def is_overflow(program, want, difference):
     """Whether an overflow decides, in eager's last outcome, each element that differs."""
     if difference.excess is None:
         return False
     explained = difference.excess == 0
-    for ask in (in_float64, contiguous):
+    for ask in (in_float64, contiguous, by_sign):
         other = last_in_eager(program, Otherwise(ask)).values.get(difference.name)
         if not torch.is_tensor(other) or other.shape != difference.excess.shape:
             continue
