@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import slipstream
-from support import replaying
+from support import replaying, run_python
 
 THREADS = 3
 CALLS = 40
@@ -188,3 +188,24 @@ def test_threads_record_at_once():
         with ThreadPoolExecutor(THREADS) as pool:
             list(pool.map(work, range(THREADS)))
     assert rows.unique().tolist() == [150]
+
+
+def test_a_recording_that_is_dropped_in_mid_statement_runs_no_python_code():
+    script = """
+    import sys, torch, slipstream
+
+    def f(x):
+        global count, inside
+        y = x + 1
+        inside = True
+        count += len(locals())
+        inside = False
+        return y
+
+    count, inside, seen = 0, False, []
+    sys.addaudithook(lambda event, _: inside and seen.append(event))
+    compiled = slipstream.compile(f)
+    compiled(torch.ones(2))
+    print(seen, slipstream.stats(compiled).fallbacks)
+    """
+    assert run_python(script) == "[] 1\n"

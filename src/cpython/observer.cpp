@@ -104,11 +104,23 @@ bool register_callbacks(PyObject* on_instruction, PyObject* on_entry) {
   return done;
 }
 
-void release_tool() {
+bool ask_for_entries() {
+  if (!monitoring("set_events", "ii", tool_id, kEntryEvents[0] | kEntryEvents[1] | kEntryEvents[2]))
+    return false;
+  slipstream_tabulate_running_tools(PyThreadState_Get());
+  return true;
+}
+
+// It runs no audit hook.
+void silence_tool() {
   monitoring("set_events", "ii", tool_id, 0);
   for (const Ref& code : std::exchange(subscribed_codes(), {})) {
     monitoring("set_local_events", "iOi", tool_id, code.get(), 0);
   }
+}
+
+void release_tool() {
+  silence_tool();
   register_callbacks(Py_None, Py_None);
   monitoring("free_tool_id", "i", tool_id);
   own_tools = 0;
@@ -125,11 +137,7 @@ bool claim_tool() {
     if ((taken >> id & 1U) != 0 || !monitoring("use_tool_id", "is", id, "slipstream")) continue;
     tool_id = id;
     own_tools = 1U << id;
-    if (register_callbacks(on_instruction, on_entry) &&
-        monitoring("set_events", "ii", id, kEntryEvents[0] | kEntryEvents[1] | kEntryEvents[2])) {
-      slipstream_tabulate_running_tools(PyThreadState_Get());
-      return true;
-    }
+    if (register_callbacks(on_instruction, on_entry) && ask_for_entries()) return true;
     release_tool();
   }
   return false;
@@ -148,7 +156,7 @@ bool Observer::start() {
   thread_ = PyThreadState_Get();
   if (observing_threads == 0) {
     changing_tool = true;
-    const bool claimed = claim_tool();
+    const bool claimed = own_tools != 0 ? ask_for_entries() : claim_tool();
     changing_tool = false;
     if (!claimed) return false;
   }
@@ -158,10 +166,16 @@ bool Observer::start() {
 }
 
 void Observer::stop() {
-  if (active != this) return;
-  active = nullptr;
+  const bool was_active = active == this;
+  if (was_active) {
+    active = nullptr;
+    --observing_threads;
+  }
+  if (observing_threads != 0 || own_tools == 0 || changing_tool) return;
   const SavedError pending;
-  if (--observing_threads != 0) return;
+  // Between two instructions of `count += 1`, an audit hook would let in a thread that eager does
+  // not. So the id is kept until the next `stop`, at the end of the call.
+  if (inside_tool(PyThreadState_Get())) return was_active ? silence_tool() : void();
   changing_tool = true;
   release_tool();
   changing_tool = false;
