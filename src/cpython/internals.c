@@ -132,7 +132,9 @@ void slipstream_frame_unlink(PyThreadState* thread, Frame* frame) {
 
 int slipstream_collecting(PyThreadState* thread) { return thread->interp->gc.collecting; }
 
-int slipstream_is_main_thread(void) { return _Py_IsMainThread(); }
+int slipstream_is_main_thread(void) {
+  return PyThread_get_thread_ident() == _PyRuntime.main_thread;
+}
 
 #if PY_VERSION_HEX >= 0x030C0000
 
