@@ -99,6 +99,15 @@ bool LeapWriter::add(const ir::Node& node, std::size_t stage) {
   }
   const bool opens = is_backward || ((is_read_back || node.effect == ir::Effect::Draws) &&
                                      !node.parts.empty() && has_fixed_operands(node));
+  // Beneath autograd a write raises no version, so a graph that has saved the tensor would miss it.
+  // A transaction raises those of its inputs itself.
+  const auto is_saved = [&](ValueId id) {
+    return defined_.contains(history_.family(id)) && saved_.contains(graph_[id].storage);
+  };
+  const bool only_flags = node.op && node.op->schema().name() == "aten::requires_grad_";
+  if (builds_graph_ && requires_grad && !is_kept && !only_flags &&
+      std::ranges::any_of(node.writes, is_saved))
+    return false;
   if (is_backward) written_early_ = written_;
   for (const ir::Node& each : opens ? std::span(node.parts) : std::span(&node, 1)) {
     add_one(each, node.site, (requires_grad || is_backward) && !is_kept);

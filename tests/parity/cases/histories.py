@@ -196,3 +196,16 @@ def gradient_that_is_a_view_gains_a_history(compile):
         w = T(3, grad=True)
         seen.append(attempt(torch.autograd.grad, f(T(4, 1, grad=True), w).sum(), w))
     return seen
+
+
+@case(replays=True)
+def write_that_nothing_reads_spoils_what_was_saved(compile):
+    @compile
+    def f(x, w):
+        x.neg_()
+        y = x + 1
+        z = y * w
+        y.mul_(w)
+        return z
+
+    return [attempt(f(T(), T(grad=True)).sum().backward) is None for _ in range(CALLS)]
