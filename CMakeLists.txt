@@ -46,10 +46,12 @@ target_precompile_headers(slipstream_tensor PRIVATE
 # The files that need both Python's headers and PyTorch's.
 set(bridging_sources
   src/bridge/registrations.cpp src/bridge/thread_state.cpp src/bridge/torch_objects.cpp
-  src/exec/backend.cpp src/exec/digest.cpp src/exec/handlers.cpp src/exec/leap_writer.cpp src/exec/leaps.cpp src/exec/replay.cpp
+  src/exec/backend.cpp src/exec/digest.cpp src/exec/handlers.cpp src/exec/leap_writer.cpp
+  src/exec/leaps.cpp src/exec/replay.cpp
   src/exec/script.cpp src/exec/trace.cpp src/exec/warnings.cpp src/exec/witness.cpp
   src/record/effects.cpp src/record/tape.cpp src/record/tape_autograd.cpp
-  src/record/tape_indexing.cpp src/record/tape_kernels.cpp src/record/tape_numbers.cpp src/record/trimmer.cpp)
+  src/record/tape_indexing.cpp src/record/tape_kernels.cpp src/record/tape_numbers.cpp
+  src/record/trimmer.cpp)
 list(TRANSFORM bridging_sources PREPEND "${PROJECT_SOURCE_DIR}/")
 add_library(slipstream_bridging OBJECT ${bridging_sources})
 target_link_libraries(slipstream_bridging PRIVATE torch Python::Module)

@@ -11,6 +11,14 @@ namespace slipstream::exec {
 using ir::ValueId;
 using ir::ValueKind;
 
+namespace {
+
+bool sets_requires_grad(const ir::Node& node) {
+  return node.op && node.op->schema().name() == "aten::requires_grad_";
+}
+
+}  // namespace
+
 LeapWriter::LeapWriter(const TensorWork& work, std::span<const ir::Node> nodes,
                        std::span<const TensorId> outputs)
     : slicer(work, false), work_(work), graph_(work.graph), nodes_(nodes), history_(graph_, nodes) {
@@ -67,7 +75,7 @@ bool LeapWriter::leaves_part_unspent(const ir::Families& spends) const {
     ir::for_each_result(graph_, node, [&](ValueId id) { is_spent |= spends.contains(id); });
     ir::for_each_result(graph_, node, [&](ValueId result) {
       const ValueId own = history_.family(result);
-      bool open = node.op && node.op->schema().name() == "aten::requires_grad_";
+      bool open = sets_requires_grad(node);
       node.for_each_read(graph_, [&](ValueId operand) {
         if (!graph_[operand].type.requires_grad) return;
         const ValueId family = history_.family(operand);
@@ -104,8 +112,7 @@ bool LeapWriter::add(const ir::Node& node, std::size_t stage) {
   const auto is_saved = [&](ValueId id) {
     return defined_.contains(history_.family(id)) && saved_.contains(graph_[id].storage);
   };
-  const bool only_flags = node.op && node.op->schema().name() == "aten::requires_grad_";
-  if (builds_graph_ && requires_grad && !is_kept && !only_flags &&
+  if (builds_graph_ && requires_grad && !is_kept && !sets_requires_grad(node) &&
       std::ranges::any_of(node.writes, is_saved))
     return false;
   if (is_backward) written_early_ = written_;
@@ -228,7 +235,7 @@ bool LeapWriter::has_graph_of(const ir::Node& pass) const {
 }
 
 void LeapWriter::add_one(ir::Node node, ir::SiteId site, bool bare) {
-  if (bare && node.op && node.op->schema().name() == "aten::requires_grad_") {
+  if (bare && sets_requires_grad(node)) {
     node = {.op = ir::identity_operator(),
             .inputs = {node.inputs[0], node.inputs[0]},
             .outputs = node.outputs};

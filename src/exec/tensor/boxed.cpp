@@ -89,8 +89,8 @@ class NodeRun {
   // Beneath autograd a view gets a version of its own, so autograd would miss a write through it.
   void share_versions() const {
     const at::Tensor& base = registers_[node_.inputs[0]].toTensor();
+    if (base.is_inference()) return;
     ir::for_each_result(graph_, node_, [&](ir::ValueId id) {
-      if (base.is_inference()) return;
       registers_[id].toTensor().unsafeGetTensorImpl()->set_version_counter(
           base.unsafeGetTensorImpl()->version_counter());
     });

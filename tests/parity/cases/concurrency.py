@@ -19,6 +19,13 @@ def in_threads(work, count=4):
         thread.join()
 
 
+def long_polynomial(x):
+    y = x
+    for _ in range(20):
+        y = (y * x + 1).clamp(-2, 2)
+    return y
+
+
 def observers():
     tools = (
         [sys.monitoring.get_tool(tool) for tool in range(6)] if hasattr(sys, "monitoring") else []
@@ -76,14 +83,7 @@ def threads_accumulate_one_gradient(compile):
 def forked_child_of_a_threaded_parent_ends(compile):
     torch.set_num_threads(2)
     torch.ones(1 << 20).add_(1)
-
-    @compile
-    def polynomial(x):
-        y = x
-        for _ in range(20):
-            y = (y * x + 1).clamp(-2, 2)
-        return y
-
+    polynomial = compile(long_polynomial)
     if (child := os.fork()) == 0:
         signal.alarm(6)
         for _ in range(3):
@@ -220,14 +220,7 @@ def each_process_updates_its_own_row(compile):
 def child_is_forked_after_a_threaded_replay(compile):
     torch.set_num_threads(2)
     x = torch.rand(8192)
-
-    @compile
-    def polynomial(x):
-        y = x
-        for _ in range(20):
-            y = (y * x + 1).clamp(-2, 2)
-        return y
-
+    polynomial = compile(long_polynomial)
     seen = [polynomial(x) for _ in range(3)]
     if (child := os.fork()) == 0:
         signal.alarm(20)
