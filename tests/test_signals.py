@@ -1,6 +1,8 @@
 """A signal's handler runs within a long replay, and finds a state that eager could have."""
 
-import contextlib
+import _thread
+import functools
+import operator
 import signal
 
 import pytest
@@ -21,15 +23,20 @@ def stop(number, frame):
     raise Stop
 
 
-@contextlib.contextmanager
-def ticking(handler, *, again=False):
-    """It goes by the process's own time, so a busy machine changes nothing."""
-    with handling(signal.SIGVTALRM, handler):
-        signal.setitimer(signal.ITIMER_VIRTUAL, 0.02, 0.02 if again else 0)
-        try:
-            yield
-        finally:
-            signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+@pytest.fixture(autouse=True)
+def few_threads():
+    """However many cores there are, each call outlasts the 10 ms for which handlers wait."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(min(threads, 2))
+    yield
+    torch.set_num_threads(threads)
+
+
+def signalled(handler, compiled, *args):
+    """Calls with a signal pending. No instruction runs first, so only the replay can handle it."""
+    signal_now = functools.partial(_thread.interrupt_main, signal.SIGUSR1)
+    with handling(signal.SIGUSR1, handler):
+        return list(map(operator.call, [signal_now, functools.partial(compiled, *args)]))[1]
 
 
 def products(x):
@@ -39,7 +46,7 @@ def products(x):
 
 
 def sorts(x):
-    for _ in range(ROUNDS // 4):
+    for _ in range(ROUNDS // 2):
         x = x.sort(1)[0]
     return x
 
@@ -61,8 +68,8 @@ def test_an_exception_ends_the_call_early(work):
     compiled = slipstream.compile(lambda x: (work(x), ended.append(True)))
     warm(compiled, x)
     ended.clear()
-    with pytest.raises(Stop), ticking(stop):
-        compiled(x)
+    with pytest.raises(Stop):
+        signalled(stop, compiled, x)
     assert not ended
     assert [each.reason for each in slipstream.explain(compiled).fallbacks] == ["signalled"]
     with replaying(compiled):
@@ -79,8 +86,8 @@ def test_writes_and_stores_stop_in_step():
     compiled = slipstream.compile(simulate)
     warm(compiled, torch.zeros(256, 256), torch.zeros(()), [])
     state, steps, log = torch.zeros(256, 256), torch.zeros(()), []
-    with pytest.raises(Stop), ticking(stop):
-        compiled(state, steps, log)
+    with pytest.raises(Stop):
+        signalled(stop, compiled, state, steps, log)
     assert 0 <= state.min() - len(log) <= 1
     assert len(log) <= steps <= state.min() == state.max() < ROUNDS
     assert slipstream.stats(compiled).side_exits == 1
@@ -96,8 +103,7 @@ def test_the_calls_own_handler_catches_it():
 
     compiled, x = slipstream.compile(guarded), torch.ones(256, 256)
     warm(compiled, x)
-    with ticking(stop):
-        assert compiled(x) == "stopped"
+    assert signalled(stop, compiled, x) == "stopped"
 
 
 def test_a_handler_that_changes_nothing_lets_the_replay_go_on():
@@ -105,9 +111,9 @@ def test_a_handler_that_changes_nothing_lets_the_replay_go_on():
     compiled = slipstream.compile(lambda x: (products(x), ended.append(True))[0])
     warm(compiled, x)
     ended.clear()
-    with ticking(lambda *_: seen.append(bool(ended)), again=True), replaying(compiled):
-        assert_same(compiled(x), x)
-    assert seen.count(False) > 1
+    with replaying(compiled):
+        assert_same(signalled(lambda *_: seen.append(bool(ended)), compiled, x), x)
+    assert seen == [False]
 
 
 def test_a_flag_that_a_handler_sets_is_seen():
@@ -123,5 +129,4 @@ def test_a_flag_that_a_handler_sets_is_seen():
 
     job, compiled, x = Job(), slipstream.compile(run), torch.ones(256, 256)
     assert warm(compiled, x)[0] == ROUNDS
-    with ticking(lambda *_: setattr(job, "cancelled", True)):
-        assert compiled(x)[0] < ROUNDS
+    assert signalled(lambda *_: setattr(job, "cancelled", True), compiled, x)[0] < ROUNDS
