@@ -23,6 +23,8 @@ if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
 endif()
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -fno-plt)
+# GCC takes the files of a unity build for headers.
+add_compile_options($<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-subobject-linkage>)
 include_directories(src)
 
 find_program(CCACHE ccache)
@@ -34,40 +36,10 @@ endif()
 include(cmake/Python.cmake)
 include(cmake/Torch.cmake)
 
-add_subdirectory(src/kernels)
+add_subdirectory(src)
 
-# Everything that handles tensors. These files share one precompiled header of PyTorch's.
-file(GLOB tensor_sources CONFIGURE_DEPENDS src/ir/*.cpp src/passes/*.cpp src/exec/tensor/*.cpp)
-add_library(slipstream_tensor STATIC ${tensor_sources})
-target_link_libraries(slipstream_tensor PUBLIC torch slipstream_kernels)
-target_precompile_headers(slipstream_tensor PRIVATE
-  <ATen/core/Tensor.h> <ATen/core/dispatch/Dispatcher.h>)
-
-# The files that need both Python's headers and PyTorch's.
-set(bridging_sources
-  src/bridge/registrations.cpp src/bridge/thread_state.cpp src/bridge/torch_objects.cpp
-  src/exec/backend.cpp src/exec/digest.cpp src/exec/handlers.cpp src/exec/leap_writer.cpp
-  src/exec/leaps.cpp src/exec/replay.cpp
-  src/exec/script.cpp src/exec/trace.cpp src/exec/warnings.cpp src/exec/witness.cpp
-  src/record/effects.cpp src/record/tape.cpp src/record/tape_autograd.cpp
-  src/record/tape_indexing.cpp src/record/tape_kernels.cpp src/record/tape_numbers.cpp
-  src/record/trimmer.cpp)
-list(TRANSFORM bridging_sources PREPEND "${PROJECT_SOURCE_DIR}/")
-add_library(slipstream_bridging OBJECT ${bridging_sources})
-target_link_libraries(slipstream_bridging PRIVATE torch Python::Module)
-if(NOT CMAKE_DISABLE_PRECOMPILE_HEADERS)
-  target_precompile_headers(slipstream_bridging REUSE_FROM slipstream_tensor)
-endif()
-
-file(GLOB_RECURSE python_sources CONFIGURE_DEPENDS
-  src/cpython/*.c src/cpython/*.cpp src/entry/*.cpp src/guards/*.cpp src/record/*.cpp)
-list(REMOVE_ITEM python_sources ${bridging_sources})
-Python_add_library(_core MODULE WITH_SOABI ${python_sources})
-target_link_libraries(_core PRIVATE slipstream_bridging slipstream_tensor torch_python)
-# These files see no class of PyTorch's that NDEBUG changes, so they can have Python's assertions.
-target_compile_options(_core PRIVATE $<$<CONFIG:Debug,Sanitize>:-UNDEBUG>)
-target_precompile_headers(_core PRIVATE
-  "$<$<COMPILE_LANGUAGE:CXX>:${PROJECT_SOURCE_DIR}/src/record/precompiled.h>")
+Python_add_library(_core MODULE WITH_SOABI)
+target_link_libraries(_core PRIVATE ${python_free_layers} ${python_layers} torch_python)
 
 # The build folder holds an importable package, whose Python files are links to the sources.
 set(package "${PROJECT_BINARY_DIR}/python/slipstream")

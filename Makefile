@@ -53,8 +53,7 @@ HAS = $(VENV)/.has
 RUNTIME_Sanitize = PYTHONMALLOC=malloc ASAN_OPTIONS=detect_leaks=0$(ASAN_MORE) \
 	UBSAN_OPTIONS=print_stacktrace=1 \
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) libstdc++.so.6"
-SANITIZED_TESTS = $(wildcard tests/test_guards*.py) tests/parity \
-	$(addprefix tests/test_,tracers.py tools.py interruptions.py debug.py)
+SANITIZED_TESTS = tests/cpython tests/guards tests/parity
 
 .PHONY: demo test test-cpp test-python test-matrix lint lint-cpp lint-python format bench build
 .PHONY: test-install test-samples fuzz counts counts-update debug sanitize clean

@@ -53,17 +53,17 @@ def assert_trains_like_eager(build, batches=None, *, recordings=3, fullgraph=Tru
     return step
 
 
-def leaps(step):
-    """The programs of the leaps in the trace that replayed most."""
+def transactions(step):
+    """The programs of the transactions in the trace that replayed most."""
     trace = max(slipstream.explain(step).traces, key=lambda trace: trace.replays)
-    texts = trace.ir.split("leap over")[1:]
+    texts = trace.ir.split("transaction over")[1:]
     return [text.split("stretch:")[0].split("barrier:")[0] for text in texts]
 
 
-def assert_one_leap(step):
+def assert_one_transaction(step):
     """The whole step, backward pass included, is one plan, and builds no autograd graph."""
     trace = max(slipstream.explain(step).traces, key=lambda trace: trace.replays)
-    stages = trace.ir.count("stretch:\n") + trace.ir.count("barrier:\n")
-    assert trace.ir.startswith(f"leap over the next {stages} stages"), trace.ir[:3000]
+    segments = trace.ir.count("stretch:\n") + trace.ir.count("barrier:\n")
+    assert trace.ir.startswith(f"transaction over the next {segments} segments"), trace.ir[:3000]
     assert not trace.advice
     assert f"taken {trace.replays} times" in trace.ir.splitlines()[0]

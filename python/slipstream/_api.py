@@ -160,10 +160,10 @@ class _Compile:
             return Uncompiled(target, self)
         return (_core.CompiledFunction if binds(target) else _core.Compiled)(
             target,
+            self.reduce,
             fullgraph=self.fullgraph,
             dynamic=self.dynamic,
             backend=self.new_graph,
-            pickled=self.tuning,
         )
 
     def reduce(self, target: AnyCallable) -> Reduced:

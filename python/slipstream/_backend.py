@@ -76,7 +76,7 @@ class Graph:
         return self._graph.placeholder(f"input_{len(self._graph.nodes)}")
 
     def add_call(self, name: str, overload: str, values: Sequence[object]) -> fx.Node:
-        packet = getattr(torch.ops.aten, name.removeprefix("aten::"))
+        packet = getattr(torch.ops.aten, name.partition("::")[2])
         op = getattr(packet, overload or "default")
         args, kwargs = [], {}
         for argument, value in zip(op._schema.arguments, values, strict=True):

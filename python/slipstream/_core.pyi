@@ -39,18 +39,20 @@ _Contents: TypeAlias = tuple[
 class NotCaptured(RuntimeError): ...
 
 class Compiled:
-    """Records and replays calls of `target`. What its `__dict__` lacks is `target`'s."""
+    """Records and replays calls of `target`. What its `__dict__` lacks is `target`'s.
+
+    `reduce(target)` tells pickle how to make it again.
+    """
 
     def __new__(
         cls,
         target: Callable[..., Any],
+        reduce: Callable[[Any], object],
         /,
         *,
         fullgraph: bool = False,
-        planned: bool = True,
         dynamic: bool | None = None,
         backend: Callable[[], object] | None = None,
-        pickled: tuple[object, ...] = (),
     ) -> Self: ...
     def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
     def __reduce__(self) -> Any: ...

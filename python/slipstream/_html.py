@@ -4,10 +4,8 @@ import linecache
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from html import escape
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from slipstream._explain import Fallback, Location, Report, Trace
+from slipstream._findings import Fallback, Findings, Location, Trace
 
 _CONTEXT = 2  # lines of source around each that ran an operator
 _MOST_ITEMS = 2000  # in one list
@@ -37,11 +35,11 @@ _STYLE = """
 """
 
 
-def fragment(report: "Report") -> str:
+def fragment(report: Findings) -> str:
     return f'<style>{_STYLE}</style><div class="slipstream">{_report(report)}</div>'
 
 
-def page(report: "Report") -> str:
+def page(report: Findings) -> str:
     return (
         '<!doctype html><html lang="en"><head><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
@@ -50,7 +48,7 @@ def page(report: "Report") -> str:
     )
 
 
-def _report(report: "Report") -> str:
+def _report(report: Findings) -> str:
     counts = report.stats
     parts = [
         f"<h1>{escape(report.name)}</h1><p>{counts.calls} calls: {counts.replays} replays, "
@@ -62,7 +60,7 @@ def _report(report: "Report") -> str:
     return "".join(parts)
 
 
-def _trace(number: int, trace: "Trace") -> str:
+def _trace(number: int, trace: Trace) -> str:
     cause = f" Recorded because <code>{escape(trace.cause)}</code>." if trace.cause else ""
     kernels = [f"{_badge(n, text)}{escape(text)}" for n, text in enumerate(trace.kernels)]
     parts = [
@@ -76,17 +74,17 @@ def _trace(number: int, trace: "Trace") -> str:
     return "".join(parts)
 
 
-def _fallback(fallback: "Fallback") -> str:
+def _fallback(fallback: Fallback) -> str:
     return (
         f'<h2>Fallback, {fallback.calls} calls</h2><pre class="note">{escape(str(fallback))}</pre>'
     )
 
 
-def _listings(trace: "Trace") -> str:
+def _listings(trace: Trace) -> str:
     """A table for each function, in the order in which they first ran an operator."""
     operators: dict[Location, Counter[str]] = defaultdict(Counter)
     for name, place in zip(trace.operators, trace._operator_places, strict=True):
-        operators[place][name.removeprefix("aten::").partition(".")[0]] += 1
+        operators[place][name.partition("::")[2].partition(".")[0]] += 1
     badges: dict[Location, list[str]] = defaultdict(list)
     for number, places in enumerate(trace._kernel_places):
         for place in places:

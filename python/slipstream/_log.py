@@ -7,7 +7,8 @@ from collections.abc import Callable, Set
 from typing import Any
 
 from slipstream import _core
-from slipstream._explain import indented, name_of, read_fallback, read_trace
+from slipstream._explain import name_of, read_fallback, read_trace
+from slipstream._findings import indented
 
 _WORDS = ("recompiles", "fallbacks", "guards", "ir")
 

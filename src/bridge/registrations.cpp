@@ -10,7 +10,8 @@
 #include <unordered_map>
 #include <utility>
 
-#include "bridge/private_member.h"
+#include "ops/operator.h"
+#include "runtime/private_member.h"
 
 namespace slipstream::bridge {
 namespace {
@@ -70,7 +71,7 @@ void Registrations::listen() {
 }
 
 bool Registrations::add(const c10::OperatorHandle& op, c10::DispatchKeySet keys) {
-  if (!op.schema().name().starts_with("aten::") || !is_pytorchs(op.debug())) {
+  if (!ops::Operator(op).is(ops::Builtin) || !is_pytorchs(op.debug())) {
     add_word(&deregistrations(op.operator_name()), op, nullptr);
     return false;
   }

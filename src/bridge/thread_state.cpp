@@ -12,7 +12,7 @@
 #include <cfenv>
 #include <cstring>
 
-#include "bridge/private_member.h"
+#include "runtime/private_member.h"
 
 // ATen/autocast_mode.h would include every operator for this one function.
 namespace at::autocast {

@@ -10,8 +10,8 @@
 #include "bridge/exceptions.h"
 #include "bridge/registrations.h"
 #include "cpython/ref.h"
-#include "exec/tensor/autograd.h"
 #include "ir/graph.h"
+#include "runtime/autograd.h"
 
 // Its header, jit/python/pybind_utils.h, would include most of TorchScript.
 namespace torch::jit {
@@ -82,7 +82,7 @@ PyObject* wrap(at::Tensor tensor) {
   }
 }
 
-bool is_plain_leaf(PyObject* tensor) { return exec::is_plain_leaf(unwrap(tensor)); }
+bool is_plain_leaf(PyObject* tensor) { return runtime::is_plain_leaf(unwrap(tensor)); }
 
 bool has_history(PyObject* tensor) {
   const torch::autograd::AutogradMeta* meta = meta_of(impl_of(tensor));
@@ -98,7 +98,7 @@ const void* impl_address(PyObject* tensor) { return &impl_of(tensor); }
 
 PyObject* gradient_of(PyObject* tensor) {
   const at::Tensor& leaf = unwrap(tensor);
-  if (!exec::is_leaf(leaf)) return nullptr;
+  if (!runtime::is_leaf(leaf)) return nullptr;
   const at::Tensor& gradient = leaf.grad();
   if (!gradient.defined()) return Py_None;
   const cpython::PausedCollector no_finalisers;
@@ -122,9 +122,9 @@ bool tensor_matches(PyObject* tensor, const ir::TensorType& type) {
 bool same_type(const ir::TensorType& a, const ir::TensorType& b) { return a == b; }
 
 bool differs_only_in_sizes(PyObject* tensor, const ir::TensorType& type) {
-  ir::TensorType loose = type;
-  loose.loose = true;
-  return tensor_matches(tensor, loose);
+  ir::TensorType dynamic = type;
+  dynamic.dynamic = true;
+  return tensor_matches(tensor, dynamic);
 }
 
 bool tensors_match(std::span<const TensorCheck> checks) {
@@ -153,9 +153,9 @@ std::string dtype_name(int dtype) {
 std::vector<Fact> facts_of(const ir::TensorType& type) {
   const auto truth = [](bool value) { return value ? "True" : "False"; };
   return {{"dtype", dtype_name(static_cast<int>(type.dtype))},
-          type.loose ? Fact{"dim()", std::to_string(type.sizes.size())}
-                     : Fact{"shape", tuple_text(type.sizes)},
-          {"stride()", type.loose ? "-" : tuple_text(type.strides)},
+          type.dynamic ? Fact{"dim()", std::to_string(type.sizes.size())}
+                       : Fact{"shape", tuple_text(type.sizes)},
+          {"stride()", type.dynamic ? "-" : tuple_text(type.strides)},
           {"device", type.device.str()},
           {"requires_grad", truth(type.requires_grad)},
           {"is_inference()", truth(!type.keys.has(c10::DispatchKey::ADInplaceOrView))},
@@ -167,7 +167,7 @@ std::vector<Fact> facts_of(PyObject* tensor, const ir::TensorType& model) {
   const at::Tensor& unwrapped = unwrap(tensor);
   if (unwrapped.layout() != c10::kStrided || unwrapped.is_nested()) return {};
   ir::TensorType type = ir::TensorType::of(unwrapped);
-  type.loose = model.loose;
+  type.dynamic = model.dynamic;
   return facts_of(type);
 }
 

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "bridge/thread_state.h"
+#include "ir/ids.h"
 
 namespace at {
 class Tensor;
@@ -22,10 +23,6 @@ struct IValue;
 class Warning;
 class WarningHandler;
 }  // namespace c10
-
-namespace slipstream::ir {
-struct TensorType;
-}
 
 namespace slipstream::bridge {
 

@@ -1,5 +1,6 @@
 #include "cpython/inspect.h"
 
+#include "cpython/errors.h"
 #include "cpython/observer.h"
 #include "cpython/resume.h"
 

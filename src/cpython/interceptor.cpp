@@ -3,6 +3,7 @@
 #include <utility>
 #include <vector>
 
+#include "cpython/errors.h"
 #include "cpython/internals.h"
 #include "cpython/observer.h"
 #include "cpython/ref.h"

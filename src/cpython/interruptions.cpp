@@ -7,6 +7,7 @@
 #include <string_view>
 #include <vector>
 
+#include "cpython/errors.h"
 #include "cpython/internals.h"
 #include "cpython/ref.h"
 
@@ -47,8 +48,7 @@ bool is_finalised_by(PyObject* object, PyCodeObject* code) {
 }
 
 int raise_postponed(void* postponed) {
-  auto* error = static_cast<PyObject*>(postponed);
-  PyErr_Restore(Py_NewRef(Py_TYPE(error)), error, PyException_GetTraceback(error));
+  restore_error(Ref::steal(static_cast<PyObject*>(postponed)));
   return -1;
 }
 
@@ -73,25 +73,19 @@ bool words_an_error(const Event& event) {
 bool is_collecting() { return slipstream_collecting(PyThreadState_Get()) != 0; }
 
 bool postpone_signal_error() {
-  PyObject* type = nullptr;
-  PyObject* error = nullptr;
-  PyObject* traceback = nullptr;
-  PyErr_Fetch(&type, &error, &traceback);
+  Ref error = take_error();
+  if (!error) return false;
+  const Ref traceback = Ref::steal(PyException_GetTraceback(error.get()));
   // The default handler of SIGINT is a C function, and leaves no traceback.
   const bool from_handler =
-      traceback != nullptr
-          ? handles_signal(slipstream_frame_of(as<PyTracebackObject>(traceback)->tb_frame))
-          : type == PyExc_KeyboardInterrupt;
-  if (from_handler) {
-    PyErr_NormalizeException(&type, &error, &traceback);
-    if (traceback != nullptr) PyException_SetTraceback(error, traceback);
-    if (Py_AddPendingCall(raise_postponed, error) == 0) {
-      Py_DECREF(type);
-      Py_XDECREF(traceback);
-      return true;
-    }
+      traceback
+          ? handles_signal(slipstream_frame_of(as<PyTracebackObject>(traceback.get())->tb_frame))
+          : PyExceptionInstance_Class(error.get()) == PyExc_KeyboardInterrupt;
+  if (from_handler && Py_AddPendingCall(raise_postponed, error.get()) == 0) {
+    static_cast<void>(error.release());
+    return true;
   }
-  PyErr_Restore(type, error, traceback);
+  restore_error(std::move(error));
   return false;
 }
 

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "cpython/errors.h"
 #include "cpython/internals.h"
 #include "cpython/ref.h"
 

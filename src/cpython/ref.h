@@ -32,20 +32,6 @@ class Ref {
   PyObject* object_ = nullptr;
 };
 
-// Sets a pending exception aside for a scope.
-class SavedError {
- public:
-  SavedError() { PyErr_Fetch(&type_, &value_, &traceback_); }
-  SavedError(const SavedError&) = delete;
-  SavedError& operator=(const SavedError&) = delete;
-  ~SavedError() { PyErr_Restore(type_, value_, traceback_); }
-
- private:
-  PyObject* type_ = nullptr;
-  PyObject* value_ = nullptr;
-  PyObject* traceback_ = nullptr;
-};
-
 // Keeps the collector, and so every finaliser, from running in a scope that allocates.
 class PausedCollector {
  public:

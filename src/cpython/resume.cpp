@@ -7,6 +7,7 @@
 #include <string_view>
 #include <utility>
 
+#include "cpython/errors.h"
 #include "cpython/internals.h"
 #include "cpython/observer.h"
 
@@ -98,13 +99,7 @@ PyObject* resume_generator(std::span<WaitingFrame> frames,
     if (repeats) result = Ref::steal(slipstream_frame_pop(frame));
     return PyObject_CallMethodOneArg(generator, SLIPSTREAM_NAME("send"), result.get());
   }
-  PyObject* parts[3] = {};
-  PyErr_Fetch(&parts[0], &parts[1], &parts[2]);
-  PyErr_NormalizeException(&parts[0], &parts[1], &parts[2]);
-  const Ref type = Ref::steal(parts[0]);
-  const Ref error = Ref::steal(parts[1]);
-  if (const Ref traceback = Ref::steal(parts[2]))
-    PyException_SetTraceback(error.get(), traceback.get());
+  const Ref error = take_error();
   return PyObject_CallMethodOneArg(generator, SLIPSTREAM_NAME("throw"), error.get());
 }
 

@@ -4,50 +4,30 @@
 
 #include <algorithm>
 
+#include "backends/backend.h"
 #include "bridge/exceptions.h"
+#include "cpython/errors.h"
+#include "cpython/names.h"
 #include "cpython/observer.h"
 #include "entry/callees.h"
 #include "entry/report.h"
-#include "exec/backend.h"
-#include "exec/names.h"
-#include "exec/tensor/profile.h"
 #include "guards/wording.h"
+#include "runtime/events.h"
 
 namespace slipstream::entry {
 
-using exec::Ending;
-using record::Permanence;
-using record::Reason;
+using replay::Ending;
+using trace::Permanence;
+using trace::Reason;
 
 Process process;
 
-namespace {
-
-// An exit wastes the work done before it. These bounds keep the waste small.
-constexpr std::size_t kMaxExitsPerCall = 6;
-constexpr std::uint64_t kFreeExits = 8;
-constexpr std::uint64_t kExitsPerReplay = 4;
-constexpr int kMaxNeverReplayed = 4;
-constexpr std::ptrdiff_t kMaxFixedTraining = 12;  // traces
-constexpr std::uint64_t kShortestSearch = 4;
-constexpr std::uint64_t kLongestSearch = 32;
-
-// After this many recordings in a row that teach nothing, each doubles the pause before the next.
-constexpr int kFreeFailures = 4;
-constexpr int kMaxPauseShift = 12;
-
-// Each clash with another thread doubles the pause before the next replay, and each replay halves
-// it.
-constexpr int kMaxContention = 10;
-
-}  // namespace
-
-record::Place place_of(const exec::Site* site) {
+trace::Place place_of(const trace::Site* site) {
   if (site == nullptr || site->code == nullptr) return {};
   return {{cpython::Ref::borrow(cpython::as_object(site->code)), site->line()}};
 }
 
-class Cache::Kin final : public exec::Kin {
+class Cache::Kin final : public replay::Kin {
  public:
   Kin(Cache& cache, const guards::Call& call, std::span<const Leaf> left, Leaf first)
       : cache_(cache), call_(call), given_(left.begin(), left.end()) {
@@ -64,7 +44,7 @@ class Cache::Kin final : public exec::Kin {
     }
   }
 
-  [[nodiscard]] Leaf leaf_of(const exec::Trace* trace) const {
+  [[nodiscard]] Leaf leaf_of(const replay::Trace* trace) const {
     return *std::ranges::find(given_, trace,
                               [&](Leaf leaf) { return cache_.entries_[leaf].trace.get(); });
   }
@@ -76,18 +56,19 @@ class Cache::Kin final : public exec::Kin {
 };
 
 Cache::Cache(Options options, Callees* family) : options_(std::move(options)), family_(family) {
-  if (options_.backend) backend_ = std::make_shared<exec::Backend>(options_.backend);
+  if (options_.backend) backend_ = std::make_shared<backends::Backend>(options_.backend);
 }
 
 Cache::~Cache() = default;
 
 PyObject* Cache::call(const guards::Call& call) {
-  return !backend_ && !exec::is_profiling() ? dispatch(call, false) : call_with_care(call);
+  return !backend_ && !runtime::is_profiling() ? dispatch(call, false) : call_with_care(call);
 }
 
 PyObject* Cache::call_with_care(const guards::Call& call) {
-  const bool profiled = exec::is_profiling();
-  const exec::Event event = profiled ? exec::Event(exec::event_name(call.target)) : exec::Event();
+  const bool profiled = runtime::is_profiling();
+  const runtime::Event event =
+      profiled ? runtime::Event(cpython::event_name(call.target)) : runtime::Event();
   PyObject* result = dispatch(call, profiled);
   if (result == nullptr || !backend_ || !backend_->has_failed()) return result;
   Py_DECREF(result);
@@ -100,14 +81,12 @@ PyObject* Cache::call_with_care(const guards::Call& call) {
   PyThreadState* thread = PyThreadState_Get();
   if (cpython::inside_tool(thread)) return fall_back(call, Reason::InsideTool);
   if (process.yield_to_tracers && cpython::tool_is_watching(thread)) return yield_to_tool(call, {});
-  if (searches_left_ > 0) {
-    --searches_left_;
-    if (may_record()) return record(call);
-  }
+  if (policy_.searches() && !why_not_record()) return record(call);
   c10::SmallVector<Leaf, kMaxExitsPerCall> left;
   while (left.size() < kMaxExitsPerCall) {
     Leaf leaf = [&] {
-      const exec::Event event = profiled ? exec::Event("slipstream::guards") : exec::Event();
+      const runtime::Event event =
+          profiled ? runtime::Event("slipstream::guards") : runtime::Event();
       return tree_.find(call, {left.data(), left.size()});
     }();
     if (leaf == guards::Tree::kNoLeaf) break;
@@ -115,26 +94,22 @@ PyObject* Cache::call_with_care(const guards::Call& call) {
       const std::size_t line = entries_[leaf].line;
       return complain(line, fall_back(call, line));
     }
-    const exec::Trace& trace = *entries_[leaf].trace;
+    const replay::Trace& trace = *entries_[leaf].trace;
     if (process.yield_to_tracers && trace.is_watched_locally(thread))
       return yield_to_tool(call, trace.recording().codes);
-    if (entries_[leaf].pause > 0) {
-      --entries_[leaf].pause;
-      return fall_back(call, Reason::Contended);
-    }
+    if (entries_[leaf].standing.sits_out()) return fall_back(call, Reason::Contended);
     std::optional<Kin> kin;
     if (entries_[leaf].has_kin) kin.emplace(*this, call, std::span(left.data(), left.size()), leaf);
-    const exec::Outcome outcome =
+    const replay::Outcome outcome =
         trace.replay(call, tree_.slots(), changes_, kin ? &*kin : nullptr, profiled);
     if (kin) leaf = kin->leaf_of(outcome.trace);
     if (outcome.ending == Ending::Returned) {
       count(&Counts::replays);
-      ++entries_[leaf].replays;
-      if (entries_[leaf].contention > 0) --entries_[leaf].contention;
+      entries_[leaf].standing.note_replay();
       if (!left.empty() || outcome.trace != &trace) tree_.prefer(leaf);
       return outcome.result;
     }
-    if (outcome.cause != exec::Cause::Check) return give_way(call, leaf, outcome);
+    if (outcome.cause != replay::Cause::Check) return give_way(call, leaf, outcome);
     note_exit(call, leaf, outcome);
     if (outcome.ending == Ending::Resumed) return outcome.result;
     left.push_back(leaf);
@@ -147,34 +122,25 @@ void Cache::claim_exceptions() {
   counts_.cpp_exceptions += std::exchange(bridge::unclaimed_exceptions, 0);
 }
 
-void Cache::note_exit(const guards::Call& call, Leaf leaf, const exec::Outcome& outcome) {
+void Cache::note_exit(const guards::Call& call, Leaf leaf, const replay::Outcome& outcome) {
   claim_exceptions();
   last_exit_ = outcome.site;
-  Entry& entry = entries_[leaf];
-  if (++entry.exits > kFreeExits + (kExitsPerReplay * entry.replays) &&
-      !std::exchange(entry.retired, true)) {
+  if (Standing& standing = entries_[leaf].standing; standing.note_exit()) {
     tree_.remove(leaf);
-    if (entry.replays == 0) ++never_replayed_;
+    policy_.note_retired(standing);
   }
   if (outcome.ending != Ending::Resumed) return;
   count(&Counts::side_exits);
-  if (outcome.result != nullptr && ++resumes_ >= resumes_before_search_) {
-    resumes_ = 0;
-    searches_left_ = std::min(kShortestSearch * resumes_before_search_, kLongestSearch);
-    resumes_before_search_ *= 2;
-  }
+  if (outcome.result != nullptr) policy_.note_resume();
   count_fallback(call, journal_.line_for({Reason::SideExit, "", place_of(outcome.site)}));
 }
 
 // The trace is not at fault, so this neither retires it nor sets off a recording.
-PyObject* Cache::give_way(const guards::Call& call, Leaf leaf, const exec::Outcome& outcome) {
+PyObject* Cache::give_way(const guards::Call& call, Leaf leaf, const replay::Outcome& outcome) {
   claim_exceptions();
   count(&Counts::side_exits);
-  const bool clashed = outcome.cause == exec::Cause::Thread;
-  if (Entry& entry = entries_[leaf]; clashed) {
-    entry.pause = (1 << entry.contention) - 1;
-    entry.contention = std::min(entry.contention + 1, kMaxContention);
-  }
+  const bool clashed = outcome.cause == replay::Cause::Thread;
+  if (clashed) entries_[leaf].standing.note_clash();
   const std::size_t line = journal_.line_for({clashed ? Reason::Contended : Reason::Signalled});
   if (outcome.ending == Ending::Restart) return fall_back(call, line);
   count_fallback(call, line);
@@ -218,31 +184,30 @@ PyObject* Cache::yield_to_tool(const guards::Call& call, std::span<PyCodeObject*
   return fall_back(call, journal_.line_for({Reason::ToolActive, culprit}));
 }
 
-bool Cache::may_record() const {
-  return entries_.size() < process.recompile_limit && never_replayed_ < kMaxNeverReplayed;
+std::optional<Reason> Cache::why_not_record() const {
+  if (policy_.is_erratic()) return Reason::Erratic;
+  if (entries_.size() >= process.recompile_limit) return Reason::TooManyRecordings;
+  return std::nullopt;
 }
 
 PyObject* Cache::miss(const guards::Call& call, std::size_t exits) {
-  if (!may_record()) {
-    const Reason reason =
-        never_replayed_ >= kMaxNeverReplayed ? Reason::Erratic : Reason::TooManyRecordings;
+  if (const std::optional<Reason> reason = why_not_record()) {
     if (family_ == nullptr && !std::exchange(warned_of_limit_, true) &&
         PyErr_WarnFormat(PyExc_UserWarning, 1,
                          "slipstream has stopped recording a callable after %zu recordings: %s. "
                          "Calls that match no recording run in CPython.",
-                         entries_.size(), std::string(info(reason).what).c_str()) < 0) {
+                         entries_.size(), std::string(info(*reason).what).c_str()) < 0) {
       return nullptr;
     }
-    return fall_back(call, reason);
+    return fall_back(call, *reason);
   }
   if (exits >= kMaxExitsPerCall) return fall_back(call, Reason::TooManyExits);
-  if (pause_ == 0 || !last_refusal_) return record(call);
+  if (!last_refusal_) return record(call);
   // Under fullgraph, a call that may have to raise must be watched.
   if (options_.fullgraph && is_error(journal_.lines()[*last_refusal_].cause.reason)) {
     return record(call);
   }
-  --pause_;
-  return fall_back(call, *last_refusal_);
+  return policy_.sits_out() ? fall_back(call, *last_refusal_) : record(call);
 }
 
 Cache::Entry Cache::explain_miss(const guards::Call& call) const {
@@ -269,30 +234,29 @@ void Cache::learn_changes(const guards::Call& call) {
   if (doubted_) learn(doubted_->guards);
 }
 
-// A backward pass is fused only for fixed sizes, which is worth a few more recordings.
 guards::Changes Cache::changes_to_allow() const {
   guards::Changes allowed = options_.dynamic == false ? guards::Changes() : changes_;
   const auto training = std::ranges::count_if(entries_, [](const Entry& entry) {
     return entry.trace && entry.trace->recording().differentiates;
   });
-  if (options_.dynamic != true && training > 0 && training < kMaxFixedTraining)
-    allowed.sizes = false;
+  if (options_.dynamic != true && Policy::keeps_sizes_fixed(training)) allowed.sizes = false;
   return allowed;
 }
 
-bool Cache::has_twin(const exec::Trace& trace) const {
-  const exec::Recording& own = trace.recording();
-  const auto same_guards = [](const exec::Epoch& a, const exec::Epoch& b) {
+bool Cache::has_twin(const replay::Trace& trace) const {
+  const trace::Recording& own = trace.recording();
+  const auto same_guards = [](const trace::Epoch& a, const trace::Epoch& b) {
     return a.state == b.state && a.guards.steps == b.guards.steps;
   };
   return own.digest != 0 && std::ranges::any_of(entries_, [&](const Entry& entry) {
-           return entry.trace && !entry.retired && entry.trace->recording().digest == own.digest &&
+           return entry.trace && !entry.standing.is_retired() &&
+                  entry.trace->recording().digest == own.digest &&
                   std::ranges::equal(entry.trace->recording().epochs, own.epochs, same_guards);
          });
 }
 
 PyObject* Cache::record(const guards::Call& call) {
-  const exec::Event event("slipstream::record");
+  const runtime::Event event("slipstream::record");
   Entry entry = explain_miss(call);  // now, since the call may change what it has read
   const std::shared_ptr<const record::Failure> doubted = doubted_;
   const std::vector<Leaf> passing = all_passing(call);
@@ -302,33 +266,54 @@ PyObject* Cache::record(const guards::Call& call) {
     if (Callees* callees = callees_for(reason))
       rest_of_call.emplace(*callees, call.target, family_ == nullptr);
   };
-  record::Watched watched = record::watch(call, {.tier = {options_.planned, backend_},
-                                                 .fullgraph = options_.fullgraph,
+  record::Watched watched = record::watch(call, {.fullgraph = options_.fullgraph,
                                                  .inlines_functions = inlines_functions_,
                                                  .records_backward = records_backward_,
                                                  .changes = changes_to_allow(),
                                                  .doubted = doubted ? &doubted->guards : nullptr,
                                                  .on_refusal = watch_callees});
   rest_of_call.reset();
+  std::shared_ptr<replay::Trace> trace;
+  if (watched.recording) {
+    const cpython::SavedError pending;
+    trace = std::make_shared<replay::Trace>(*std::move(watched.recording));
+    watched.failure = compile(*trace);
+  }
   claim_exceptions();
   if (watched.failure) return failed(call, *std::move(watched.failure), watched.result);
   count(&Counts::recordings);
   refused_last_time_ = false;
-  const std::vector<guards::Route>& rewritten = watched.trace->recording().rewritten;
+  const std::vector<guards::Route>& rewritten = trace->recording().rewritten;
   changes_.numbers.insert(rewritten.begin(), rewritten.end());
-  if (has_twin(*watched.trace)) {
+  if (has_twin(*trace)) {
     const cpython::SavedError pending;
-    watched.trace.reset();
+    trace.reset();
     return watched.result;
   }
-  searches_left_ = 0;
-  resumes_before_search_ = 1;
-  entry.trace = std::move(watched.trace);
+  policy_.note_new_trace();
+  entry.trace = std::move(trace);
   add(std::move(entry));
-
   link_kin(passing);
   announce_trace(call.target, entries_.back());
   return watched.result;
+}
+
+std::optional<record::Failure> Cache::compile(replay::Trace& trace) const {
+  const trace::Recording& recording = trace.recording();
+  trace::Refusal refusal{Reason::Interrupted, "an operator that it had called was deregistered"};
+  if (!recording.lost_an_operator()) {
+    try {
+      trace.compile(backend_.get());
+      return std::nullopt;
+    } catch (const std::exception& error) {
+      bridge::count_exceptions();
+      refusal = {Reason::Malformed, error.what()};
+    }
+  }
+  return record::Failure{.refusal = std::move(refusal),
+                         .guards = recording.guards(),
+                         .constants = recording.constants,
+                         .read_data = recording.read_data};
 }
 
 PyObject* Cache::failed(const guards::Call& call, record::Failure failure, PyObject* result) {
@@ -349,10 +334,11 @@ PyObject* Cache::failed(const guards::Call& call, record::Failure failure, PyObj
     if (failure.refusal.reason == Reason::Finaliser) {
       doubted_ = std::make_shared<record::Failure>(failure);
     }
-    if (lasts && (!failure.read_data || fruitless_ >= kFreeFailures)) {
+    if (lasts && (!failure.read_data || policy_.has_lost_hope())) {
+      policy_.note_new_refusal();
       add({.failure = std::move(failure), .line = line});
-    } else if (++fruitless_ > kFreeFailures) {
-      pause_ = 1 << std::min(fruitless_ - kFreeFailures, kMaxPauseShift);
+    } else {
+      policy_.note_fruitless_recording();
     }
   }
   count_fallback(call, line);
@@ -361,7 +347,7 @@ PyObject* Cache::failed(const guards::Call& call, record::Failure failure, PyObj
 
 PyObject* Cache::complain(std::size_t line, PyObject* result) const {
   if (!options_.fullgraph || result == nullptr) return result;
-  const record::Refusal refusal = journal_.lines()[line].cause;
+  const trace::Refusal refusal = journal_.lines()[line].cause;
   if (!is_error(refusal.reason)) return result;
   Py_DECREF(result);
   const std::string message = "the call ran, but could not be captured whole: " + refusal.message();
@@ -370,12 +356,11 @@ PyObject* Cache::complain(std::size_t line, PyObject* result) const {
 }
 
 void Cache::add(Entry entry) {
-  fruitless_ = 0;
   const auto leaf = static_cast<Leaf>(entries_.size());
   if (entry.failure) {
     tree_.insert(std::exchange(entry.failure->guards, {}), {}, leaf, false);
   } else {
-    const exec::Recording& own = entry.trace->recording();
+    const trace::Recording& own = entry.trace->recording();
     tree_.insert(own.guards(), wanted_slots(own.epochs[0]), leaf, true);
   }
   entries_.push_back(std::move(entry));
@@ -406,7 +391,7 @@ int Cache::traverse(visitproc visit, void* arg) const {
   }
   if (doubted_) Py_VISIT(doubted_->constants.get());
   Py_VISIT(options_.backend.get());
-  Py_VISIT(options_.pickled.get());
+  Py_VISIT(options_.reduce.get());
   if (const int status = backend_ ? backend_->traverse(visit, arg) : 0) return status;
   if (!callees_) return 0;
   for (const Callees::Callee& callee : callees_->all()) {

@@ -1,4 +1,4 @@
-// What one compiled callable has learnt, and its policy: when to replay, record or stand aside.
+// What one compiled callable has learnt: its traces, and the calls that leave none.
 #pragma once
 
 #include <Python.h>
@@ -11,8 +11,10 @@
 #include <vector>
 
 #include "entry/journal.h"
+#include "entry/policy.h"
 #include "guards/tree.h"
 #include "record/record.h"
+#include "replay/trace.h"
 
 namespace slipstream::entry {
 
@@ -26,10 +28,9 @@ struct Counts {
 
 struct Options {
   bool fullgraph = false;
-  bool planned = true;
   std::optional<bool> dynamic;  // by default, what has been seen to change is generalised
   cpython::Ref backend;         // what makes its FX graphs; null for our own kernels
-  cpython::Ref pickled;  // a tuple of the arguments that follow `dynamic` in a pickle; may be null
+  cpython::Ref reduce;          // given the target, it tells pickle how to make the callable
 };
 
 // The state of the whole process. The GIL guards it.
@@ -44,7 +45,7 @@ struct Process {
 extern Process process;
 
 // Empty for a null site, or one that is not in Python code.
-record::Place place_of(const exec::Site* site);
+trace::Place place_of(const trace::Site* site);
 
 class Callees;
 
@@ -53,15 +54,11 @@ class Callees;
 class Cache {
  public:
   struct Entry {
-    std::shared_ptr<exec::Trace> trace;
-    std::string cause;    // why the older traces would not do
-    record::Place place;  // where the call left one of them, if that is why
-    std::uint64_t replays = 0;
-    std::uint64_t exits = 0;
-    int contention = 0;    // how far its clashes with other threads outnumber its replays
-    int pause = 0;         // calls to leave to CPython because of that
+    std::shared_ptr<replay::Trace> trace;
+    std::string cause;   // why the older traces would not do
+    trace::Place place;  // where the call left one of them, if that is why
+    Standing standing;
     bool has_kin = false;  // another trace runs the same way up to a barrier
-    bool retired = false;
     // If there is no trace.
     std::optional<record::Failure> failure;
     std::size_t line = 0;  // in the journal
@@ -97,21 +94,23 @@ class Cache {
   PyObject* call_with_care(const guards::Call& call);
   void claim_exceptions();
   // Null if a call that stays in CPython for this reason is best left alone.
-  Callees* callees_for(record::Reason reason);
+  Callees* callees_for(trace::Reason reason);
   PyObject* fall_back(const guards::Call& call, std::size_t line);
-  PyObject* fall_back(const guards::Call& call, record::Reason reason);
+  PyObject* fall_back(const guards::Call& call, trace::Reason reason);
   PyObject* yield_to_tool(const guards::Call& call, std::span<PyCodeObject* const> codes);
   PyObject* miss(const guards::Call& call, std::size_t exits);
-  [[nodiscard]] bool may_record() const;
+  [[nodiscard]] std::optional<trace::Reason> why_not_record() const;
   PyObject* record(const guards::Call& call);
   [[nodiscard]] Entry explain_miss(const guards::Call& call) const;
   void learn_changes(const guards::Call& call);
   [[nodiscard]] guards::Changes changes_to_allow() const;
-  [[nodiscard]] bool has_twin(const exec::Trace& trace) const;
+  [[nodiscard]] bool has_twin(const replay::Trace& trace) const;
+  // Gives the failure, if it cannot be compiled.
+  std::optional<record::Failure> compile(replay::Trace& trace) const;
   PyObject* failed(const guards::Call& call, record::Failure failure, PyObject* result);
   PyObject* complain(std::size_t line, PyObject* result) const;
-  void note_exit(const guards::Call& call, Leaf leaf, const exec::Outcome& outcome);
-  PyObject* give_way(const guards::Call& call, Leaf leaf, const exec::Outcome& outcome);
+  void note_exit(const guards::Call& call, Leaf leaf, const replay::Outcome& outcome);
+  PyObject* give_way(const guards::Call& call, Leaf leaf, const replay::Outcome& outcome);
   void add(Entry entry);
   std::vector<Leaf> all_passing(const guards::Call& call);
   // Of the newest entry.
@@ -119,7 +118,7 @@ class Cache {
 
   Options options_;
   Callees* family_;
-  std::shared_ptr<exec::Backend> backend_;
+  std::shared_ptr<backends::Backend> backend_;
   std::unique_ptr<Callees> callees_;
   Counts counts_;
   std::vector<Entry> entries_;  // indexed by leaf; they own the constants that the tree borrows
@@ -128,19 +127,12 @@ class Cache {
   Journal journal_;
   std::optional<std::size_t> last_refusal_;         // a line of the journal
   std::shared_ptr<const record::Failure> doubted_;  // the last one for Reason::Finaliser
-  const exec::Site* last_exit_ = nullptr;
+  const trace::Site* last_exit_ = nullptr;
   bool inlines_functions_ = true;
   bool records_backward_ = true;
   bool refused_last_time_ = false;
   bool warned_of_limit_ = false;
-  int fruitless_ = 0;       // recordings in a row that added no entry
-  int pause_ = 0;           // misses to let pass before the next recording
-  int never_replayed_ = 0;  // traces that were retired without one replay
-  // Only a whole recording can follow a branch that lies past a barrier. So after some resumes, the
-  // next few calls are recorded, until one takes a new way.
-  std::uint64_t resumes_ = 0;
-  std::uint64_t resumes_before_search_ = 1;
-  std::uint64_t searches_left_ = 0;
+  Policy policy_;
 };
 
 }  // namespace slipstream::entry

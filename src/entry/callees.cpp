@@ -8,7 +8,7 @@
 
 namespace slipstream::entry {
 
-using record::Reason;
+using trace::Reason;
 
 namespace {
 
@@ -34,7 +34,7 @@ Callees::Watch::~Watch() {
 }
 
 bool Callees::may_help(Reason reason) {
-  return info(reason).permanence != record::Permanence::OneOff && reason != Reason::Hooked &&
+  return info(reason).permanence != trace::Permanence::OneOff && reason != Reason::Hooked &&
          reason != Reason::Raised && reason != Reason::Import && reason != Reason::TooDeep &&
          reason != Reason::ToolActive && reason != Reason::InsideTool;
 }
@@ -79,7 +79,7 @@ PyObject* Callees::call(PyObject* function, PyObject* const* args, Py_ssize_t po
 void Callees::judge(Callee& callee, bool replayed) {
   const Counts& counts = callee.cache->counts();
   const std::span<const Cache::Entry> entries = callee.cache->entries();
-  const exec::Trace* latest = entries.empty() ? nullptr : entries.back().trace.get();
+  const replay::Trace* latest = entries.empty() ? nullptr : entries.back().trace.get();
   const std::int64_t gain = latest != nullptr ? latest->recording().gain : 0;
   balance_ += (replayed ? gain : 0) - kCallCost;
   const bool is_idle = latest != nullptr && counts.replays == 0 && gain <= kCallCost;

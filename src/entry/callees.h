@@ -39,7 +39,7 @@ class Callees final : private cpython::Interceptor {
   explicit Callees(const Options& options) : options_(options) {}
 
   // Whether a callee could be captured, where its caller was not for this reason.
-  static bool may_help(record::Reason reason);
+  static bool may_help(trace::Reason reason);
   // False for good, once the hook has cost more than it saved.
   [[nodiscard]] bool pays() const;
 

@@ -5,7 +5,7 @@
 namespace slipstream::entry {
 namespace {
 
-bool same_cause(const record::Refusal& a, const record::Refusal& b) {
+bool same_cause(const trace::Refusal& a, const trace::Refusal& b) {
   return a.reason == b.reason && a.culprit == b.culprit &&
          std::ranges::equal(a.place, b.place, [](const auto& x, const auto& y) {
            return x.first.get() == y.first.get() && x.second == y.second;
@@ -14,7 +14,7 @@ bool same_cause(const record::Refusal& a, const record::Refusal& b) {
 
 }  // namespace
 
-std::size_t Journal::line_for(const record::Refusal& cause) {
+std::size_t Journal::line_for(const trace::Refusal& cause) {
   const auto known =
       std::ranges::find_if(lines_, [&](const Line& line) { return same_cause(line.cause, cause); });
   if (known != lines_.end()) return known - lines_.begin();

@@ -7,7 +7,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "record/reasons.h"
+#include "trace/reasons.h"
 
 namespace slipstream::entry {
 
@@ -17,12 +17,12 @@ class Journal {
   static constexpr std::size_t kMaxCauses = 128;
 
   struct Line {
-    record::Refusal cause;
+    trace::Refusal cause;
     std::uint64_t calls = 0;
   };
 
   // The line for this reason at this place. A new one has no calls yet.
-  std::size_t line_for(const record::Refusal& cause);
+  std::size_t line_for(const trace::Refusal& cause);
   // Whether it is the line's first call.
   bool count(std::size_t line) { return ++lines_[line].calls == 1; }
 

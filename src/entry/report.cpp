@@ -6,6 +6,8 @@
 #include <string_view>
 #include <vector>
 
+#include "cpython/errors.h"
+#include "cpython/lists.h"
 #include "entry/callees.h"
 #include "guards/wording.h"
 
@@ -23,52 +25,48 @@ PyObject* str(std::string_view text) {
 
 template <class Range, class Convert>
 PyObject* list(const Range& range, Convert convert) {
-  Ref items = Ref::steal(PyList_New(0));
-  for (const auto& each : range) {
-    const Ref item = Ref::steal(items ? convert(each) : nullptr);
-    if (!item || PyList_Append(items.get(), item.get()) < 0) return nullptr;
-  }
-  return items.release();
+  return cpython::list_of(range, [&](const auto& each) { return Ref::steal(convert(each)); })
+      .release();
 }
 
-PyObject* place_data(const record::Place& place) {
+PyObject* place_data(const trace::Place& place) {
   return list(place,
               [](const auto& line) { return Py_BuildValue("Oi", line.first.get(), line.second); });
 }
 
-record::Place user_place(const exec::Site& site) {
-  const exec::Site outer{site.user_code, site.user_unit};
+trace::Place user_place(const trace::Site& site) {
+  const trace::Site outer{site.user_code, site.user_unit};
   return place_of(&outer);
 }
 
-PyObject* kernel_data(const passes::KernelText& kernel, const exec::Recording& recording) {
-  record::Place lines;
+PyObject* kernel_data(const runtime::KernelText& kernel, const trace::Recording& recording) {
+  trace::Place lines;
   for (const ir::SiteId site : kernel.sites) {
     std::ranges::move(user_place(recording.sites[site]), std::back_inserter(lines));
   }
   return Py_BuildValue("NN", str(kernel.text), place_data(lines));
 }
 
-PyObject* operator_data(const exec::Operator& op) {
-  return Py_BuildValue("NNN", str(op.name), place_data(user_place(*op.site)),
+PyObject* operator_data(const replay::RecordedOperator& op, const trace::Recording& recording) {
+  return Py_BuildValue("NNN", str(op.name), place_data(user_place(recording.sites[op.site])),
                        PyBool_FromLong(op.differentiated ? 1 : 0));
 }
 
-PyObject* reason_data(const record::ReasonInfo& row) {
+PyObject* reason_data(const trace::ReasonInfo& row) {
   return Py_BuildValue("NNNN", str(row.name), str(row.what), str(row.advice),
-                       PyBool_FromLong(record::is_error(row.reason) ? 1 : 0));
+                       PyBool_FromLong(trace::is_error(row.reason) ? 1 : 0));
 }
 
-PyObject* note_data(const exec::Note& note, const exec::Recording& recording) {
+PyObject* note_data(const trace::Note& note, const trace::Recording& recording) {
   return Py_BuildValue("NNN", reason_data(info(note.reason)), str(note.culprit),
                        place_data(place_of(&recording.sites[note.site])));
 }
 
-std::vector<std::string> guard_lines(const exec::Recording& recording) {
+std::vector<std::string> guard_lines(const trace::Recording& recording) {
   std::vector<std::string> lines = guards::describe(recording.guards());
-  for (const exec::Barrier& barrier : recording.barriers) {
+  for (const trace::Barrier& barrier : recording.barriers) {
     if (barrier.epoch == 0) continue;
-    const exec::Site& site = recording.sites[barrier.site];
+    const trace::Site& site = recording.sites[barrier.site];
     const std::string after =
         site.code != nullptr ? "after line " + std::to_string(site.line()) + ": " : "";
     for (const std::string& line : guards::describe(recording.epochs[barrier.epoch].guards)) {
@@ -92,19 +90,20 @@ void announce(const char* kind, PyObject* target, Data data) {
 
 Ref trace_data(const Cache::Entry& entry) {
   const cpython::PausedCollector no_finalisers;  // one could call the callable, and move the entry
-  const exec::Trace& trace = *entry.trace;
-  std::vector<exec::Note> notes = trace.recording().notes;
-  if (const std::optional<exec::Obstacle>& obstacle = trace.unfused_backward())
-    notes.push_back({record::Reason::UnfusedBackward, obstacle->what, obstacle->site});
-  const auto note = [&](const exec::Note& each) { return note_data(each, trace.recording()); };
+  const replay::Trace& trace = *entry.trace;
+  std::vector<trace::Note> notes = trace.recording().notes;
+  if (const std::optional<replay::Obstacle>& obstacle = trace.unfused_backward())
+    notes.push_back({trace::Reason::UnfusedBackward, obstacle->what, obstacle->site});
+  const auto note = [&](const trace::Note& each) { return note_data(each, trace.recording()); };
+  const auto op = [&](const auto& each) { return operator_data(each, trace.recording()); };
   const auto kernel = [&](const auto& each) { return kernel_data(each, trace.recording()); };
   return Ref::steal(Py_BuildValue(
       "{sN sN sN sN sN sN sN sN sK sK}", "differentiates",
       PyBool_FromLong(trace.recording().differentiates ? 1 : 0), "notes", list(notes, note),
       "cause", str(entry.cause), "place", place_data(entry.place), "guards",
-      list(guard_lines(trace.recording()), str), "operators",
-      list(trace.operators(), operator_data), "kernels", list(trace.kernels(), kernel), "ir",
-      str(trace.describe()), "replays", entry.replays, "exits", entry.exits));
+      list(guard_lines(trace.recording()), str), "operators", list(trace.operators(), op),
+      "kernels", list(trace.kernels(), kernel), "ir", str(trace.describe()), "replays",
+      entry.standing.replays(), "exits", entry.standing.exits()));
 }
 
 Ref fallback_data(const Journal::Line& line) {
@@ -137,7 +136,7 @@ Ref cache_data(const Cache& cache) {
       Py_BuildValue("NNN", list(traces, trace), list(cache.journal().lines(), fallback), callees));
 }
 
-Ref reasons_data() { return Ref::steal(list(record::kReasons, reason_data)); }
+Ref reasons_data() { return Ref::steal(list(trace::kReasons, reason_data)); }
 
 void announce_trace(PyObject* target, const Cache::Entry& entry) {
   announce("trace", target, [&] { return trace_data(entry); });

@@ -3,12 +3,12 @@
 #include <memory>
 #include <new>
 
-#include "exec/tensor/thread_locals.h"
+#include "runtime/fork/thread_locals.h"
 
 namespace slipstream::entry {
 namespace {
 
-using exec::SavedLocals;
+using runtime::SavedLocals;
 
 constexpr const char* kCapsuleName = "slipstream.thread_locals";
 
@@ -19,8 +19,8 @@ SavedLocals* locals_in(PyObject* capsule) {
 // A call that resumes inside a task gives a third argument: the grad mode from before the task.
 PyObject* begin_task(PyObject* /*module*/, PyObject* const* args, Py_ssize_t count) {
   try {
-    auto locals = std::make_unique<SavedLocals>(count == 3 ? exec::save_locals(args[2] == Py_True)
-                                                           : exec::save_locals());
+    auto locals = std::make_unique<SavedLocals>(
+        count == 3 ? runtime::save_locals(args[2] == Py_True) : runtime::save_locals());
     PyObject* capsule =
         PyCapsule_New(locals.get(), kCapsuleName, [](PyObject* self) { delete locals_in(self); });
     if (capsule != nullptr) locals.release();  // NOLINT(bugprone-unused-return-value)
@@ -33,7 +33,7 @@ PyObject* begin_task(PyObject* /*module*/, PyObject* const* args, Py_ssize_t cou
 PyObject* end_task(PyObject* /*module*/, PyObject* capsule) {
   const SavedLocals* locals = locals_in(capsule);
   if (locals == nullptr) return nullptr;
-  exec::restore(**locals);
+  runtime::restore(**locals);
   Py_RETURN_NONE;
 }
 

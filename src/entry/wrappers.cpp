@@ -79,25 +79,21 @@ Wrapper* allocate(PyTypeObject* type, PyObject* target, vectorcallfunc vectorcal
 }
 
 PyObject* new_compiled(PyTypeObject* type, PyObject* args, PyObject* keywords) {
-  static const char* names[] = {"",        "fullgraph", "planned", "dynamic",
-                                "backend", "pickled",   nullptr};
+  static const char* names[] = {"", "", "fullgraph", "dynamic", "backend", nullptr};
   PyObject* target = nullptr;
+  PyObject* reduce = nullptr;
   int fullgraph = 0;
-  int planned = 1;
   PyObject* dynamic = Py_None;
   PyObject* backend = Py_None;
-  PyObject* pickled = nullptr;
-  if (PyArg_ParseTupleAndKeywords(args, keywords, "O|$ppOOO!:Compiled", const_cast<char**>(names),
-                                  &target, &fullgraph, &planned, &dynamic, &backend, &PyTuple_Type,
-                                  &pickled) == 0) {
+  if (PyArg_ParseTupleAndKeywords(args, keywords, "OO|$pOO:Compiled", const_cast<char**>(names),
+                                  &target, &reduce, &fullgraph, &dynamic, &backend) == 0) {
     return nullptr;
   }
   Wrapper* self = allocate(type, target, call_compiled);
   if (self == nullptr) return nullptr;
-  Options options{fullgraph != 0, planned != 0};
+  Options options{.fullgraph = fullgraph != 0, .reduce = Ref::borrow(reduce)};
   if (dynamic != Py_None) options.dynamic = dynamic == Py_True;
   if (backend != Py_None) options.backend = Ref::borrow(backend);
-  options.pickled = Ref::borrow(pickled);
   self->cache = new std::shared_ptr(std::make_shared<Cache>(options));
   all_compiled().insert(self);
   return as_object(self);
@@ -200,20 +196,11 @@ Ref global_name(PyObject* self) {
 PyObject* reduce(PyObject* object, PyObject* /*unused*/) {
   if (Ref name = global_name(object)) return name.release();
   const Wrapper* self = as<Wrapper>(object);
+  if (self->cache != nullptr)
+    return PyObject_CallOneArg((*self->cache)->options().reduce.get(), self->target);
   const Ref package = Ref::steal(PyImport_ImportModule("slipstream"));
   if (!package) return nullptr;
-  if (self->cache == nullptr) {
-    return Py_BuildValue("N(O)", PyObject_GetAttrString(package.get(), "disable"), self->target);
-  }
-  const Options& options = (*self->cache)->options();
-  const auto truth = [](bool value) { return value ? Py_True : Py_False; };
-  Ref arguments =
-      Ref::steal(Py_BuildValue("OOiOO", self->target, truth(options.fullgraph), 1, Py_False,
-                               options.dynamic ? truth(*options.dynamic) : Py_None));
-  if (arguments && options.pickled)
-    arguments = Ref::steal(PySequence_Concat(arguments.get(), options.pickled.get()));
-  return Py_BuildValue("NN", PyObject_GetAttrString(package.get(), "_rebuild"),
-                       arguments.release());
+  return Py_BuildValue("N(O)", PyObject_GetAttrString(package.get(), "disable"), self->target);
 }
 
 PyMethodDef methods[] = {{"__reduce__", reduce, METH_NOARGS, nullptr}, {}};

@@ -67,12 +67,12 @@ class Prover {
  private:
   // What the proof so far says of an object.
   enum class Standing : std::uint8_t {
-    Loose,     // nothing: a step finds it on each call
+    Dynamic,   // nothing: a step finds it on each call
     Located,   // it is alive at the same address, though that may have been freed and reused
     Anchored,  // it is the very same object
   };
   struct SlotState {
-    Standing standing = Standing::Loose;
+    Standing standing = Standing::Dynamic;
     bool unfilled = false;  // the step that fills it is skipped
     bool vouched = false;
   };
@@ -100,7 +100,7 @@ class Prover {
   bool is(Slot slot, Standing standing) { return states_[slot].standing == standing; }
 
   bool locate(Slot slot) {
-    if (!is(slot, Standing::Loose)) return true;
+    if (!is(slot, Standing::Dynamic)) return true;
     if (restless_.contains(slot)) return false;
     compare(&slots_[slot], slot);
     states_[slot].standing = Standing::Located;
@@ -150,9 +150,11 @@ class Prover {
 
   // Shows that the step would find the same again, or the same absence.
   Standing reach(const Step& step) {
-    const auto located_if = [](bool shown) { return shown ? Standing::Located : Standing::Loose; };
+    const auto located_if = [](bool shown) {
+      return shown ? Standing::Located : Standing::Dynamic;
+    };
     const auto anchored_if = [](bool shown) {
-      return shown ? Standing::Anchored : Standing::Loose;
+      return shown ? Standing::Anchored : Standing::Dynamic;
     };
     switch (step.source) {
       case Source::Slot: return states_[step.from].standing;
@@ -176,12 +178,12 @@ class Prover {
       case Source::History:
       case Source::ContextValue: break;
     }
-    return Standing::Loose;
+    return Standing::Dynamic;
   }
 
   bool covers_type(const Step& step) {
-    const Standing standing = restless_.contains(own_) ? Standing::Loose : reach(step);
-    if (standing == Standing::Loose) return false;
+    const Standing standing = restless_.contains(own_) ? Standing::Dynamic : reach(step);
+    if (standing == Standing::Dynamic) return false;
     if (step.source != Source::Slot) define(step.into, standing);
     PyObject* object = slots_[step.into];
     // Whatever replaces an instance's dict is a dict too, so its tag can be read.
@@ -213,7 +215,7 @@ class Prover {
   }
 
   bool covers_tensor(const Step& step) {
-    if (is(step.from, Standing::Loose)) return false;
+    if (is(step.from, Standing::Dynamic)) return false;
     const ir::TensorType* type = step.detail->tensor.get();
     const auto equal = std::ranges::find_if(
         types_, [&](const ir::TensorType* other) { return bridge::same_type(*type, *other); });
@@ -230,7 +232,7 @@ class Prover {
   bool covers(const Step& step) {
     switch (step.test) {
       case Test::Absent:
-      case Test::Is: return reach(step) != Standing::Loose;
+      case Test::Is: return reach(step) != Standing::Dynamic;
       case Test::HasType: return covers_type(step);
       case Test::Equals: {
         // The expected object is kept alive, so nothing else can have its address.
@@ -239,7 +241,7 @@ class Prover {
                (standing == Standing::Located && fetch(step, slots_) == step.expected);
       }
       case Test::SameAs:
-      case Test::NotSameAs: return reach(step) != Standing::Loose && locate(step.count);
+      case Test::NotSameAs: return reach(step) != Standing::Dynamic && locate(step.count);
       case Test::Tensor: return covers_tensor(step);
       case Test::Length: return covers_length(step.from);
       case Test::Entries: return covers_entries(step);

@@ -18,6 +18,14 @@ std::optional<Number> to_number(const c10::IValue& value) {
   return std::nullopt;
 }
 
+c10::Scalar number_in(const at::Tensor& wrapped) {
+  switch (wrapped.scalar_type()) {
+    case at::kDouble: return *wrapped.const_data_ptr<double>();
+    case at::kLong: return *wrapped.const_data_ptr<std::int64_t>();
+    default: return wrapped.item();
+  }
+}
+
 at::Tensor wrap(Number number, c10::ScalarType dtype) {
   at::Tensor tensor = at::detail::empty_cpu({}, dtype);
   if (dtype == at::kLong) {
@@ -46,8 +54,8 @@ std::optional<Number> compute(Compute op, const c10::IValue& a, const c10::IValu
   return first && second ? evaluate(op, *first, *second) : std::nullopt;
 }
 
-bool is_general(const Graph& graph) {
-  return std::ranges::any_of(graph.values, [](const Value& value) { return value.type.loose; });
+bool is_dynamic(const Graph& graph) {
+  return std::ranges::any_of(graph.values, [](const Value& value) { return value.type.dynamic; });
 }
 
 }  // namespace slipstream::ir

@@ -14,11 +14,13 @@ std::optional<Number> to_number(const c10::IValue& value);
 
 // The tensor that stands for a Python number among an operator's operands.
 at::Tensor wrap(Number number, c10::ScalarType dtype);
+// The Python number that such a tensor stands for.
+c10::Scalar number_in(const at::Tensor& wrapped);
 
 // For any Compute but Wrap. Nothing if the trace must be left.
 std::optional<Number> compute(Compute op, const c10::IValue& a, const c10::IValue& b);
 
-// Whether any of its types is loose.
-bool is_general(const Graph& graph);
+// Whether any of its types is dynamic.
+bool is_dynamic(const Graph& graph);
 
 }  // namespace slipstream::ir

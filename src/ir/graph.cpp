@@ -1,7 +1,5 @@
 #include "ir/graph.h"
 
-#include <c10/util/accumulate.h>
-
 #include <bit>
 #include <utility>
 
@@ -14,21 +12,6 @@ bool same_bits(double a, double b) {
 
 }  // namespace
 
-TensorType TensorType::of(const at::Tensor& tensor) {
-  return {.dtype = tensor.scalar_type(),
-          .device = tensor.device(),
-          .keys = tensor.key_set(),
-          .requires_grad = tensor.requires_grad(),
-          .sizes = c10::DimVector(tensor.sizes()),
-          .strides = c10::DimVector(tensor.strides())};
-}
-
-bool TensorType::matches(const at::Tensor& tensor) const {
-  return fits(*tensor.unsafeGetTensorImpl()) && tensor.requires_grad() == requires_grad;
-}
-
-std::int64_t TensorType::numel() const { return c10::multiply_integers(sizes); }
-
 ValueId Graph::add(Value value) {
   values.push_back(std::move(value));
   return static_cast<ValueId>(values.size() - 1);
@@ -36,10 +19,6 @@ ValueId Graph::add(Value value) {
 
 ValueId Graph::add_constant(c10::IValue constant) {
   return add({.kind = ValueKind::Constant, .constant = std::move(constant)});
-}
-
-c10::OperatorHandle identity_operator() {
-  return c10::Dispatcher::singleton().findSchemaOrThrow("aten::type_as", "");
 }
 
 bool is_differentiated(const Graph& graph, const Node& node) {

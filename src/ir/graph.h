@@ -2,7 +2,6 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
-#include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/core/ivalue.h>
 
 #include <cstdint>
@@ -13,36 +12,10 @@
 
 #include "ir/ids.h"
 #include "ir/number.h"
+#include "ops/operator.h"
+#include "ops/tensor_type.h"
 
 namespace slipstream::ir {
-
-// All that a trace assumes of a strided tensor. Its storage offset and its data may vary.
-struct TensorType {
-  c10::ScalarType dtype = c10::ScalarType::Undefined;
-  c10::Device device = c10::kCPU;
-  c10::DispatchKeySet keys;  // also tells inference, conjugate and negative tensors apart
-  bool requires_grad = false;
-  c10::DimVector sizes;
-  c10::DimVector strides;
-  bool loose = false;  // any sizes and strides of this rank will do; these are only an example
-
-  static TensorType of(const at::Tensor& tensor);
-  [[nodiscard]] bool matches(const at::Tensor& tensor) const;
-  // The same, whatever it says of `requires_grad`.
-  [[nodiscard]] bool fits(const c10::TensorImpl& impl) const {
-    // The keys come first: they rule out the layouts that have no sizes or strides to read.
-    if (impl.key_set() != keys || impl.dtype() != dtype || impl.device() != device) return false;
-    const c10::IntArrayRef actual_sizes = impl.sizes();
-    if (actual_sizes.size() != sizes.size()) return false;
-    const c10::IntArrayRef actual_strides = impl.strides();
-    for (std::size_t dim = 0; !loose && dim < sizes.size(); ++dim) {
-      if (actual_sizes[dim] != sizes[dim] || actual_strides[dim] != strides[dim]) return false;
-    }
-    return true;
-  }
-  [[nodiscard]] std::int64_t numel() const;
-  bool operator==(const TensorType&) const = default;
-};
 
 enum class ValueKind : std::uint8_t {
   Tensor,    // a graph input or an operator's result
@@ -75,7 +48,7 @@ enum class NodeKind : std::uint8_t {
 
 struct Node {
   NodeKind kind = NodeKind::Call;
-  std::optional<c10::OperatorHandle> op;
+  std::optional<ops::Operator> op;
   std::vector<ValueId> inputs;
   // An in-place operator's result is a new value, in the storage of the argument that it wrote.
   // Older values in that storage stay usable, and see the write.
@@ -99,6 +72,8 @@ struct Node {
   bool hides_parts = false;  // it has some, but they could not be recorded
   // Backward: the tensors through which no later pass can go, as what they had saved is freed.
   std::vector<ValueId> spends;
+
+  [[nodiscard]] bool is(ops::Trait trait) const { return op && op->is(trait); }
 
   // Calls `visit` on each value that the node reads, with lists opened.
   template <class Graph, class Visit>
@@ -133,9 +108,6 @@ void for_each_result(const Graph& graph, const Node& node, Visit visit) {
   for (const ValueId id : node.outputs) graph.for_each_leaf(id, visit);
 }
 
-// Given a tensor twice, it gives that tensor back, and so gives it a new value.
-c10::OperatorHandle identity_operator();
-
 // Whether autograd notes the node, for a backward pass.
 bool is_differentiated(const Graph& graph, const Node& node);
 // Whether it does so for a node that has no result, as `_foreach_add_` has none. What that writes
@@ -148,7 +120,7 @@ bool same_scalar(const c10::IValue& a, const c10::IValue& b);
 // Of its operator, or of what it does instead.
 std::string name_of(const Node& node);
 
-// One line per node, as in `%2: f32[2, 3] = aten::add.Tensor(%0, 1, 1)`.
+// One line per node, with its results and their types.
 std::string to_string(const Graph& graph);
 
 // The first broken invariant, if there is one.

@@ -7,9 +7,7 @@ namespace slipstream::ir {
 History::History(const Graph& graph, std::span<const Node> nodes) {
   for (const Node& node : nodes) {
     if (!node.op) continue;
-    const std::string& name = node.op->schema().name();
-    const bool aliases =
-        name != "aten::detach" && name != "aten::data" && node.effect != Effect::Backward;
+    const bool aliases = !node.is(ops::CutsHistory) && node.effect != Effect::Backward;
     const auto descend = [&](ValueId child) {
       node.for_each_read(graph, [&](ValueId operand) {
         if (!graph[operand].type.requires_grad) return;

@@ -14,9 +14,7 @@ std::optional<Hazard> first_hazard(const Graph& graph, std::size_t first_node,
   for (std::size_t index = first_node; index < end_node; ++index) {
     const Node& node = graph.nodes[index];
     if (!node.op) continue;
-    const auto found = [&](Hazard::Kind kind) {
-      return Hazard{kind, node.op->operator_name().name};
-    };
+    const auto found = [&](Hazard::Kind kind) { return Hazard{kind, node.op->schema().name()}; };
     bool on_cpu = true;
     const auto meet = [&](ValueId id, bool is_result) {
       if (graph[id].kind != ValueKind::Tensor) return;
@@ -27,7 +25,7 @@ std::optional<Hazard> first_hazard(const Graph& graph, std::size_t first_node,
     for (const ValueId output : node.outputs) {
       graph.for_each_leaf(output, [&](ValueId id) { meet(id, true); });
     }
-    if (node.effect >= Effect::Backward) return found(Hazard::Kind::Opaque);
+    if (node.effect >= Effect::Backward) return found(Hazard::Kind::Custom);
     if (node.effect == Effect::Draws) return found(Hazard::Kind::Draws);
     for (const ValueId id : node.writes) {
       if (!is_own[graph[id].storage]) return found(Hazard::Kind::WritesOlder);

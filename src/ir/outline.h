@@ -1,4 +1,4 @@
-// The structure that a flat graph has lost: which nodes belong to a task, a frame or a named range.
+// The structure that a flat graph has lost: which nodes belong to a task, a call or a named range.
 #pragma once
 
 #include <cstddef>
@@ -17,11 +17,11 @@ using SpanId = std::int32_t;
 struct Span {
   enum class Kind : std::uint8_t {
     Task,   // it may run beside the nodes that follow it. Tasks nest, and no barrier lies in one
-    Frame,  // a task that keeps program order, or a direct call of a function that is also forked
+    Call,   // a task that keeps program order, or a direct call of a function that is also forked
     Range,  // the user's `record_function`
   };
 
-  Kind kind = Kind::Frame;
+  Kind kind = Kind::Call;
   std::string name;
   std::optional<std::string> arguments;  // Range
 };
@@ -41,7 +41,7 @@ struct Outline {
 
 // Why some nodes must keep their place in program order.
 struct Hazard {
-  enum class Kind : std::uint8_t { Opaque, Draws, WritesOlder, Checks, OtherDevice };
+  enum class Kind : std::uint8_t { Custom, Draws, WritesOlder, Checks, OtherDevice };
 
   Kind kind;
   std::string op;

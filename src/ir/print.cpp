@@ -35,7 +35,7 @@ class Printer {
 
   void type(const TensorType& type) {
     out_ << c10::toString(type.dtype) << c10::IntArrayRef(type.sizes);
-    if (type.loose) {
+    if (type.dynamic) {
       out_ << " or other sizes";
     } else if (c10::contiguous_strides(type.sizes) != type.strides) {
       out_ << " strides" << c10::IntArrayRef(type.strides);
@@ -91,7 +91,7 @@ class Printer {
       case Effect::Writes: out_ << " writes"; break;
       case Effect::Draws: out_ << " draws"; break;
       case Effect::Backward: out_ << " differentiates"; break;
-      case Effect::Opaque: out_ << " opaque"; break;
+      case Effect::Custom: out_ << " custom"; break;
       case Effect::Pure: break;
     }
     out_ << '\n';
@@ -104,7 +104,7 @@ class Printer {
 }  // namespace
 
 std::string name_of(const Node& node) {
-  if (node.op) return c10::toString(node.op->operator_name());
+  if (node.op) return node.op->name();
   if (node.kind == NodeKind::Check) return "check";
   return std::string(kComputeNames[static_cast<std::size_t>(node.compute)]);
 }

@@ -85,6 +85,19 @@ int64_t locate(const T* line, int64_t length, int64_t stride, bool greatest) {
   return found;
 }
 
+template <Reduction Kind, class T>
+T fold(const T* line, int64_t length, int64_t stride) {
+  constexpr ReductionInfo kRow = info(Kind);
+  if constexpr (kRow.picks()) {
+    return line[stride * locate(line, length, stride, kRow.combine == ReductionInfo::Greatest)];
+  } else if constexpr (kRow.term == ReductionInfo::Distance) {
+    return static_cast<T>(mean(line, length, stride));
+  } else {
+    const auto term = [](auto x) { return info(Kind).term == ReductionInfo::Square ? x * x : x; };
+    return static_cast<T>(sum(line, length, stride, term));
+  }
+}
+
 }  // namespace
 
 bool run(Isa isa, const Fold& shape, std::byte* const* operands) {
@@ -98,19 +111,10 @@ bool run(Isa isa, const Fold& shape, std::byte* const* operands) {
         SLIPSTREAM_FOR_ISA(isa, reduce_columns)(reduction, rows, out + line);
       });
     } else {
-      for_each_bundle(lines, 1, [&](int64_t first, int64_t line, int64_t /*count*/) {
-        const T* from = data + first;
-        if constexpr (std::is_floating_point_v<T>) {
-          if (reduction == Reduction::Mean) {
-            out[line] = mean(from, lines.length, lines.inner);
-            return;
-          }
-        }
-        const auto term = [&](auto x) { return reduction == Reduction::Sum ? x : x * x; };
-        out[line] = reduction >= Reduction::Max
-                        ? from[lines.inner *
-                               locate(from, lines.length, lines.inner, reduction == Reduction::Max)]
-                        : static_cast<T>(sum(from, lines.length, lines.inner, term));
+      with_reduction(reduction, [&]<Reduction Kind> {
+        for_each_bundle(lines, 1, [&](int64_t first, int64_t line, int64_t /*count*/) {
+          out[line] = fold<Kind>(data + first, lines.length, lines.inner);
+        });
       });
     }
   });

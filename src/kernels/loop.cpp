@@ -22,7 +22,7 @@ constexpr std::int64_t kLargeArray = std::int64_t{1} << 20;
 constexpr std::int64_t kFloat = sizeof(float);
 
 // The floats that each kind of slot takes. All keep the next slot aligned.
-constexpr std::int64_t kStageFloats = kStagedElements + kMaxLanes;
+constexpr std::int64_t kStagedFloats = kStagedElements + kMaxLanes;
 constexpr std::int64_t kUniformFloats = 2 * kMaxLanes;
 constexpr std::int64_t kTemporaryFloats = kAccumulatorVectors * kMaxLanes;
 
@@ -57,7 +57,7 @@ bool can_go_down(Isa isa, const LoopNest& nest) {
 // Left uninitialised: a small loop uses very little of it.
 struct Loop::Workspace {
   Slot slots[2 * kMaxTerms];
-  // What each stage holds, so that a broadcast stream is not gathered again for every block.
+  // What each staged copy holds, so that a broadcast stream is not gathered again for every block.
   const std::byte* staged_from[kMaxStreams];
   std::int64_t staged_count;
 };
@@ -87,7 +87,7 @@ Loop::Loop(Isa isa, Code code, LoopNest nest)
       scratch_floats_ += kUniformFloats;
     } else {
       routes_[i] = Route::Staged;
-      scratch_floats_ += kStageFloats;
+      scratch_floats_ += kStagedFloats;
       block_columns_ = kStagedElements;
       stages_stores_ |= stored;
     }
@@ -102,7 +102,7 @@ inline void Loop::prepare(Workspace& workspace, float* scratch) const {
     const std::int32_t mask = routes_[i] == Route::Uniform ? 0 : -1;
     *slot++ = {scratch, mask, mask};
     if (routes_[i] == Route::Uniform) scratch += kUniformFloats;
-    if (routes_[i] == Route::Staged) scratch += kStageFloats;
+    if (routes_[i] == Route::Staged) scratch += kStagedFloats;
   }
   for (std::size_t i = 0; i < code_.constants.size(); i += kMaxLanes) {
     *slot++ = {const_cast<float*>(&code_.constants[i]), 0, 0};

@@ -13,65 +13,33 @@ using std::int64_t;
 
 constexpr int kChunk = 32;
 
-double function_of(Op function, double x) {
-  switch (function) {
-    case Op::Sqrt: return std::sqrt(x);
-    case Op::Exp: return std::exp(x);
-    case Op::Expm1: return std::expm1(x);
-    case Op::Log: return std::log(x);
-    case Op::Log1p: return std::log1p(x);
-    case Op::Tanh: return std::tanh(x);
-    case Op::Sigmoid: return 1 / (1 + std::exp(-x));
-    case Op::Silu: return x / (1 + std::exp(-x));
-    case Op::Erf: return std::erf(x);
-    case Op::Gelu: return x * 0.5 * (1 + std::erf(x * (std::numbers::sqrt2 / 2)));
-    case Op::Sin: return std::sin(x);
-    case Op::Cos: return std::cos(x);
-    case Op::Round: return std::nearbyint(x);
-    case Op::Floor: return std::floor(x);
-    case Op::Ceil: return std::ceil(x);
-    case Op::Trunc: return std::trunc(x);
-    default: __builtin_unreachable();
-  }
-}
+std::uint64_t ring(int64_t x) { return static_cast<std::uint64_t>(x); }
+double ring(double x) { return x; }
+
+std::uint64_t rounded_once(std::uint64_t a, std::uint64_t b, std::uint64_t c) { return a * b + c; }
+double rounded_once(double a, double b, double c) { return std::fma(a, b, c); }
 
 template <class T>
-void compute(Op op, const T* a, const T* b, const T* c, T* out, int count) {
-  // Integers wrap around.
-  using Ring = std::conditional_t<std::is_integral_v<T>, std::uint64_t, T>;
-  const auto ring = [](T x) { return static_cast<Ring>(x); };
-  const auto each = [&](auto value) {
-    for (int i = 0; i < count; ++i) out[i] = static_cast<T>(value(i));
-  };
+void compute(Op op, const T* first, const T* second, const T* third, T* out, int count) {
+#define SLIPSTREAM_BASIC_CASE(name, arity, integers, meaning)                 \
+  case Op::name:                                                              \
+    if constexpr (integers || !std::is_integral_v<T>) {                       \
+      for (int i = 0; i < count; ++i) {                                       \
+        [[maybe_unused]] const T a = first[i], b = arity > 1 ? second[i] : 0, \
+                                 c = arity > 2 ? third[i] : 0;                \
+        out[i] = static_cast<T>(meaning);                                     \
+      }                                                                       \
+    }                                                                         \
+    return;
+#define SLIPSTREAM_FUNCTION_CASE(name, kernel, meaning) \
+  SLIPSTREAM_BASIC_CASE(name, 1, false, meaning)
   switch (op) {
-    case Op::Neg: return each([&](int i) { return -ring(a[i]); });
-    case Op::Abs: return each([&](int i) { return std::signbit(a[i]) ? -ring(a[i]) : ring(a[i]); });
-    case Op::Square: return each([&](int i) { return ring(a[i]) * ring(a[i]); });
-    case Op::Add: return each([&](int i) { return ring(a[i]) + ring(b[i]); });
-    case Op::Sub: return each([&](int i) { return ring(a[i]) - ring(b[i]); });
-    case Op::Mul: return each([&](int i) { return ring(a[i]) * ring(b[i]); });
-    case Op::Max: return each([&](int i) { return a[i] > b[i] || std::isnan(a[i]) ? a[i] : b[i]; });
-    case Op::Min: return each([&](int i) { return a[i] < b[i] || std::isnan(a[i]) ? a[i] : b[i]; });
-    case Op::AtLeast: return each([&](int i) { return b[i] > a[i] ? b[i] : a[i]; });
-    case Op::AtMost: return each([&](int i) { return b[i] < a[i] ? b[i] : a[i]; });
-    case Op::Less: return each([&](int i) { return a[i] < b[i]; });
-    case Op::LessEqual: return each([&](int i) { return a[i] <= b[i]; });
-    case Op::Equal: return each([&](int i) { return a[i] == b[i]; });
-    case Op::NotEqual: return each([&](int i) { return a[i] != b[i]; });
-    case Op::And: return each([&](int i) { return a[i] * b[i]; });
-    case Op::Or: return each([&](int i) { return std::max(a[i], b[i]); });
-    case Op::Where: return each([&](int i) { return a[i] != 0 ? b[i] : c[i]; });
-    default: break;
+    SLIPSTREAM_BASIC_OPS(SLIPSTREAM_BASIC_CASE)
+    SLIPSTREAM_FUNCTIONS(SLIPSTREAM_FUNCTION_CASE)
+    default: __builtin_unreachable();
   }
-  if constexpr (std::is_integral_v<T>) {
-    each([&](int i) { return ring(a[i]) * ring(b[i]) + ring(c[i]); });
-  } else if (op == Op::MulAdd) {
-    each([&](int i) { return std::fma(a[i], b[i], c[i]); });
-  } else if (op == Op::Div) {
-    each([&](int i) { return a[i] / b[i]; });
-  } else {
-    each([&](int i) { return function_of(op, a[i]); });
-  }
+#undef SLIPSTREAM_BASIC_CASE
+#undef SLIPSTREAM_FUNCTION_CASE
 }
 
 template <class T>

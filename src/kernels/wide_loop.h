@@ -9,9 +9,6 @@
 
 namespace slipstream::kernels {
 
-// Whether the operation means anything in int64.
-constexpr bool suits_integers(Op op) { return op != Op::Div && op <= Op::MulAdd; }
-
 // As Loop::operator().
 void run_wide_loop(const Code& code, const LoopNest& nest, std::byte* const* data,
                    std::int64_t begin, std::int64_t end);

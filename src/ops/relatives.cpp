@@ -16,8 +16,6 @@ c10::TypePtr item_type(const c10::Argument& argument) {
   return list ? list->getElementType() : argument.real_type();
 }
 
-}  // namespace
-
 std::vector<Operator> overloads_of(std::string_view name) {
   static const auto all = [] {
     std::unordered_multimap<std::string, c10::OperatorName> names;
@@ -32,6 +30,10 @@ std::vector<Operator> overloads_of(std::string_view name) {
   }
   return found;
 }
+
+}  // namespace
+
+bool exists(std::string_view name) { return !overloads_of(name).empty(); }
 
 std::optional<Substitute> for_one_tensor(const Operator& op) {
   std::string_view name = base_name(op).substr(std::string_view("_foreach_").size());

@@ -11,8 +11,8 @@
 
 namespace slipstream::ops {
 
-// Every overload of one of ATen's operators, such as "add".
-std::vector<Operator> overloads_of(std::string_view name);
+// Whether ATen has an operator of that name, such as "add".
+bool exists(std::string_view name);
 
 // An operator that does another's work, and where each of its arguments is among that one's.
 struct Substitute {

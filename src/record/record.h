@@ -4,16 +4,19 @@
 #include <Python.h>
 
 #include <functional>
-#include <memory>
 #include <optional>
 
-#include "exec/trace.h"
 #include "guards/step.h"
-#include "record/reasons.h"
+#include "trace/recording.h"
 
 namespace slipstream::record {
 
-// A call that left no trace.
+using trace::Permanence;
+using trace::Place;
+using trace::Reason;
+using trace::Refusal;
+
+// A call that left no recording.
 struct Failure {
   Refusal refusal;
   guards::Program guards;    // what it had read by then
@@ -25,14 +28,13 @@ struct Failure {
 
 struct Watched {
   PyObject* result = nullptr;  // the call's own: owned, or null with an error set
-  std::shared_ptr<exec::Trace> trace;
-  std::optional<Failure> failure;  // if there is no trace
+  std::optional<trace::Recording> recording;
+  std::optional<Failure> failure;  // if there is no recording
 };
 
 struct Options {
-  exec::Tier tier;
-  bool fullgraph = false;  // no Python function may be an opaque call, and slowness is no objection
-  bool inlines_functions = true;  // else each `autograd.Function` is an opaque call
+  bool fullgraph = false;  // no Python function may be a real call, and slowness is no objection
+  bool inlines_functions = true;  // else each `autograd.Function` is a real call
   bool records_backward = true;   // else each backward pass is one
 
   guards::Changes changes;

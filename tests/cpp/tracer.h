@@ -9,18 +9,15 @@
 #include <utility>
 #include <vector>
 
-#include "exec/tensor/plan.h"
+#include "compile/pipeline.h"
 #include "ir/graph.h"
 #include "testing.h"
 
 namespace slipstream::testing {
 
 // Finds an operator such as "add.Tensor", and gives the arguments left off the end their defaults.
-inline c10::OperatorHandle resolve(const std::string& name, std::vector<c10::IValue>& arguments) {
-  const std::size_t dot = name.find('.');
-  const std::string overload = dot == std::string::npos ? "" : name.substr(dot + 1);
-  const c10::OperatorHandle op = c10::Dispatcher::singleton().findSchemaOrThrow(
-      ("aten::" + name.substr(0, dot)).c_str(), overload.c_str());
+inline ops::Operator resolve(const std::string& name, std::vector<c10::IValue>& arguments) {
+  const ops::Operator op = ops::Operator::named(name);
   const std::vector<c10::Argument>& formal = op.schema().arguments();
   while (arguments.size() < formal.size()) {
     arguments.push_back(formal[arguments.size()].default_value().value_or(c10::IValue()));
@@ -29,7 +26,7 @@ inline c10::OperatorHandle resolve(const std::string& name, std::vector<c10::IVa
 }
 
 inline at::Tensor eager(const std::string& name, std::vector<c10::IValue> arguments) {
-  resolve(name, arguments).callBoxed(arguments);
+  resolve(name, arguments).handle().callBoxed(arguments);
   return arguments[0].toTensor();
 }
 
@@ -42,17 +39,28 @@ class Tracer {
   }
 
   at::Tensor operator()(const std::string& name, std::vector<c10::IValue> arguments) {
-    const c10::OperatorHandle op = resolve(name, arguments);
+    const ops::Operator op = resolve(name, arguments);
     ir::Node node{.op = op};
+    if (op.draws({arguments.data(), arguments.size()})) node.effect = ir::Effect::Draws;
     for (const c10::IValue& argument : arguments) node.inputs.push_back(operand(argument));
     if (op.schema().is_mutable()) {
       node.effect = ir::Effect::Writes;
-      node.writes = {node.inputs[0]};
+      graph_.for_each_leaf(node.inputs[0], [&](ir::ValueId id) { node.writes.push_back(id); });
     }
-    op.callBoxed(arguments);
-    node.outputs = {define(arguments[0].toTensor())};
+    op.handle().callBoxed(arguments);
+    for (const c10::IValue& result : arguments) node.outputs.push_back(define(result.toTensor()));
     graph_.nodes.push_back(std::move(node));
-    return seen_.back();
+    return arguments.empty() ? at::Tensor() : arguments[0].toTensor();
+  }
+
+  // All that has run so far, with these outputs.
+  [[nodiscard]] ir::Graph graph(const std::vector<at::Tensor>& outputs) const {
+    ir::Graph graph = graph_;
+    for (const at::Tensor& tensor : outputs) {
+      graph.outputs.push_back(values_.at(tensor.unsafeGetTensorImpl()));
+    }
+    EXPECT_EQ(ir::verify(graph).value_or(""), "");
+    return graph;
   }
 
   struct Replay {
@@ -67,12 +75,7 @@ class Tracer {
   // Plans the graph so far and runs it on the inputs. Fails the test if the plan gives up, or if
   // its outputs differ from eager's in type or in which of them share memory.
   [[nodiscard]] Replay replay(kernels::Isa isa, const std::vector<at::Tensor>& expected) const {
-    ir::Graph graph = graph_;
-    for (const at::Tensor& tensor : expected) {
-      graph.outputs.push_back(values_.at(tensor.unsafeGetTensorImpl()));
-    }
-    EXPECT_EQ(ir::verify(graph).value_or(""), "");
-    const auto plan = exec::make_plan(std::move(graph), isa);
+    const auto plan = compile::plan_stretch(graph(expected), isa);
     std::vector<const at::Tensor*> inputs;
     inputs.reserve(inputs_.size());
     for (const at::Tensor& tensor : inputs_) inputs.push_back(&tensor);
@@ -91,7 +94,7 @@ class Tracer {
   }
 
  private:
-  struct IdleHost final : exec::Host {
+  struct IdleHost final : runtime::Host {
     void release_interpreter() override {}
   };
 

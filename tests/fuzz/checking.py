@@ -39,13 +39,14 @@ def explanation(program, difference):
     """Why a difference in the program's last call is no fault, if eager's arithmetic shows that."""
     want = last_in_eager(program)
     # A weight that an earlier call made is not there to be shaken.
-    is_absent = difference.excess is not None and difference.name not in want.values
-    if not is_absent and is_rounding(program, want, difference):
+    if difference.excess is not None and difference.name not in want.values:
+        return None
+    if is_rounding(program, want, difference):
         return "rounding"
-    if not is_absent and excuses.is_overflow(program, want, difference):
-        return f"excused ({excuses.OVERFLOW})"
-    if not is_absent and excuses.is_drift(program, want, difference):
-        return f"excused ({excuses.DRIFT})"
+    for name, excused in excuses.BY_ELEMENT.items() if difference.excess is not None else ():
+        rest = difference.excess.masked_fill(excused(program, want, difference), 0)
+        if not rest.any() or is_rounding(program, want, difference._replace(excess=rest)):
+            return f"excused ({name})"
     return None
 
 

@@ -9,11 +9,10 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
+from fuzz.inputs import NAN
 from fuzz.outcomes import distance
 from fuzz.rounding import last_in_eager
 
-OVERFLOW = "a variance or a sum that overflows"
-DRIFT = "the drift of a running mean"
 OVERFLOWING = r"(-?inf|nan|-?[\d.]+e\+3[678])"  # or so large that a partial sum may overflow
 NAN_BITS = r"(2143289344|-4194304|-1)"  # those that arithmetic and reductions give, as int32
 
@@ -83,25 +82,34 @@ def by_sign(op, args, kwargs):
     return torch.add(*(op(half, *args[1:], **kwargs) for half in halves))
 
 
-def is_overflow(program, want, difference):
-    """Whether an overflow decides, in eager's last outcome, each element that differs."""
-    if difference.excess is None:
-        return False
-    explained = difference.excess == 0
-    for ask in (in_float64, contiguous, by_sign):
+def as_nan(op, args, kwargs):
+    """Eager gives NaN for such a norm at some lengths, and a number at others."""
+    results = op(*args, **kwargs)
+    if "_norm." in op.__name__ and isinstance(results, tuple):
+        exact = in_float64(op, args, kwargs)[0]
+        results[0].data.masked_fill_(distance(results[0], exact) > 1e-3 * (1 + exact.abs()), NAN)
+    return results
+
+
+def decided_by_overflow(program, want, difference):
+    """The elements of eager's last outcome that an overflow decides."""
+    decided = torch.zeros_like(difference.excess, dtype=torch.bool)
+    for ask in (in_float64, contiguous, by_sign, as_nan):
         other = last_in_eager(program, Otherwise(ask)).values.get(difference.name)
         if not torch.is_tensor(other) or other.shape != difference.excess.shape:
             continue
         allowed = 1e-3 * other.detach().abs().nan_to_num(0, 0) if other.is_floating_point() else 0
-        explained |= distance(other, want.values[difference.name]) > allowed
-    return bool(explained.all())
+        decided |= distance(other, want.values[difference.name]) > allowed
+    return decided
 
 
 class TwoPasses(TorchDispatchMode):
-    """Computes a variance from its definition in float64, where eager keeps a running mean."""
+    """Computes a variance from its definition in float64, where eager takes one pass."""
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         kwargs = kwargs or {}
+        if op.__name__ == "native_group_norm.default":
+            return in_float64(op, args, kwargs)
         result = op(*args, **kwargs)
         if op.__name__ not in ("var.correction", "std.correction") or not result.numel():
             return result
@@ -114,11 +122,16 @@ class TwoPasses(TorchDispatchMode):
         return result.copy_(variance.sqrt() if op.__name__.startswith("std") else variance)
 
 
-def is_drift(program, want, difference):
-    """Whether eager's own error in a variance accounts for each element that differs."""
-    if difference.excess is None or not re.search(r"var|std", program.source()):
-        return False
+def within_drift(program, want, difference):
+    """The elements whose difference eager's own error in a variance accounts for."""
     exact = last_in_eager(program, TwoPasses()).values.get(difference.name)
     if not torch.is_tensor(exact) or exact.shape != difference.excess.shape:
-        return False
-    return bool((difference.excess <= 2 * distance(exact, want.values[difference.name])).all())
+        return torch.zeros_like(difference.excess, dtype=torch.bool)
+    return difference.excess <= 2 * distance(exact, want.values[difference.name])
+
+
+# Each gives the elements that it excuses.
+BY_ELEMENT = {
+    "a variance or a sum that overflows": decided_by_overflow,
+    "the drift of a variance": within_drift,
+}

@@ -96,6 +96,12 @@ def test_eager_gives_a_constant_column_a_spread_or_none_by_its_neighbours():
     assert columns.std(0)[0] == 0 != columns[:, 0].std()
 
 
+def test_eager_takes_the_variance_of_a_group_in_another_way_for_channels_last():
+    x = 100 + torch.randn(1, 4, 3, 3) / 10
+    last = x.contiguous(memory_format=torch.channels_last)
+    assert (F.group_norm(x, 2) - F.group_norm(last, 2)).abs().max() > 1e-3
+
+
 def by_each_back_end(query, key, value, **options):
     firsts = set()
     for back_end in (SDPBackend.MATH, SDPBackend.FLASH_ATTENTION):

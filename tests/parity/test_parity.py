@@ -7,10 +7,6 @@ import pytest
 
 from parity import runner
 
-# Cases that are correct but never replay, as `"file.case": "reason"`. One that starts to replay
-# fails until its row is removed.
-NO_REPLAY = {}
-
 
 @pytest.fixture(scope="module")
 def judge(request):
@@ -22,18 +18,9 @@ def judge(request):
 
 
 @pytest.mark.parametrize("label", runner.CASES)
-def test_case(label, judge, request):
+def test_case(label, judge):
     verdict, detail = judge(label)
     if verdict == "skip":
         pytest.skip(detail)
-    if label in NO_REPLAY and request.config.getoption("--parity-compiler") == "slipstream":
-        if verdict == "no-replay":
-            pytest.xfail(NO_REPLAY[label])
-        assert verdict != "pass", "this case replays: remove it from NO_REPLAY"
     if verdict != "pass":
         pytest.fail(f"[{verdict}] {detail}", pytrace=False)
-
-
-def test_expected_failures_name_cases_that_should_replay():
-    marked = {label for label, fn in runner.CASES.items() if getattr(fn, "replays", False)}
-    assert set(NO_REPLAY) <= marked

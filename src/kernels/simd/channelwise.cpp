@@ -33,21 +33,21 @@ SLIPSTREAM_INLINE int64_t extent(const WindowAxis& axis, int64_t outputs) {
 
 // ---- Vectors along a row. A cell is a band of rows in one channel of one image ----
 
-// The input of a band, copied with its padding. It stays in the first-level cache.
-struct Stage {
+// The input of a band is staged with its padding, and stays in the first-level cache.
+struct Bands {
   static constexpr int64_t kFloats = 4096;
 
-  explicit Stage(const ConvolutionShape& shape)
+  explicit Bands(const ConvolutionShape& shape)
       : pitch(round_up(shape.width.padding, kLanes) +
               round_up(extent(shape.width, max<int64_t>(shape.width.output, kLanes)) + 1, kLanes)),
-        band(even_piece(shape.height.output,
+        rows(even_piece(shape.height.output,
                         round_up(1 + kFloats / pitch / shape.height.step, kRowsTogether),
                         kRowsTogether)),
-        bands(divide_up(shape.height.output, band)) {}
+        count(divide_up(shape.height.output, rows)) {}
 
   int64_t pitch;
-  int64_t band;
-  int64_t bands;
+  int64_t rows;
+  int64_t count;
 };
 
 // Copies `rows` rows from `top` on. The padding beside them is there already.
@@ -211,10 +211,10 @@ SLIPSTREAM_INLINE void slide(const ConvolutionShape& shape, const Band& band,
 template <Combine How, int Step, int Window = 0>
 bool along_rows(const ConvolutionShape& shape, const ConvolutionOperands& operands, int64_t begin,
                 int64_t end) {
-  const Stage stage(shape);
+  const Bands bands(shape);
   const WindowAxis& height = shape.height;
   const int64_t floats =
-      extent(height, Window != 0 ? round_up(stage.band, kRowsTogether) : stage.band) * stage.pitch;
+      extent(height, Window != 0 ? round_up(bands.rows, kRowsTogether) : bands.rows) * bands.pitch;
   float* staged = scratch_floats(floats);
   const Vec neutral = broadcast(kNeutral<How>);
   for (int64_t at = 0; at < floats; at += kLanes) store(staged + at, neutral);
@@ -222,20 +222,20 @@ bool along_rows(const ConvolutionShape& shape, const ConvolutionOperands& operan
 
   const int64_t channels = shape.groups * shape.outputs;
   const int64_t limit =
-      (end / stage.bands * height.output + end % stage.bands * stage.band) * shape.width.output;
-  int64_t band = begin % stage.bands;
-  int64_t channel = begin / stage.bands % channels;
-  int64_t image = begin / stage.bands / channels;
+      (end / bands.count * height.output + end % bands.count * bands.rows) * shape.width.output;
+  int64_t band = begin % bands.count;
+  int64_t channel = begin / bands.count % channels;
+  int64_t image = begin / bands.count / channels;
   for (; begin < end; ++begin) {
-    const int64_t first = band * stage.band;
-    const int64_t rows = min(stage.band, height.output - first);
+    const int64_t first = band * bands.rows;
+    const int64_t rows = min(bands.rows, height.output - first);
     const int64_t source = shape.outputs == 1 ? channel : channel / shape.outputs;
     stage_rows(shape, operands.input + image * shape.image_stride + source * shape.channel_stride,
                first * height.step - height.padding, extent(height, rows), neutral, staged,
-               stage.pitch);
+               bands.pitch);
     const Band rows_at{
         staged - shape.width.padding,
-        stage.pitch,
+        bands.pitch,
         How == Combine::Weighted ? operands.weight + channel * taps_of(shape) : nullptr,
         rows,
         ((image * channels + channel) * height.output + first) * shape.width.output,
@@ -246,7 +246,7 @@ bool along_rows(const ConvolutionShape& shape, const ConvolutionOperands& operan
     } else {
       slide<How, Step>(shape, rows_at, finish);
     }
-    if (++band < stage.bands) continue;
+    if (++band < bands.count) continue;
     band = 0;
     if (++channel < channels) continue;
     channel = 0;
@@ -346,7 +346,7 @@ ConvolutionMethod method_for(const ConvolutionShape& shape) {
     if (window == 5 && step <= 2) run = step == 1 ? along_rows<How, 1, 5> : along_rows<How, 2, 5>;
     if (window == 7 && step == 1) run = along_rows<How, 1, 7>;
   }
-  return {"channelwise", run, shape.images * shape.groups * shape.outputs * Stage(shape).bands};
+  return {"channelwise", run, shape.images * shape.groups * shape.outputs * Bands(shape).count};
 }
 
 }  // namespace

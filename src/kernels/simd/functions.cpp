@@ -287,22 +287,10 @@ template <Floats (*Function)(const Floats&)>
 
 void apply_function(Op function, Vec* values, int count) {
   switch (function) {
-    case Op::Sqrt: return apply<sqrt>(values, count);
-    case Op::Exp: return apply<exp>(values, count);
-    case Op::Expm1: return apply<expm1>(values, count);
-    case Op::Log: return apply<log>(values, count);
-    case Op::Log1p: return apply<log1p>(values, count);
-    case Op::Tanh: return apply<tanh>(values, count);
-    case Op::Sigmoid: return apply<sigmoid>(values, count);
-    case Op::Silu: return apply<silu>(values, count);
-    case Op::Erf: return apply<erf>(values, count);
-    case Op::Gelu: return apply<gelu>(values, count);
-    case Op::Sin: return apply<sin>(values, count);
-    case Op::Cos: return apply<cos>(values, count);
-    case Op::Round: return apply<round>(values, count);
-    case Op::Floor: return apply<floor>(values, count);
-    case Op::Ceil: return apply<ceil>(values, count);
-    case Op::Trunc: return apply<trunc>(values, count);
+#define SLIPSTREAM_CASE(name, kernel, meaning) \
+  case Op::name: return apply<kernel>(values, count);
+    SLIPSTREAM_FUNCTIONS(SLIPSTREAM_CASE)
+#undef SLIPSTREAM_CASE
     default: __builtin_unreachable();
   }
 }

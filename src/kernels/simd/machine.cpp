@@ -10,8 +10,9 @@ SLIPSTREAM_INLINE IntVec bits(Vec value) { return reinterpret_cast<IntVec>(value
 SLIPSTREAM_INLINE Vec from_bits(IntVec value) { return reinterpret_cast<Vec>(value); }
 SLIPSTREAM_INLINE Vec truth(IntVec mask) { return from_bits(mask & bits(broadcast(1))); }
 
+// An operation that has no line here gives void, which does not compile.
 template <Op Operation>
-SLIPSTREAM_INLINE Vec compute(Vec a, [[maybe_unused]] Vec b, [[maybe_unused]] Vec c) {
+SLIPSTREAM_INLINE auto compute(Vec a, [[maybe_unused]] Vec b, [[maybe_unused]] Vec c) {
   using enum Op;
   if constexpr (Operation == Neg) return -a;
   if constexpr (Operation == Abs) return from_bits(bits(a) & 0x7FFFFFFF);
@@ -135,14 +136,14 @@ struct Accumulator {
 // jump of a switch, which makes a chain of cheap operations twice as fast.
 template <int Vectors, bool Ragged = false, bool Down = false>
 int advance(const Instruction* start, const Slot* slots, int position, int count) {
-#define SLIPSTREAM_LABELS(name, arity) &&name##0, &&name##1, &&name##2,
+#define SLIPSTREAM_LABELS(name, arity, ...) &&name##0, &&name##1, &&name##2,
 #define SLIPSTREAM_SAME_LABEL(label) &&label, &&label, &&label,
-#define SLIPSTREAM_CALL_LABEL(name) SLIPSTREAM_SAME_LABEL(call)
+#define SLIPSTREAM_CALL_LABEL(...) SLIPSTREAM_SAME_LABEL(call)
 #define SLIPSTREAM_HANDLER(label, ...) \
   label:                               \
   __VA_ARGS__;                         \
   goto* kHandlers[(++code)->opcode];
-#define SLIPSTREAM_HANDLERS(name, arity)                                            \
+#define SLIPSTREAM_HANDLERS(name, arity, ...)                                       \
   SLIPSTREAM_HANDLER(name##0, accumulator.template step<Op::name, arity, 0>(*code)) \
   SLIPSTREAM_HANDLER(name##1, accumulator.template step<Op::name, arity, 1>(*code)) \
   SLIPSTREAM_HANDLER(name##2, accumulator.template step<Op::name, arity, 2>(*code))

@@ -69,14 +69,14 @@ void multiply_small(const MatmulShape& shape, const MatmulOperands& operands,
 }
 
 // A larger B is read in rectangles, downwards first.
-struct Stage {
+struct Slab {
   int64_t depth;
   int64_t width;
   bool prefetched;
   bool copied;
 };
 
-Stage stage_for(int64_t rows) {
+Slab slab_for(int64_t rows) {
   // Memory is the limit here, and the processor's own prefetcher does best on a few long rows.
   if (rows <= 2) return {8, 4096, false, false};
   // Up to a point, longer rows save more time in memory than shorter sums cost.
@@ -85,12 +85,12 @@ Stage stage_for(int64_t rows) {
   return {kSummedDepth, 256, true, true};
 }
 
-// Each addition of a stage to a running sum rounds. So a long sum is split into about as many
-// spans as a span has stages. Returns the terms in a span.
-int64_t span_for(int64_t terms, int64_t stage_depth) {
-  int64_t stages = 32;
-  while (stages * stages * stage_depth < terms) stages *= 2;
-  return stages * stage_depth;
+// Each addition of a slab to a running sum rounds. So a long sum is split into about as many
+// spans as a span has slabs. Returns the terms in a span.
+int64_t span_for(int64_t terms, int64_t slab_depth) {
+  int64_t slabs = 32;
+  while (slabs * slabs * slab_depth < terms) slabs *= 2;
+  return slabs * slab_depth;
 }
 
 // Writes `sums`, whose rows are `sums_row` apart, plus the addend.
@@ -106,7 +106,7 @@ void add_out(const float* sums, int64_t sums_row, int64_t rows, int64_t columns,
   }
 }
 
-// Multiplies one stage through a copy of B, and of A unless its terms are adjacent.
+// Multiplies one slab through a copy of B, and of A unless its terms are adjacent.
 void multiply_copies(Tile tile, int64_t rows, int64_t columns, float* copies, Prefetcher& ahead) {
   if (tile.scalar_step > 1) {
     float* dense = copies + tile.depth * kPanelColumns;
@@ -120,11 +120,11 @@ void multiply_copies(Tile tile, int64_t rows, int64_t columns, float* copies, Pr
 
 void multiply_along_n(const MatmulShape& shape, const MatmulOperands& operands,
                       const MatmulBlock& part, const MatmulEpilogue& epilogue) {
-  const Stage stage = stage_for(part.rows);
-  const int64_t width = even_piece(part.columns, stage.width, kPanelColumns);
-  const int64_t span = span_for(shape.k, stage.depth);
+  const Slab slab = slab_for(part.rows);
+  const int64_t width = even_piece(part.columns, slab.width, kPanelColumns);
+  const int64_t span = span_for(shape.k, slab.depth);
   const int64_t span_row = span < shape.k ? round_up(width, kLanes) : 0;
-  const int64_t copied_floats = stage.copied ? stage.depth * (kPanelColumns + part.rows) : 0;
+  const int64_t copied_floats = slab.copied ? slab.depth * (kPanelColumns + part.rows) : 0;
   float* copies = scratch_floats(copied_floats + part.rows * span_row);
   float* span_sums = copies + copied_floats;
   const MatmulOperands at = corner(shape, operands, part);
@@ -136,12 +136,12 @@ void multiply_along_n(const MatmulShape& shape, const MatmulOperands& operands,
       // The first span is summed in C, and the others apart from it.
       Destination to = first == 0 ? destination(shape, at, 0, column)
                                   : Destination{span_sums, span_row, nullptr, 0};
-      for (int64_t k = first; k < min(first + span, shape.k); k += stage.depth) {
-        const int64_t depth = min(stage.depth, shape.k - k);
+      for (int64_t k = first; k < min(first + span, shape.k); k += slab.depth) {
+        const int64_t depth = min(slab.depth, shape.k - k);
         const int64_t next_k = k + depth < shape.k ? k + depth : 0;
         const int64_t next_column = next_k > 0 ? column : column + columns;
-        if (stage.prefetched && next_column < part.columns) {
-          ahead.aim(at.b + next_k * shape.b.row + next_column, min(stage.depth, shape.k - next_k),
+        if (slab.prefetched && next_column < part.columns) {
+          ahead.aim(at.b + next_k * shape.b.row + next_column, min(slab.depth, shape.k - next_k),
                     min(width, part.columns - next_column), shape.b.row,
                     depth * tile_count(part.rows, columns));
         }
@@ -149,7 +149,7 @@ void multiply_along_n(const MatmulShape& shape, const MatmulOperands& operands,
         const float* b = at.b + k * shape.b.row + column;
         const Tile tile{a,     shape.a.row, shape.a.column, b,      shape.b.row,
                         depth, to.addend,   to.addend_row,  to.out, to.out_row};
-        if (stage.copied) {
+        if (slab.copied) {
           multiply_copies(tile, part.rows, columns, copies, ahead);
         } else {
           multiply_tiles(tile, part.rows, columns, ahead);
@@ -183,14 +183,14 @@ void multiply_along_m(const MatmulShape& shape, const MatmulOperands& operands,
   const bool prefetch = shape.b.row == 1 && shape.k * shape.n > kSmallMatrix;
   // One panel gains nothing from a strip of several tiles, and a narrow one starts sooner.
   const int64_t strip = prefetch && rows <= kPanelColumns ? tile_rows(rows) : kStripColumns;
-  const int64_t stage_depth = even_piece(shape.k, rows <= 32 ? kFewRowsDepth : kManyRowsDepth, 16);
-  float* sums = scratch_floats((kGroupColumns + stage_depth) * rows);
+  const int64_t slab_depth = even_piece(shape.k, rows <= 32 ? kFewRowsDepth : kManyRowsDepth, 16);
+  float* sums = scratch_floats((kGroupColumns + slab_depth) * rows);
   float* transposed = sums + kGroupColumns * rows;
   const MatmulOperands at = corner(shape, operands, part);
   Prefetcher ahead;
 
-  for (int64_t k = 0; k < shape.k; k += stage_depth) {
-    const Panels panels{transposed, rows, min(stage_depth, shape.k - k)};
+  for (int64_t k = 0; k < shape.k; k += slab_depth) {
+    const Panels panels{transposed, rows, min(slab_depth, shape.k - k)};
     for (int64_t row = 0; row < part.rows; row += kPanelColumns) {
       transpose_in(at.a + row * shape.a.row + k * shape.a.column, shape.a,
                    min<int64_t>(kPanelColumns, part.rows - row), panels.depth,

@@ -11,6 +11,15 @@ constexpr std::int64_t kStep = kChains * kLanes;
 // Each float accumulator takes at most 8 terms before it is added to a double.
 constexpr std::int64_t kRun = 8 * kStep;
 
+template <Reduction Kind>
+constexpr bool kAdds = info(Kind).combine == ReductionInfo::Add;
+template <Reduction Kind>
+constexpr bool kGreatest = info(Kind).combine == ReductionInfo::Greatest;
+template <Reduction Kind>
+constexpr bool kSquares = info(Kind).term == ReductionInfo::Square;
+template <Reduction Kind>
+constexpr bool kMean = info(Kind).term == ReductionInfo::Distance;
+
 // What a mean takes distances from. Those from a larger number might overflow, or be NaN.
 template <class T>
 SLIPSTREAM_INLINE T origin_for(T first) {
@@ -19,17 +28,16 @@ SLIPSTREAM_INLINE T origin_for(T first) {
 
 template <Reduction Kind>
 float sum(const float* row, std::int64_t width) {
-  constexpr bool kSquares = Kind == Reduction::SumOfSquares;
-  const float origin = Kind == Reduction::Mean ? origin_for(row[0]) : 0;
-  const auto term = [=](auto x) { return Kind == Reduction::Mean ? x - origin : x; };
-  const auto add = [](Vec total, Vec x) { return kSquares ? fma(x, x, total) : total + x; };
+  const float origin = kMean<Kind> ? origin_for(row[0]) : 0;
+  const auto term = [=](auto x) { return kMean<Kind> ? x - origin : x; };
+  const auto add = [](Vec total, Vec x) { return kSquares<Kind> ? fma(x, x, total) : total + x; };
   const auto finish = [=](double total) {
-    return static_cast<float>(Kind == Reduction::Mean ? origin + total / static_cast<double>(width)
-                                                      : total);
+    return static_cast<float>(kMean<Kind> ? origin + total / static_cast<double>(width) : total);
   };
   double total = 0;
   if (width < kLanes) {
-    for (std::int64_t i = 0; i < width; ++i) total += kSquares ? row[i] * row[i] : term(row[i]);
+    for (std::int64_t i = 0; i < width; ++i)
+      total += kSquares<Kind> ? row[i] * row[i] : term(row[i]);
     return finish(total);
   }
   for (std::int64_t i = 0; i < width;) {
@@ -44,9 +52,7 @@ float sum(const float* row, std::int64_t width) {
     for (; i + kLanes <= end; i += kLanes) chains[0] = add(chains[0], term(load(row + i)));
     if (const auto rest = static_cast<int>(end - i); rest > 0) {
       const Vec last = term(load_first(row + i, rest));
-      chains[1] = add(chains[1], Kind != Reduction::Mean ? last
-                                 : lane_indices() < rest ? last
-                                                         : Vec{});
+      chains[1] = add(chains[1], !kMean<Kind> ? last : lane_indices() < rest ? last : Vec{});
     }
     i = end;
     total += sum_lanes((chains[0] + chains[1]) + (chains[2] + chains[3]));
@@ -90,9 +96,9 @@ template <float (*Reduce)(const float*, std::int64_t)>
 
 template <Reduction Kind>
 SLIPSTREAM_INLINE Vec combine(Vec total, Vec x) {
-  if constexpr (Kind < Reduction::Max) return total + x;
+  if constexpr (kAdds<Kind>) return total + x;
   // The second argument's NaN is kept, and a mask of all ones is one too.
-  const Vec best = Kind == Reduction::Max ? max(x, total) : min(x, total);
+  const Vec best = kGreatest<Kind> ? max(x, total) : min(x, total);
   return reinterpret_cast<Vec>(reinterpret_cast<IntVec>(best) | (x != x));
 }
 
@@ -111,13 +117,12 @@ void fold_columns(const float* data, std::int64_t count, const Rows& rows, Vec* 
   }
   for (std::int64_t v = 0; v < vectors; ++v, data += kLanes) {
     const int lanes = static_cast<int>(min<std::int64_t>(rows.width - v * kLanes, kLanes));
-    const Vec origin =
-        Kind == Reduction::Mean ? origin_for(load_up_to(rows.data + v * kLanes, lanes)) : Vec{};
+    const Vec origin = kMean<Kind> ? origin_for(load_up_to(rows.data + v * kLanes, lanes)) : Vec{};
     const auto read = [&](std::int64_t row) {
       const Vec x = load_up_to(data + row * rows.stride, lanes);
-      return Kind == Reduction::SumOfSquares ? x * x : Kind == Reduction::Mean ? x - origin : x;
+      return kSquares<Kind> ? x * x : kMean<Kind> ? x - origin : x;
     };
-    Vec total = Kind < Reduction::Max ? read(0) + 0.0F : read(0);
+    Vec total = kAdds<Kind> ? read(0) + 0.0F : read(0);
     for (std::int64_t row = 1; row < count; ++row) total = combine<Kind>(total, read(row));
     totals[v] = total;
   }
@@ -126,26 +131,24 @@ void fold_columns(const float* data, std::int64_t count, const Rows& rows, Vec* 
 }  // namespace
 
 void reduce_columns(Reduction reduction, const Rows& rows, float* out) {
-  static constexpr void (*kFolds[])(const float*, std::int64_t, const Rows&, Vec*) = {
-      fold_columns<Reduction::Sum>, fold_columns<Reduction::SumOfSquares>,
-      fold_columns<Reduction::Mean>, fold_columns<Reduction::Max>, fold_columns<Reduction::Min>};
-  Vec totals[kWidestColumns / kLanes];
-  kFolds[static_cast<int>(reduction)](rows.data, rows.count, rows, totals);
-  __builtin_memcpy(out, totals, rows.width * sizeof(float));
-  if (reduction != Reduction::Mean) return;
-  for (std::int64_t column = 0; column < rows.width; ++column) {
-    out[column] = origin_for(rows.data[column]) + out[column] / static_cast<float>(rows.count);
-  }
+  with_reduction(reduction, [&]<Reduction Kind> {
+    Vec totals[kWidestColumns / kLanes];
+    fold_columns<Kind>(rows.data, rows.count, rows, totals);
+    __builtin_memcpy(out, totals, rows.width * sizeof(float));
+    for (std::int64_t column = 0; kMean<Kind> && column < rows.width; ++column) {
+      out[column] = origin_for(rows.data[column]) + out[column] / static_cast<float>(rows.count);
+    }
+  });
 }
 
 void reduce_rows(Reduction reduction, const Rows& rows, float* out) {
-  switch (reduction) {
-    case Reduction::Sum: return each_row<sum<Reduction::Sum>>(rows, out);
-    case Reduction::SumOfSquares: return each_row<sum<Reduction::SumOfSquares>>(rows, out);
-    case Reduction::Mean: return each_row<sum<Reduction::Mean>>(rows, out);
-    case Reduction::Max: return each_row<extreme<true>>(rows, out);
-    case Reduction::Min: return each_row<extreme<false>>(rows, out);
-  }
+  with_reduction(reduction, [&]<Reduction Kind> {
+    if constexpr (kAdds<Kind>) {
+      each_row<sum<Kind>>(rows, out);
+    } else {
+      each_row<extreme<kGreatest<Kind>>>(rows, out);
+    }
+  });
 }
 
 }  // namespace slipstream::kernels::SLIPSTREAM_ISA

@@ -1,4 +1,4 @@
-// `autograd.Function`, where no gradient is wanted of it. Otherwise it is an opaque call.
+// `autograd.Function`, where no gradient is wanted of it. Otherwise it is a real call.
 #include <algorithm>
 #include <string_view>
 
@@ -14,7 +14,7 @@ namespace {
 constexpr std::string_view kForBackward[] = {"materialize_grads", "non_differentiable",
                                              "saved_for_forward", "to_save"};
 
-Task wants_gradient(Recorder& r, Args a) {
+Coroutine wants_gradient(Recorder& r, Args a) {
   bool wanted = false;
   for (Value* argument : a.positional) {
     if (PyType_IsSubtype(argument->type, bridge::torch_types().tensor_base) == 0) continue;
@@ -25,7 +25,7 @@ Task wants_gradient(Recorder& r, Args a) {
   co_return r.boolean(wanted && r.grad_enabled);
 }
 
-Task run_forward(Recorder& r, Value* type, Args a) {
+Coroutine run_forward(Recorder& r, Value* type, Args a) {
   static auto* const base =
       as<PyTypeObject>(resolve("torch.autograd.function:_SingleLevelFunction"));
   Value* context_type = co_await get_attribute(r, type, SLIPSTREAM_NAME("_backward_cls"));
@@ -50,12 +50,12 @@ Task run_forward(Recorder& r, Value* type, Args a) {
   co_return co_await call_method(r, type, set_up, args(context, inputs, outputs));
 }
 
-Task apply(Recorder& r, Args a) {
+Coroutine apply(Recorder& r, Args a) {
   const Tail tail = co_await OwnTail{};
   Value* type = a[0];
   Value* wanted = co_await wants_gradient(r, a);
   if (wanted->is_true() || !tail.direct || !r.inlines_functions()) {
-    co_return r.refuse(Reason::OpaqueCall, type->as_class()->tp_name + std::string(".apply"));
+    co_return r.refuse(Reason::NoModel, type->as_class()->tp_name + std::string(".apply"));
   }
   ++r.open_functions;
   const bool grad_enabled = std::exchange(r.grad_enabled, false);
@@ -63,12 +63,12 @@ Task apply(Recorder& r, Args a) {
   r.grad_enabled = grad_enabled;
   // It gives a view in place of an argument that `forward` returned.
   co_await r.next_event();
-  Value* result = co_await Task(take_result(r, tail));
+  Value* result = co_await Coroutine(take_result(r, tail));
   if (!r.refused()) --r.open_functions;
   co_return result;
 }
 
-constexpr Row kRows[] = {{"torch._C:_FunctionBase.apply", apply, 1, Row::kAny}};
+constexpr Row kAutogradRows[] = {{"torch._C:_FunctionBase.apply", apply, 1, kAny}};
 
 }  // namespace
 
@@ -78,6 +78,6 @@ bool is_only_for_backward(PyObject* descriptor, const Value* object) {
          std::ranges::count(kForBackward, cpython::text(PyDescr_NAME(descriptor))) != 0;
 }
 
-std::span<const Row> autograd_rows() { return kRows; }
+std::span<const Row> autograd_rows() { return kAutogradRows; }
 
 }  // namespace slipstream::record

@@ -13,25 +13,23 @@ using cpython::Ref;
 
 namespace {
 
-constexpr std::size_t kAny = Row::kAny;
-
-template <Task (*protocol)(Recorder&, Value*)>
-Task of_one(Recorder& r, Args a) {
+template <Coroutine (*protocol)(Recorder&, Value*)>
+Coroutine of_one(Recorder& r, Args a) {
   return protocol(r, a[0]);
 }
 
-template <Task (*protocol)(Recorder&, Value*, Value*)>
-Task of_two(Recorder& r, Args a) {
+template <Coroutine (*protocol)(Recorder&, Value*, Value*)>
+Coroutine of_two(Recorder& r, Args a) {
   return protocol(r, a[0], a[1]);
 }
 
-template <Task (*protocol)(Recorder&, int, Value*, Value*), int op>
-Task operation(Recorder& r, Args a) {
+template <Coroutine (*protocol)(Recorder&, int, Value*, Value*), int op>
+Coroutine operation(Recorder& r, Args a) {
   return protocol(r, op, a[0], a[1]);
 }
 
 // A function whose name is that of the special method it calls, such as `abs`.
-Task by_special_method(Recorder& r, Args a) {
+Coroutine by_special_method(Recorder& r, Args a) {
   const Ref own = Ref::steal(PyObject_GetAttrString(a.callee, "__name__"));
   Value* name = r.adopt(Ref::steal(own ? PyUnicode_FromFormat("__%U__", own.get()) : nullptr));
   if (name == nullptr) return nullptr;
@@ -39,76 +37,76 @@ Task by_special_method(Recorder& r, Args a) {
   return call_special(r, self, r.name(name), std::move(a).rest());
 }
 
-Task builtin_round(Recorder& r, Args a) {
+Coroutine builtin_round(Recorder& r, Args a) {
   if (a.size() == 2 && a[1]->is_none()) a.positional.pop_back();
   return by_special_method(r, std::move(a));
 }
 
-Task to_number(Recorder& r, Args a) {
+Coroutine to_number(Recorder& r, Args a) {
   if (a.size() != 1 || r.is_literal(a[0])) return fold(r, std::move(a));
   return by_special_method(r, std::move(a));
 }
 
-Task to_bool(Recorder& r, Args a) { return a.size() == 0 ? r.boolean(false) : truth(r, a[0]); }
+Coroutine to_bool(Recorder& r, Args a) { return a.size() == 0 ? r.boolean(false) : truth(r, a[0]); }
 
-Task to_str(Recorder& r, Args a) {
+Coroutine to_str(Recorder& r, Args a) {
   return a.size() == 1 ? to_text(r, a[0], 1) : fold(r, std::move(a));
 }
 
-Task to_repr(Recorder& r, Args a) { return to_text(r, a[0], 2); }
+Coroutine to_repr(Recorder& r, Args a) { return to_text(r, a[0], 2); }
 
-Task to_formatted(Recorder& r, Args a) {
+Coroutine to_formatted(Recorder& r, Args a) {
   return format(r, a[0], a.size() == 2 ? a[1] : r.constant(SLIPSTREAM_NAME("")));
 }
 
-Task make_range(Recorder& r, Args a) {
+Coroutine make_range(Recorder& r, Args a) {
   for (Value*& bound : a.positional) bound = co_await to_index(r, bound);
   co_return co_await fold(r, std::move(a));
 }
 
-Task make_slice(Recorder& r, Args a) { return r.make_slice(std::move(a.positional)); }
+Coroutine make_slice(Recorder& r, Args a) { return r.make_slice(std::move(a.positional)); }
 
-Task type_of(Recorder& r, Args a) { return r.constant(a[0]->type); }
+Coroutine type_of(Recorder& r, Args a) { return r.constant(a[0]->type); }
 
-Task is_callable(Recorder& r, Args a) {
+Coroutine is_callable(Recorder& r, Args a) {
   return r.boolean(r.lookup(a[0]->type, SLIPSTREAM_NAME("__call__")) != nullptr);
 }
 
-Task identity(Recorder& r, Args a) {
+Coroutine object_id(Recorder& r, Args a) {
   return r.make(&PyLong_Type, Form::Identity, a.callee, std::move(a.positional));
 }
 
-Task attribute_or_default(Recorder& r, Value* object, PyObject* name, Value* fallback) {
+Coroutine attribute_or_default(Recorder& r, Value* object, PyObject* name, Value* fallback) {
   Value* value = co_await find_attribute(r, object, name);
   co_return value != r.nothing() ? value : fallback;
 }
 
-Task builtin_getattr(Recorder& r, Args a) {
+Coroutine builtin_getattr(Recorder& r, Args a) {
   PyObject* name = r.name(a[1]);
   if (name == nullptr) return r.unsupported("naming an attribute", a[1]);
   return a.size() == 2 ? get_attribute(r, a[0], name) : attribute_or_default(r, a[0], name, a[2]);
 }
 
-Task builtin_hasattr(Recorder& r, Args a) {
+Coroutine builtin_hasattr(Recorder& r, Args a) {
   a.positional.push_back(r.nothing());
   Value* value = co_await builtin_getattr(r, std::move(a));
   co_return r.boolean(value != r.nothing());
 }
 
 // Also `delattr`.
-Task builtin_setattr(Recorder& r, Args a) {
+Coroutine builtin_setattr(Recorder& r, Args a) {
   PyObject* name = r.name(a[1]);
   if (name == nullptr) co_return r.unsupported("naming an attribute", a[1]);
   co_await set_attribute(r, a[0], name, a.find(2));
   co_return r.none();
 }
 
-Task builtin_vars(Recorder& r, Args a) {
+Coroutine builtin_vars(Recorder& r, Args a) {
   return get_attribute(r, a[0], SLIPSTREAM_NAME("__dict__"));
 }
 
 // With no arguments, it reads the caller's first argument and its `__class__` cell.
-Task builtin_super(Recorder& r, Args a) {
+Coroutine builtin_super(Recorder& r, Args a) {
   if (a.size() == 2) return make_super(r, a[0], a[1]);
   const Frame* frame = r.frame();
   PyCodeObject* code = frame != nullptr ? frame->code->code() : nullptr;
@@ -127,7 +125,7 @@ Task builtin_super(Recorder& r, Args a) {
 
 // `any` stops at the first true item, and `all` at the first false one.
 template <bool decisive>
-Task any_or_all(Recorder& r, Args a) {
+Coroutine any_or_all(Recorder& r, Args a) {
   Value* iterator = co_await get_iterator(r, a[0]);
   while (true) {
     Value* item = co_await next_item(r, iterator);
@@ -139,14 +137,14 @@ Task any_or_all(Recorder& r, Args a) {
 
 // Leading literals go through the real `sum`, which may compensate for rounding. The compensation
 // is no part of the total, so a sum of literals can be resumed only before its first item.
-Task builtin_sum(Recorder& r, Args a) {
+Coroutine builtin_sum(Recorder& r, Args a) {
   Value* total = a.find(1, SLIPSTREAM_NAME("start"));
   if (total == nullptr) total = r.integer(0);
   Value* iterator = co_await get_iterator(r, a[0]);
   Values literals;
   for (bool is_first = true;; is_first = false) {
     const bool can_resume = is_first || !r.is_literal(total);
-    Task next = can_resume ? next_directly(r, iterator, total) : next_item(r, iterator);
+    Coroutine next = can_resume ? next_directly(r, iterator, total) : next_item(r, iterator);
     Value* item = co_await next;
     if (item != r.nothing() && r.is_literal(total) && r.is_literal(item)) {
       literals.push_back(item);
@@ -162,12 +160,12 @@ Task builtin_sum(Recorder& r, Args a) {
   }
 }
 
-Task keyed(Recorder& r, Value* key, Value* item) {
+Coroutine keyed(Recorder& r, Value* key, Value* item) {
   return key == nullptr || key->is_none() ? item : call(r, key, args(item));
 }
 
 template <int better>
-Task extreme(Recorder& r, Args a) {
+Coroutine extreme(Recorder& r, Args a) {
   Value* iterable = a.size() == 1 ? a[0] : r.make_tuple(a.positional);
   Value* iterator = co_await get_iterator(r, iterable);
   Value* best = nullptr;
@@ -215,7 +213,7 @@ Value* in_order(Recorder& r, const Values& items, Value* keys, bool reverse) {
   return r.make_list(std::move(result));
 }
 
-Task builtin_sorted(Recorder& r, Args a) {
+Coroutine builtin_sorted(Recorder& r, Args a) {
   Value* list = co_await collect(r, a[0]);
   const Values items = r.items(list);
   Values keys;
@@ -228,7 +226,7 @@ Task builtin_sorted(Recorder& r, Args a) {
   co_return in_order(r, items, r.make_list(keys), reverse != nullptr && reverse->is_true());
 }
 
-Task list_sort(Recorder& r, Args a) {
+Coroutine list_sort(Recorder& r, Args a) {
   Value* list = a[0];
   a.positional[0] = r.make_list(r.items(list));
   Value* sorted = co_await attempt(builtin_sorted(r, std::move(a)));
@@ -240,7 +238,7 @@ Task list_sort(Recorder& r, Args a) {
   co_return r.none();
 }
 
-Task reduce(Recorder& r, Args a) {
+Coroutine reduce(Recorder& r, Args a) {
   Value* iterator = co_await get_iterator(r, a[1]);
   Value* total = a.find(2);
   while (true) {
@@ -268,7 +266,7 @@ const PartialLayout& partial_layout() {
   return layout;
 }
 
-Task make_partial(Recorder& r, Args a) {
+Coroutine make_partial(Recorder& r, Args a) {
   const PartialLayout& layout = partial_layout();
   Value* function = a[0];
   if (r.is_subtype(function->type, layout.type)) return r.unsupported("nesting partials", function);
@@ -285,7 +283,7 @@ Task make_partial(Recorder& r, Args a) {
   return partial;
 }
 
-Task call_partial(Recorder& r, Args a) {
+Coroutine call_partial(Recorder& r, Args a) {
   const PartialLayout& layout = partial_layout();
   Args all{.positional = r.items(r.field(a[0], layout.positional))};
   auto given = a.positional.begin() + 1;
@@ -307,7 +305,7 @@ Task call_partial(Recorder& r, Args a) {
   return call(r, r.field(a[0], layout.function), std::move(all));
 }
 
-constexpr Row kRows[] = {
+constexpr Row kBuiltinRows[] = {
     {"builtins:abs", by_special_method},
     {"builtins:all", any_or_all<false>},
     {"builtins:any", any_or_all<true>},
@@ -322,7 +320,7 @@ constexpr Row kRows[] = {
     {"builtins:getattr", builtin_getattr, 2, 3},
     {"builtins:hasattr", builtin_hasattr, 2},
     {"builtins:hash", fold},
-    {"builtins:id", identity},
+    {"builtins:id", object_id},
     {"builtins:int", to_number, 0, 2},
     {"builtins:isinstance", of_two<is_instance>, 2},
     {"builtins:issubclass", of_two<is_subclass>, 2},
@@ -371,6 +369,6 @@ constexpr Row kRows[] = {
 
 }  // namespace
 
-std::span<const Row> builtin_rows() { return kRows; }
+std::span<const Row> builtin_rows() { return kBuiltinRows; }
 
 }  // namespace slipstream::record

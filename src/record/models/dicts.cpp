@@ -8,16 +8,14 @@ using cpython::as_object;
 
 namespace {
 
-constexpr std::size_t kAny = Row::kAny;
-
 // Gives the value for the key a[1], or nothing.
-Task look_up(Recorder& r, Value* dict, Value* key) {
+Coroutine look_up(Recorder& r, Value* dict, Value* key) {
   co_await hash_key(r, key);
   Value* value = r.find(dict, key);
   co_return value != nullptr ? value : r.nothing();
 }
 
-Task dict_subscript(Recorder& r, Args a) {
+Coroutine dict_subscript(Recorder& r, Args a) {
   Value* value = co_await look_up(r, a[0], a[1]);
   if (value != r.nothing()) co_return value;
   Value* missing = r.lookup(a[0]->type, SLIPSTREAM_NAME("__missing__"));
@@ -25,31 +23,31 @@ Task dict_subscript(Recorder& r, Args a) {
   co_return co_await call_special(r, missing, a[0], args(a[1]));
 }
 
-Task dict_get(Recorder& r, Args a) {
+Coroutine dict_get(Recorder& r, Args a) {
   Value* value = co_await look_up(r, a[0], a[1]);
   co_return value != r.nothing() ? value : a.size() == 3 ? a[2] : r.none();
 }
 
-Task dict_set(Recorder& r, Args a) { return put_item(r, a[0], a[1], a[2]); }
+Coroutine dict_set(Recorder& r, Args a) { return put_item(r, a[0], a[1], a[2]); }
 
-Task dict_pop(Recorder& r, Args a) {
+Coroutine dict_pop(Recorder& r, Args a) {
   Value* value = co_await look_up(r, a[0], a[1]);
   if (value == r.nothing()) co_return a.size() == 3 ? a[2] : r.raise(PyExc_KeyError);
   r.assign(a[0], a[1], nullptr);
   co_return value;
 }
 
-Task dict_clear(Recorder& r, Args a) {
+Coroutine dict_clear(Recorder& r, Args a) {
   for (const Table::Entry& entry : r.entries(a[0])) r.assign(a[0], entry.key, nullptr);
   return r.none();
 }
 
-Task dict_delete(Recorder& r, Args a) {
+Coroutine dict_delete(Recorder& r, Args a) {
   co_await dict_pop(r, std::move(a));
   co_return r.none();
 }
 
-Task dict_setdefault(Recorder& r, Args a) {
+Coroutine dict_setdefault(Recorder& r, Args a) {
   if (a[0]->is_ordered_dict() && a[0]->type != &PyODict_Type) {
     co_return r.unsupported("setdefault", a[0]);
   }
@@ -61,12 +59,12 @@ Task dict_setdefault(Recorder& r, Args a) {
 }
 
 // An ordered dict fills itself through `__setitem__`, which a subclass may override.
-Task insert(Recorder& r, Value* dict, Value* key, Value* value) {
+Coroutine insert(Recorder& r, Value* dict, Value* key, Value* value) {
   if (!dict->is_ordered_dict()) return put_item(r, dict, key, value);
   return call_special(r, dict, SLIPSTREAM_NAME("__setitem__"), args(key, value));
 }
 
-Task insert_pairs(Recorder& r, Value* dict, Value* pairs) {
+Coroutine insert_pairs(Recorder& r, Value* dict, Value* pairs) {
   Value* iterator = co_await get_iterator(r, pairs);
   while (true) {
     Value* pair = co_await next_item(r, iterator);
@@ -84,7 +82,7 @@ bool copies_directly(Recorder& r, const Value* dict, const Value* source) {
   return r.lookup(source->type, name) == r.lookup(&PyDict_Type, name);
 }
 
-Task dict_update(Recorder& r, Args a) {
+Coroutine dict_update(Recorder& r, Args a) {
   if (a.size() == 2) co_await update_dict(r, a[0], a[1]);
   for (const Args::Keyword& keyword : a.keywords) {
     co_await insert(r, a[0], r.constant(keyword.name), keyword.value);
@@ -92,32 +90,32 @@ Task dict_update(Recorder& r, Args a) {
   co_return r.none();
 }
 
-Task dict_copy(Recorder& r, Args a) {
+Coroutine dict_copy(Recorder& r, Args a) {
   Value* copy = r.make_dict();
   co_await update_dict(r, copy, a[0]);
   co_return copy;
 }
 
-Task ordered_copy(Recorder& r, Args a) {
+Coroutine ordered_copy(Recorder& r, Args a) {
   if (a[0]->type != &PyODict_Type) return r.unsupported("copying", a[0]);
   Value* copy = r.make(&PyODict_Type, Form::Plain, as_object(&PyODict_Type));
   for (const auto& [key, value] : r.entries(a[0])) r.assign(copy, key, value);
   return copy;
 }
 
-Task dict_union(Recorder& r, Args a) {
+Coroutine dict_union(Recorder& r, Args a) {
   if (!a[1]->is_dict()) co_return r.not_implemented();
   Value* copy = co_await dict_copy(r, args(a[0]));
   co_await update_dict(r, copy, a[1]);
   co_return copy;
 }
 
-Task dict_union_in_place(Recorder& r, Args a) {
+Coroutine dict_union_in_place(Recorder& r, Args a) {
   co_await update_dict(r, a[0], a[1]);
   co_return a[0];
 }
 
-Task dict_from_keys(Recorder& r, Args a) {
+Coroutine dict_from_keys(Recorder& r, Args a) {
   if (!a[0]->is(as_object(&PyDict_Type))) co_return r.unsupported("fromkeys", a[0]);
   Value* dict = r.make_dict();
   Value* iterator = co_await get_iterator(r, a[1]);
@@ -128,7 +126,7 @@ Task dict_from_keys(Recorder& r, Args a) {
   }
 }
 
-Task dict_equals(Recorder& r, Args a) {
+Coroutine dict_equals(Recorder& r, Args a) {
   if (!a[1]->is_dict()) co_return r.not_implemented();
   if (r.size(a[0]) != r.size(a[1])) co_return r.boolean(false);
   for (const Table::Entry& entry : r.entries(a[0])) {
@@ -141,7 +139,7 @@ Task dict_equals(Recorder& r, Args a) {
 }
 
 template <Form form>
-Task dict_view(Recorder& r, Args a) {
+Coroutine dict_view(Recorder& r, Args a) {
   return make_view(r, a[0], form);
 }
 
@@ -149,13 +147,13 @@ Py_ssize_t factory_offset(const Args& a) {
   return member_offset(PyDescr_TYPE(a.callee), "default_factory");
 }
 
-Task default_init(Recorder& r, Args a) {
+Coroutine default_init(Recorder& r, Args a) {
   r.set_field(a[0], factory_offset(a), a.find(1));
   if (a.size() > 1) a.positional.erase(a.positional.begin() + 1);
   return dict_update(r, std::move(a));
 }
 
-Task default_missing(Recorder& r, Args a) {
+Coroutine default_missing(Recorder& r, Args a) {
   Value* factory = r.field(a[0], factory_offset(a));
   if (factory == nullptr || factory->is_none()) co_return r.raise(PyExc_KeyError);
   Value* value = co_await call(r, factory, args());
@@ -165,15 +163,15 @@ Task default_missing(Recorder& r, Args a) {
 
 constexpr Py_ssize_t kProxiedMapping = sizeof(PyObject);
 
-Task proxy_new(Recorder& r, Args a) { return make_proxy(r, a[0]); }
+Coroutine proxy_new(Recorder& r, Args a) { return make_proxy(r, a[0]); }
 
-Task proxy_forward(Recorder& r, Args a) {
+Coroutine proxy_forward(Recorder& r, Args a) {
   Value* mapping = r.field(a[0], kProxiedMapping);
   PyObject* name = PyDescr_NAME(a.callee);
   return call_special(r, mapping, name, std::move(a).rest());
 }
 
-constexpr Row kRows[] = {
+constexpr Row kDictRows[] = {
     {"builtins:dict.__contains__", table_contains, 2},
     {"builtins:dict.__delitem__", dict_delete, 2},
     {"builtins:dict.__eq__", dict_equals, 2},
@@ -233,13 +231,13 @@ Value* make_proxy(Recorder& r, Value* mapping) {
   return proxy;
 }
 
-Task put_item(Recorder& r, Value* table, Value* key, Value* value) {
+Coroutine put_item(Recorder& r, Value* table, Value* key, Value* value) {
   co_await hash_key(r, key);
   r.assign(table, key, value);
   co_return r.none();
 }
 
-Task update_dict(Recorder& r, Value* dict, Value* source, bool unique) {
+Coroutine update_dict(Recorder& r, Value* dict, Value* source, bool unique) {
   if (copies_directly(r, dict, source)) {
     for (const Table::Entry& entry : r.entries(source)) {
       if (unique && r.find(dict, entry.key) != nullptr) co_return r.raise(PyExc_TypeError);
@@ -262,11 +260,11 @@ Task update_dict(Recorder& r, Value* dict, Value* source, bool unique) {
   co_return r.none();
 }
 
-Task table_contains(Recorder& r, Args a) {
+Coroutine table_contains(Recorder& r, Args a) {
   Value* value = co_await look_up(r, a[0], a[1]);
   co_return r.boolean(value != r.nothing());
 }
 
-std::span<const Row> dict_rows() { return kRows; }
+std::span<const Row> dict_rows() { return kDictRows; }
 
 }  // namespace slipstream::record

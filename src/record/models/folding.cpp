@@ -15,8 +15,8 @@ constexpr std::string_view kDrains[] = {"dist", "from_bytes", "fsum",      "join
                                         "prod", "sumprod",    "torch.Size"};
 
 // With `scalars`, an instance of a subclass of int, float or str counts as a literal.
-Task fold_with(Recorder& r, const Args& a, bool scalars) {
-  if (std::optional<Task> task = apply_to_variables(r, a)) return *std::move(task);
+Coroutine fold_with(Recorder& r, const Args& a, bool scalars) {
+  if (std::optional<Coroutine> task = apply_to_variables(r, a)) return *std::move(task);
   Value* culprit = nullptr;
   const auto real = [&](Value* value) {
     Ref object = r.concrete(value);
@@ -41,14 +41,14 @@ Task fold_with(Recorder& r, const Args& a, bool scalars) {
 }
 
 // Such as `", ".join(name for name in names)` and `math.prod(map(int, sizes))`.
-Task fold_drained(Recorder& r, Args a, std::size_t position) {
+Coroutine fold_drained(Recorder& r, Args a, std::size_t position) {
   a.positional[position] = co_await collect(r, a[position]);
   co_return co_await fold(r, std::move(a));
 }
 
 }  // namespace
 
-Task fold(Recorder& r, Args a) {
+Coroutine fold(Recorder& r, Args a) {
   for (std::size_t i = 0; i < a.size(); ++i) {
     if (!a[i]->is_iterator() && !a[i]->is_view()) continue;
     if (std::ranges::count(kDrains, name_of(a.callee)) != 0)
@@ -57,7 +57,7 @@ Task fold(Recorder& r, Args a) {
   return fold_with(r, a, false);
 }
 
-Task fold_method(Recorder& r, Args a) {
+Coroutine fold_method(Recorder& r, Args a) {
   if (!Py_IS_TYPE(a.callee, &PyWrapperDescr_Type)) return fold(r, std::move(a));
   PyObject* name = PyDescr_NAME(a.callee);
   if (name == SLIPSTREAM_NAME("__iter__")) {

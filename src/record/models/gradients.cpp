@@ -1,5 +1,5 @@
 // Backward passes, and the attributes of tensors that belong to autograd. Whatever these models
-// leave out, such as any use of hooks, is an opaque call.
+// leave out, such as any use of hooks, is a real call.
 #include <algorithm>
 
 #include "guards/literal.h"
@@ -32,19 +32,19 @@ bool has_history(Recorder& r, Value* tensor) {
          r.load({.source = guards::Source::History, .from = tensor->slot}) != nullptr;
 }
 
-Task read_gradient(Recorder& r, Args a) {
+Coroutine read_gradient(Recorder& r, Args a) {
   Value* gradient = gained_history(r, a[0]) ? nullptr : r.gradient(a[0], false);
   return gradient != nullptr ? gradient : r.unsupported("the attribute grad", a[0]);
 }
 
-Task read_history(Recorder& r, Args a) {
+Coroutine read_history(Recorder& r, Args a) {
   const bool asks_if_leaf = name_of(a.callee) == "is_leaf";
   if (!requires_grad(r, a[0]) || is_leaf(r, a[0])) return asks_if_leaf ? r.boolean(true) : r.none();
   return asks_if_leaf && has_history(r, a[0]) ? r.boolean(false)
                                               : r.unsupported("its history", a[0]);
 }
 
-Task set_requires_grad(Recorder& r, Args a) {
+Coroutine set_requires_grad(Recorder& r, Args a) {
   const Tail tail = co_await OwnTail{};
   Value* tensor = a[0];
   Value* flag = a.find(1, SLIPSTREAM_NAME("requires_grad"));
@@ -63,7 +63,7 @@ Task set_requires_grad(Recorder& r, Args a) {
                               (is_method && (has_made_history || has_history(r, tensor)));
     co_return does_nothing ? tensor : r.unsupported("requires_grad_", tensor);
   }
-  if (!wanted || tensor->origin != Origin::Made || !tail.direct || r.tape().is_general()) {
+  if (!wanted || tensor->origin != Origin::Made || !tail.direct || r.tape().is_dynamic()) {
     co_return r.unsupported("requires_grad_", tensor);
   }
   co_await r.next_event();
@@ -85,7 +85,7 @@ bool declare_all(Recorder& r, Value* tuple, std::vector<TensorId>& tensors) {
 
 // Nothing if the pass must be made for real.
 std::optional<Tape::Backward> read_backward(Recorder& r, const Args& a) {
-  Value* accumulate = a.find(Row::kAny, SLIPSTREAM_NAME("accumulate_grad"));
+  Value* accumulate = a.find(kAny, SLIPSTREAM_NAME("accumulate_grad"));
   if (a.size() < 5 || accumulate == nullptr || a[2]->type != &PyBool_Type ||
       a[3]->type != &PyBool_Type) {
     return std::nullopt;
@@ -138,8 +138,8 @@ Value* take_new_gradients(Recorder& r, const Tape::Backward& pass, const std::ve
 }
 
 // `torch._C._group_tensors_by_device_and_dtype`, where all the tensors make one group.
-Task group_tensors(Recorder& r, Args a) {
-  const auto give_up = [&] { return r.refuse(Reason::OpaqueCall, name_of(a.callee)); };
+Coroutine group_tensors(Recorder& r, Args a) {
+  const auto give_up = [&] { return r.refuse(Reason::NoModel, name_of(a.callee)); };
   if (!a[0]->is_list() || r.size(a[0]) == 0 || a[1]->type != &PyBool_Type) co_return give_up();
   const Values lists = r.items(a[0]);
   if (!lists[0]->is_list() || r.size(lists[0]) == 0) co_return give_up();
@@ -171,7 +171,7 @@ Task group_tensors(Recorder& r, Args a) {
   co_return groups;
 }
 
-constexpr Row kRows[] = {
+constexpr Row kGradientRows[] = {
     {"torch._C:TensorBase.grad", read_gradient},
     {"torch._C:TensorBase.grad_fn", read_history},
     {"torch._C:TensorBase.is_leaf", read_history},
@@ -181,13 +181,13 @@ constexpr Row kRows[] = {
 
 }  // namespace
 
-Task run_backward(Recorder& r, Args a) {
+Coroutine run_backward(Recorder& r, Args a) {
   const Tail tail = co_await OwnTail{};
   r.differentiates = true;
-  const bool may_record = r.records_backward() && !r.tape().is_general() && r.can_resume(tail) &&
+  const bool may_record = r.records_backward() && !r.tape().is_dynamic() && r.can_resume(tail) &&
                           !bridge::ThreadState::current().autocast;
   const std::optional<Tape::Backward> pass = may_record ? read_backward(r, a) : std::nullopt;
-  if (!pass) co_return r.refuse(Reason::OpaqueCall, "the backward pass");
+  if (!pass) co_return r.refuse(Reason::NoModel, "the backward pass");
 
   std::vector<Ref> leaves;
   for (const TensorId id : pass->leaves) leaves.push_back(r.tape().object(id));
@@ -207,8 +207,8 @@ Task run_backward(Recorder& r, Args a) {
   co_return result;
 }
 
-std::optional<Task> set_tensor_attribute(Recorder& r, PyObject* descriptor, Value* tensor,
-                                         Value* value) {
+std::optional<Coroutine> set_tensor_attribute(Recorder& r, PyObject* descriptor, Value* tensor,
+                                              Value* value) {
   const std::string name = name_of(descriptor);
   if (name == "requires_grad" && value != nullptr && r.frame() != nullptr &&
       r.frame()->is_storing()) {
@@ -217,13 +217,13 @@ std::optional<Task> set_tensor_attribute(Recorder& r, PyObject* descriptor, Valu
   if (name != "grad") return std::nullopt;
   if (value == nullptr) value = r.none();
   // The setter compares the two tensors' sizes, which must be the same on each replay.
-  const bool is_fixed = value->is_none() || (value->is_tensor() && !r.tape().is_general());
+  const bool is_fixed = value->is_none() || (value->is_tensor() && !r.tape().is_dynamic());
   if (!is_fixed || r.gradient(tensor, !value->is_none()) == nullptr) return std::nullopt;
   if (!value->is_none()) r.tensor_id(value);
   r.set_gradient(tensor, value);
   return r.none();
 }
 
-std::span<const Row> gradient_rows() { return kRows; }
+std::span<const Row> gradient_rows() { return kGradientRows; }
 
 }  // namespace slipstream::record

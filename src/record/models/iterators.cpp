@@ -8,28 +8,26 @@ using cpython::Ref;
 
 namespace {
 
-constexpr std::size_t kAny = Row::kAny;
+Coroutine builtin_iter(Recorder& r, Args a) { return get_iterator(r, a[0]); }
 
-Task builtin_iter(Recorder& r, Args a) { return get_iterator(r, a[0]); }
-
-Task builtin_next(Recorder& r, Args a) {
-  Task next = a.size() == 1 ? next_directly(r, a[0]) : next_item(r, a[0]);
+Coroutine builtin_next(Recorder& r, Args a) {
+  Coroutine next = a.size() == 1 ? next_directly(r, a[0]) : next_item(r, a[0]);
   Value* item = co_await next;
   if (item != r.nothing()) co_return item;
   co_return a.size() == 2 ? a[1] : r.raise(PyExc_StopIteration);
 }
 
-Task generator_send(Recorder& r, Args a) {
+Coroutine generator_send(Recorder& r, Args a) {
   if (a[0]->form != Form::Generator) co_return r.unsupported("advancing it", a[0]);
   Value* item = co_await resume_generator(r, a[0], a.size() == 2 ? a[1] : r.none());
   co_return item != r.nothing() ? item : r.raise(PyExc_StopIteration);
 }
 
-Task returns_self(Recorder& /*r*/, Args a) { return a[0]; }
+Coroutine returns_self(Recorder& /*r*/, Args a) { return a[0]; }
 
 // An instance of the class `a.callee`, over iterators of the arguments from `first` on.
 template <Form form, std::size_t first>
-Task adaptor(Recorder& r, Args a) {
+Coroutine adaptor(Recorder& r, Args a) {
   for (std::size_t i = first; i < a.size(); ++i) a.positional[i] = co_await get_iterator(r, a[i]);
   co_return r.make(as<PyTypeObject>(a.callee), form, a.callee, a.positional);
 }
@@ -48,7 +46,7 @@ PyObject* strict_zip() {
   return maker;
 }
 
-Task builtin_zip(Recorder& r, Args a) {
+Coroutine builtin_zip(Recorder& r, Args a) {
   Value* strict = a.find(kAny, SLIPSTREAM_NAME("strict"));
   if (strict != nullptr) strict = co_await truth(r, strict);
   Value* zip = co_await adaptor<Form::Zip, 0>(r, std::move(a));
@@ -59,7 +57,7 @@ Task builtin_zip(Recorder& r, Args a) {
   co_return zip;
 }
 
-Task builtin_enumerate(Recorder& r, Args a) {
+Coroutine builtin_enumerate(Recorder& r, Args a) {
   Value* start = a.find(1, SLIPSTREAM_NAME("start"));
   const std::optional<Py_ssize_t> count = start != nullptr ? r.index(start) : 0;
   if (!count || *count > PY_SSIZE_T_MAX / 2) co_return r.unsupported("counting from it", start);
@@ -67,7 +65,7 @@ Task builtin_enumerate(Recorder& r, Args a) {
   co_return r.make(&PyEnum_Type, Form::Enumerate, a.callee, values(iterator, r.integer(*count)));
 }
 
-Task builtin_reversed(Recorder& r, Args a) {
+Coroutine builtin_reversed(Recorder& r, Args a) {
   if (a[0]->is_view() || r.is_literal(a[0]) || a[0]->type == &PyTuple_Type) {
     return reverse_iterator(r, a[0]);
   }
@@ -76,16 +74,16 @@ Task builtin_reversed(Recorder& r, Args a) {
   return call_special(r, method, a[0], args());
 }
 
-Task chain_from_iterable(Recorder& r, Args a) {
+Coroutine chain_from_iterable(Recorder& r, Args a) {
   Value* iterables = co_await get_iterator(r, a[1]);
   co_return r.make(a[0]->as_class(), Form::Chain, nullptr, values(iterables));
 }
 
-Task chain(Recorder& r, Args a) {
+Coroutine chain(Recorder& r, Args a) {
   return chain_from_iterable(r, args(r.constant(a.callee), r.make_tuple(a.positional)));
 }
 
-Task islice(Recorder& r, Args a) {
+Coroutine islice(Recorder& r, Args a) {
   Value* iterator = co_await get_iterator(r, a[0]);
   PyTypeObject* type = as<PyTypeObject>(a.callee);
   Values parts = r.make_slice(std::move(a).rest().positional)->parts;
@@ -98,22 +96,22 @@ Task islice(Recorder& r, Args a) {
 
 // An instance of the class `a.callee`, which `maker` makes of the arguments, and that gives
 // `items`.
-Value* listed(Recorder& r, const Args& a, PyObject* maker, Values items) {
+Value* iterator_over(Recorder& r, const Args& a, PyObject* maker, Values items) {
   Value* iterator = r.make(as<PyTypeObject>(a.callee), Form::Forward, maker, a.positional);
   iterator->sequence = std::make_unique<Sequence>(Sequence{std::move(items)});
   return iterator;
 }
 
 // Only the finite form.
-Task repeat(Recorder& r, Args a) {
+Coroutine repeat(Recorder& r, Args a) {
   const Py_ssize_t count = r.index(a[1]).value_or(Heap::kMaxSteps);
   if (count >= Heap::kMaxSteps) return r.unsupported("as a count", a[1]);
-  return listed(r, a, a.callee, Values(std::max<Py_ssize_t>(count, 0), a[0]));
+  return iterator_over(r, a, a.callee, Values(std::max<Py_ssize_t>(count, 0), a[0]));
 }
 
 // `product`, `permutations` and `combinations` copy their first `pools` arguments at once. So the
 // real function can choose among their positions.
-Task choose(Recorder& r, Args a, std::size_t pools) {
+Coroutine choose(Recorder& r, Args a, std::size_t pools) {
   Values items;
   Values indices = a.positional;
   for (std::size_t i = 0; i < pools; ++i) {
@@ -142,17 +140,17 @@ Task choose(Recorder& r, Args a, std::size_t pools) {
     tuples.push_back(r.make_tuple(std::move(chosen)));
   }
   const Ref maker = with_keywords(a.callee, real_keywords.get());
-  co_return maker ? listed(r, a, r.keep(maker.get()), std::move(tuples)) : r.adopt(maker);
+  co_return maker ? iterator_over(r, a, r.keep(maker.get()), std::move(tuples)) : r.adopt(maker);
 }
 
-Task product(Recorder& r, Args a) {
+Coroutine product(Recorder& r, Args a) {
   const std::size_t pools = a.size();
   return choose(r, std::move(a), pools);
 }
 
-Task arrangements(Recorder& r, Args a) { return choose(r, std::move(a), 1); }
+Coroutine arrangements(Recorder& r, Args a) { return choose(r, std::move(a), 1); }
 
-constexpr Row kRows[] = {
+constexpr Row kIteratorRows[] = {
     {"builtins:enumerate", builtin_enumerate, 1, 2, true},
     {"builtins:filter", adaptor<Form::Filter, 1>, 2},
     {"builtins:iter", builtin_iter},
@@ -176,10 +174,10 @@ constexpr Row kRows[] = {
 
 }  // namespace
 
-Task container_iterator(Recorder& r, Args a) { return builtin_iterator(r, a[0]); }
+Coroutine container_iterator(Recorder& r, Args a) { return builtin_iterator(r, a[0]); }
 
-Task container_reversed(Recorder& r, Args a) { return reverse_iterator(r, a[0]); }
+Coroutine container_reversed(Recorder& r, Args a) { return reverse_iterator(r, a[0]); }
 
-std::span<const Row> iterator_rows() { return kRows; }
+std::span<const Row> iterator_rows() { return kIteratorRows; }
 
 }  // namespace slipstream::record

@@ -4,15 +4,16 @@
 #include <optional>
 #include <span>
 
-#include "record/protocols.h"
+#include "record/python/protocols.h"
 
 namespace slipstream::record {
 
-using Model = Task (*)(Recorder& r, Args a);
+using Model = Coroutine (*)(Recorder& r, Args a);
+
+// As a number of arguments, or the position of one.
+inline constexpr std::size_t kAny = SIZE_MAX;
 
 struct Row {
-  static constexpr std::size_t kAny = SIZE_MAX;
-
   const char* path;  // "module:function" or "module:Class.method"; skipped if this build lacks it
   Model model;
   std::size_t least = 1;  // positional arguments, with the receiver
@@ -34,7 +35,7 @@ std::span<const Row> gradient_rows();
 // ---- table.cpp
 
 bool has_model(PyObject* callable);
-Task call_model(Recorder& r, Value* callee, Args a);
+Coroutine call_model(Recorder& r, Value* callee, Args a);
 // Whether instances of the type become bound methods when they are read from a class.
 bool binds_like_function(PyTypeObject* type);
 // The target of a compiled or a disabled callable. Null for any other object.
@@ -49,21 +50,21 @@ PyObject* resolve(std::string_view path);
 // ---- folding.cpp
 
 // Calls the pure function `a.callee` now, on literals and containers of them.
-Task fold(Recorder& r, Args a);
+Coroutine fold(Recorder& r, Args a);
 // The same for a method of a literal type.
-Task fold_method(Recorder& r, Args a);
+Coroutine fold_method(Recorder& r, Args a);
 
 // ---- variables.cpp
 
 // The pure function `a.callee` of literals that vary. Nothing if they must be pinned.
-std::optional<Task> apply_to_variables(Recorder& r, const Args& a);
+std::optional<Coroutine> apply_to_variables(Recorder& r, const Args& a);
 
 // ---- python.cpp
 
 // What stands for a Python function that is not to be recorded, if it is one.
-std::optional<Task> python_model(Recorder& r, Value* callee, const Args& a);
+std::optional<Coroutine> python_model(Recorder& r, Value* callee, const Args& a);
 
-// ---- tensors.cpp
+// ---- tensor_bindings.cpp and tensor_calls.cpp
 
 // The model of one of PyTorch's tensor functions or methods, or null.
 Model tensor_model(PyObject* callable);
@@ -78,25 +79,25 @@ bool is_only_for_backward(PyObject* descriptor, const Value* object);
 // ---- gradients.cpp
 
 // PyTorch's `_engine_run_backward`.
-Task run_backward(Recorder& r, Args a);
+Coroutine run_backward(Recorder& r, Args a);
 // A store through one of the tensor base class's getset descriptors. Nothing if it has no model.
-std::optional<Task> set_tensor_attribute(Recorder& r, PyObject* descriptor, Value* tensor,
-                                         Value* value);
+std::optional<Coroutine> set_tensor_attribute(Recorder& r, PyObject* descriptor, Value* tensor,
+                                              Value* value);
 
 // ---- Shared between the tables.
 
 // A built-in `__new__` that makes an empty instance of a[0].
-Task new_instance(Recorder& r, Args a);
-Task returns_none(Recorder& r, Args a);
-Task container_size(Recorder& r, Args a);
-Task container_iterator(Recorder& r, Args a);
-Task container_reversed(Recorder& r, Args a);
-Task table_contains(Recorder& r, Args a);
+Coroutine new_instance(Recorder& r, Args a);
+Coroutine returns_none(Recorder& r, Args a);
+Coroutine container_size(Recorder& r, Args a);
+Coroutine container_iterator(Recorder& r, Args a);
+Coroutine container_reversed(Recorder& r, Args a);
+Coroutine table_contains(Recorder& r, Args a);
 Value* make_proxy(Recorder& r, Value* mapping);
 
 // `__ne__`, from the model of `__eq__`.
 template <Model equals>
-Task differs(Recorder& r, Args a) {
+Coroutine differs(Recorder& r, Args a) {
   Value* answer = co_await equals(r, std::move(a));
   co_return answer == r.not_implemented() ? answer : r.boolean(!answer->is_true());
 }

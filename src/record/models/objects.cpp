@@ -9,24 +9,22 @@ using cpython::Ref;
 
 namespace {
 
-constexpr std::size_t kAny = Row::kAny;
-
-Task object_equals(Recorder& r, Args a) {
+Coroutine object_equals(Recorder& r, Args a) {
   return r.same(a[0], a[1]) ? r.boolean(true) : r.not_implemented();
 }
 
-Task object_differs(Recorder& r, Args a) {
+Coroutine object_differs(Recorder& r, Args a) {
   Value* answer = co_await call_special(r, a[0], SLIPSTREAM_NAME("__eq__"), args(a[1]));
   if (answer == r.not_implemented()) co_return answer;
   answer = co_await truth(r, answer);
   co_return r.boolean(!answer->is_true());
 }
 
-Task declines(Recorder& r, Args /*a*/) { return r.not_implemented(); }
+Coroutine declines(Recorder& r, Args /*a*/) { return r.not_implemented(); }
 
-Task object_str(Recorder& r, Args a) { return to_text(r, a[0], 2); }
+Coroutine object_str(Recorder& r, Args a) { return to_text(r, a[0], 2); }
 
-Task object_format(Recorder& r, Args a) {
+Coroutine object_format(Recorder& r, Args a) {
   return r.name(a[1]) == SLIPSTREAM_NAME("") ? to_text(r, a[0], 1) : r.raise(PyExc_TypeError);
 }
 
@@ -34,7 +32,7 @@ bool inherits_from_object(Recorder& r, PyTypeObject* type, PyObject* name) {
   return r.lookup(type, name) == r.lookup(&PyBaseObject_Type, name);
 }
 
-Task object_getstate(Recorder& r, Args a) {
+Coroutine object_getstate(Recorder& r, Args a) {
   Value* own = r.load_global(cpython::type_dict(a[0]->type));
   Value* slots = r.find(own, SLIPSTREAM_NAME("__slotnames__"));
   if (slots == nullptr) return r.refuse(Reason::FirstUse, "copyreg's list of slots");
@@ -45,7 +43,7 @@ Task object_getstate(Recorder& r, Args a) {
 }
 
 // As `copy` uses it, for instances of ordinary classes.
-Task object_reduce(Recorder& r, Args a) {
+Coroutine object_reduce(Recorder& r, Args a) {
   Value* self = a[0];
   Value* reduce = co_await get_attribute(r, self, SLIPSTREAM_NAME("__reduce__"));
   if (!inherits_from_object(r, self->type, SLIPSTREAM_NAME("__reduce__"))) {
@@ -56,34 +54,34 @@ Task object_reduce(Recorder& r, Args a) {
       r.lookup(self->type, SLIPSTREAM_NAME("__getnewargs__")) != nullptr) {
     co_return r.unsupported("copying", self);
   }
-  Value* copyreg = co_await Task(loaded_module(r, SLIPSTREAM_NAME("copyreg")));
+  Value* copyreg = co_await Coroutine(loaded_module(r, SLIPSTREAM_NAME("copyreg")));
   Value* maker = co_await get_attribute(r, copyreg, SLIPSTREAM_NAME("__newobj__"));
   Value* state = co_await call_method(r, self, SLIPSTREAM_NAME("__getstate__"), args());
   Value* operands = r.make_tuple(values(r.constant(self->type)));
   co_return r.make_tuple(values(maker, operands, state, r.none(), r.none()));
 }
 
-Task type_call(Recorder& r, Args a) {
+Coroutine type_call(Recorder& r, Args a) {
   Value* type = a[0];
   if (has_model(type->real)) return call_model(r, type, std::move(a).rest());
   return construct(r, type, std::move(a).rest());
 }
 
-Task type_instance_check(Recorder& r, Args a) {
+Coroutine type_instance_check(Recorder& r, Args a) {
   if (r.is_subtype(a[1]->type, a[0]->as_class())) co_return r.boolean(true);
   Value* claimed = co_await find_attribute(r, a[1], SLIPSTREAM_NAME("__class__"));
   co_return r.boolean(claimed->is_class() && r.is_subtype(claimed->as_class(), a[0]->as_class()));
 }
 
-Task type_subclass_check(Recorder& r, Args a) {
+Coroutine type_subclass_check(Recorder& r, Args a) {
   if (!a[1]->is_class()) return r.raise(PyExc_TypeError);
   return r.boolean(r.is_subtype(a[1]->as_class(), a[0]->as_class()));
 }
 
-Task type_repr(Recorder& r, Args a) { return r.query(a.callee, a.positional); }
+Coroutine type_repr(Recorder& r, Args a) { return r.query(a.callee, a.positional); }
 
 // `int | None`, and `list[int]`.
-Task combine_types(Recorder& r, Args a) {
+Coroutine combine_types(Recorder& r, Args a) {
   Values operands = a.positional;
   if (a[0]->origin != Origin::Constant) return r.unsupported("a type expression", a[0]);
   if (a[1]->type == &PyTuple_Type) operands = r.items(a[1]);
@@ -116,7 +114,7 @@ Value* remembered_verdict(Recorder& r, Value* abstract, PyTypeObject* type) {
                   std::string("the subclasses of ") + abstract->as_class()->tp_name);
 }
 
-Task abstract_instance_check(Recorder& r, Args a) {
+Coroutine abstract_instance_check(Recorder& r, Args a) {
   Value* claimed = co_await get_attribute(r, a[1], SLIPSTREAM_NAME("__class__"));
   if (!a[0]->is_class() || !claimed->is(as_object(a[1]->type))) {
     co_return r.unsupported("a false __class__", a[1]);
@@ -124,12 +122,12 @@ Task abstract_instance_check(Recorder& r, Args a) {
   co_return remembered_verdict(r, a[0], a[1]->type);
 }
 
-Task abstract_subclass_check(Recorder& r, Args a) {
+Coroutine abstract_subclass_check(Recorder& r, Args a) {
   if (!a[0]->is_class() || !a[1]->is_class()) return r.raise(PyExc_TypeError);
   return remembered_verdict(r, a[0], a[1]->as_class());
 }
 
-Task namespace_init(Recorder& r, Args a) {
+Coroutine namespace_init(Recorder& r, Args a) {
   for (const auto& [name, value] : a.keywords) {
     r.assign(r.instance_dict(a[0]), r.constant(name), value);
   }
@@ -137,41 +135,41 @@ Task namespace_init(Recorder& r, Args a) {
 }
 
 // Its other parts are left out, so it cannot be rebuilt, and only its getter can be used.
-Task new_property(Recorder& r, Args a) {
+Coroutine new_property(Recorder& r, Args a) {
   Value* property = co_await new_instance(r, std::move(a));
   property->maker = nullptr;
   co_return property;
 }
 
-Task property_init(Recorder& r, Args a) {
+Coroutine property_init(Recorder& r, Args a) {
   r.set_field(a[0], member_offset(&PyProperty_Type, "fget"), a[1]);
   return r.none();
 }
 
-Task referent(Recorder& r, Args a) {
+Coroutine referent(Recorder& r, Args a) {
   Value* object = r.field(a[0], offsetof(PyWeakReference, wr_object));
   if (object == nullptr || !r.has_stored() || object->origin == Origin::Constant) return object;
   if (r.is_held_from(r.roots(), object)) return object;
   return r.unsupported("following it after a store that may have cleared it", a[0]);
 }
 
-Task make_method(Recorder& r, Args a) { return r.make_method(a[0], a[1]); }
+Coroutine make_method(Recorder& r, Args a) { return r.make_method(a[0], a[1]); }
 
-Task function_get(Recorder& r, Args a) {
+Coroutine function_get(Recorder& r, Args a) {
   return a[1]->is_none() ? a[0] : r.make_method(a[0], a[1]);
 }
 
-Task call_first(Recorder& r, Args a) {
+Coroutine call_first(Recorder& r, Args a) {
   Value* callee = a[0];
   return call(r, callee, std::move(a).rest());
 }
 
-Task call_static_method(Recorder& r, Args a) {
+Coroutine call_static_method(Recorder& r, Args a) {
   a.positional[0] = r.field(a[0], member_offset(&PyStaticMethod_Type, "__func__"));
   return call_first(r, std::move(a));
 }
 
-constexpr Row kRows[] = {
+constexpr Row kObjectRows[] = {
     {"_abc:_abc_instancecheck", abstract_instance_check, 2},
     {"_abc:_abc_subclasscheck", abstract_subclass_check, 2},
     {"builtins:dict.__class_getitem__", combine_types, 2},
@@ -215,13 +213,13 @@ constexpr Row kRows[] = {
 
 }  // namespace
 
-Task new_instance(Recorder& r, Args a) {
+Coroutine new_instance(Recorder& r, Args a) {
   if (!a[0]->is_class()) return r.raise(PyExc_TypeError);
   Value* object = r.make(a[0]->as_class(), Form::Plain, a.callee, {a[0]});
   if (r.lookup(object->type, SLIPSTREAM_NAME("__del__")) == nullptr) return object;
   return r.unsupported("making an object that has __del__", object);
 }
 
-std::span<const Row> object_rows() { return kRows; }
+std::span<const Row> object_rows() { return kObjectRows; }
 
 }  // namespace slipstream::record

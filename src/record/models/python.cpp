@@ -34,7 +34,7 @@ bool is_disabled_by_user(Recorder& r, const PyFunctionObject* function) {
 
 }  // namespace
 
-std::optional<Task> python_model(Recorder& r, Value* callee, const Args& a) {
+std::optional<Coroutine> python_model(Recorder& r, Value* callee, const Args& a) {
   if (callee->real == nullptr || r.frame() == nullptr) return std::nullopt;
   const auto* function = cpython::as<PyFunctionObject>(callee->real);
   // Once torch.compile has run, each new module is noted in a weak table that only it reads.
@@ -52,15 +52,15 @@ std::optional<Task> python_model(Recorder& r, Value* callee, const Args& a) {
   // It reads versions, which takes real calls, where frames could not be rebuilt.
   if (is_named(function, "torch.autograd.grad_mode", "_unsafe_preserve_version_counter.__init__") &&
       r.has_offer()) {
-    return r.refuse(Reason::OpaqueCall, "reading version counters");
+    return r.refuse(Reason::NoModel, "reading version counters");
   }
   // It walks the stack, and takes locks.
   if (is_named(function, "logging", "Logger._log") && r.has_offer()) {
-    return r.refuse(Reason::OpaquePython, "logging");
+    return r.refuse(Reason::Unrecorded, "logging");
   }
   // Each turn of its loops that reject a draw would be another branch.
   if (r.may_call_python() && module_of(function->func_globals) == "random" && r.has_offer()) {
-    return r.refuse(Reason::OpaquePython, qualified_name(callee->real));
+    return r.refuse(Reason::Unrecorded, qualified_name(callee->real));
   }
   return std::nullopt;
 }

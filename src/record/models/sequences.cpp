@@ -9,8 +9,6 @@ using cpython::Ref;
 
 namespace {
 
-constexpr std::size_t kAny = Row::kAny;
-
 Value* like(Recorder& r, const Value* original, Values items) {
   return r.make_sequence(original->is_list() ? &PyList_Type : &PyTuple_Type, std::move(items));
 }
@@ -38,7 +36,7 @@ std::optional<Span> span_of(Recorder& r, Value* sequence, Value* slice) {
 }
 
 // Gives the index as a position from the start.
-Task position_of(Recorder& r, Value* sequence, Value* key) {
+Coroutine position_of(Recorder& r, Value* sequence, Value* key) {
   key = co_await to_index(r, key);
   Py_ssize_t index = r.index(key).value_or(PY_SSIZE_T_MAX);
   if (index < 0) index += r.size(sequence);
@@ -47,12 +45,12 @@ Task position_of(Recorder& r, Value* sequence, Value* key) {
 
 Py_ssize_t number(Value* position) { return PyLong_AsSsize_t(position->real); }
 
-Task item_at(Recorder& r, Value* sequence, Value* key) {
+Coroutine item_at(Recorder& r, Value* sequence, Value* key) {
   Value* position = co_await position_of(r, sequence, key);
   co_return r.item(sequence, number(position));
 }
 
-Task sequence_get(Recorder& r, Args a) {
+Coroutine sequence_get(Recorder& r, Args a) {
   if (a[1]->type == &PyLong_Type && a[0]->variable) {
     if (Value* item = r.item_from_end(a[0], r.index(a[1]).value_or(0))) return item;
   }
@@ -68,7 +66,7 @@ Task sequence_get(Recorder& r, Args a) {
 }
 
 // `__setitem__`, or with no value, `__delitem__`.
-Task list_set(Recorder& r, Args a) {
+Coroutine list_set(Recorder& r, Args a) {
   Value* list = a[0];
   Values inserted;
   Span span;
@@ -98,7 +96,7 @@ Task list_set(Recorder& r, Args a) {
 }
 
 // Gives the position of the first item that equals a[1], or nothing.
-Task search(Recorder& r, Args a) {
+Coroutine search(Recorder& r, Args a) {
   for (Py_ssize_t index = 0; index < r.size(a[0]); ++index) {
     Value* answer = co_await equal(r, r.item(a[0], index), a[1]);
     if (answer->is_true()) co_return r.integer(index);
@@ -106,17 +104,17 @@ Task search(Recorder& r, Args a) {
   co_return r.nothing();
 }
 
-Task sequence_contains(Recorder& r, Args a) {
+Coroutine sequence_contains(Recorder& r, Args a) {
   Value* position = co_await search(r, std::move(a));
   co_return r.boolean(position != r.nothing());
 }
 
-Task sequence_index(Recorder& r, Args a) {
+Coroutine sequence_index(Recorder& r, Args a) {
   Value* position = co_await search(r, std::move(a));
   co_return position != r.nothing() ? position : r.raise(PyExc_ValueError);
 }
 
-Task sequence_count(Recorder& r, Args a) {
+Coroutine sequence_count(Recorder& r, Args a) {
   Py_ssize_t count = 0;
   for (Py_ssize_t index = 0; index < r.size(a[0]); ++index) {
     Value* answer = co_await equal(r, r.item(a[0], index), a[1]);
@@ -125,7 +123,7 @@ Task sequence_count(Recorder& r, Args a) {
   co_return r.integer(count);
 }
 
-Task sequence_equals(Recorder& r, Args a) {
+Coroutine sequence_equals(Recorder& r, Args a) {
   if (!same_kind(a[0], a[1])) co_return r.not_implemented();
   const bool same_size = r.size(a[0]) == r.size(a[1]);
   if (!same_size && a[0]->is_list()) co_return r.boolean(false);
@@ -138,7 +136,7 @@ Task sequence_equals(Recorder& r, Args a) {
 
 // The first items that differ decide, or else the lengths.
 template <int op>
-Task sequence_order(Recorder& r, Args a) {
+Coroutine sequence_order(Recorder& r, Args a) {
   if (!same_kind(a[0], a[1])) co_return r.not_implemented();
   const auto is_shared = [&](Py_ssize_t index) {
     return index < std::min(r.size(a[0]), r.size(a[1]));
@@ -152,7 +150,7 @@ Task sequence_order(Recorder& r, Args a) {
   co_return co_await compare(r, op, r.integer(r.size(a[0])), r.integer(r.size(a[1])));
 }
 
-Task sequence_add(Recorder& r, Args a) {
+Coroutine sequence_add(Recorder& r, Args a) {
   if (!same_kind(a[0], a[1])) return r.not_implemented();
   if (a[1]->type == &PyTuple_Type && r.size(a[0]) == 0) return a[1];
   if (a[0]->type == &PyTuple_Type && r.size(a[1]) == 0) return a[0];
@@ -161,7 +159,7 @@ Task sequence_add(Recorder& r, Args a) {
   return like(r, a[0], std::move(items));
 }
 
-Task sequence_repeat(Recorder& r, Args a) {
+Coroutine sequence_repeat(Recorder& r, Args a) {
   const std::optional<Py_ssize_t> count = r.index(a[1]);
   if (!count) return r.unsupported("repeating a sequence", a[1]);
   if (a[0]->type == &PyTuple_Type && *count == 1) return a[0];
@@ -174,7 +172,7 @@ Task sequence_repeat(Recorder& r, Args a) {
   return like(r, a[0], std::move(items));
 }
 
-Task tuple_new(Recorder& r, Args a) {
+Coroutine tuple_new(Recorder& r, Args a) {
   const bool exact = a[0]->is(cpython::as_object(&PyTuple_Type));
   Value* tuple = a.size() == 2 ? a[1] : r.make_tuple(Values());
   if (tuple->type != &PyTuple_Type) {
@@ -189,28 +187,28 @@ Task tuple_new(Recorder& r, Args a) {
   co_return instance;
 }
 
-Task list_init(Recorder& r, Args a) {
+Coroutine list_init(Recorder& r, Args a) {
   if (r.size(a[0]) != 0) r.replace_items(a[0], {});
   return a.size() == 2 ? extend_list(r, a[0], a[1]) : r.none();
 }
 
-Task list_append(Recorder& r, Args a) {
+Coroutine list_append(Recorder& r, Args a) {
   r.append(a[0], a[1]);
   return r.none();
 }
 
-Task list_extend(Recorder& r, Args a) { return extend_list(r, a[0], a[1]); }
+Coroutine list_extend(Recorder& r, Args a) { return extend_list(r, a[0], a[1]); }
 
-Task list_add_in_place(Recorder& r, Args a) {
+Coroutine list_add_in_place(Recorder& r, Args a) {
   co_await extend_list(r, a[0], a[1]);
   co_return a[0];
 }
 
-Task list_insert(Recorder& r, Args a) {
+Coroutine list_insert(Recorder& r, Args a) {
   return list_set(r, args(a[0], r.make_slice({a[1], a[1]}), r.make_tuple({a[2]})));
 }
 
-Task list_pop(Recorder& r, Args a) {
+Coroutine list_pop(Recorder& r, Args a) {
   Value* index = a.size() == 2 ? a[1] : r.integer(-1);
   index = co_await position_of(r, a[0], index);
   Value* item = r.item(a[0], number(index));
@@ -218,26 +216,26 @@ Task list_pop(Recorder& r, Args a) {
   co_return item;
 }
 
-Task list_remove(Recorder& r, Args a) {
+Coroutine list_remove(Recorder& r, Args a) {
   Value* list = a[0];
   Value* position = co_await sequence_index(r, std::move(a));
   co_return co_await list_set(r, args(list, position));
 }
 
-Task list_clear(Recorder& r, Args a) {
+Coroutine list_clear(Recorder& r, Args a) {
   r.replace_items(a[0], {});
   return r.none();
 }
 
-Task list_copy(Recorder& r, Args a) { return r.make_list(r.items(a[0])); }
+Coroutine list_copy(Recorder& r, Args a) { return r.make_list(r.items(a[0])); }
 
-Task list_reverse(Recorder& r, Args a) {
+Coroutine list_reverse(Recorder& r, Args a) {
   const Values& items = r.items(a[0]);
   r.replace_items(a[0], {items.rbegin(), items.rend()});
   return r.none();
 }
 
-constexpr Row kRows[] = {
+constexpr Row kSequenceRows[] = {
     {"builtins:list.__add__", sequence_add, 2},
     {"builtins:list.__contains__", sequence_contains, 2},
     {"builtins:list.__delitem__", list_set, 2},
@@ -289,8 +287,8 @@ constexpr Row kRows[] = {
 
 }  // namespace
 
-Task container_size(Recorder& r, Args a) { return r.length(a[0]); }
+Coroutine container_size(Recorder& r, Args a) { return r.length(a[0]); }
 
-std::span<const Row> sequence_rows() { return kRows; }
+std::span<const Row> sequence_rows() { return kSequenceRows; }
 
 }  // namespace slipstream::record

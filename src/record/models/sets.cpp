@@ -7,8 +7,6 @@
 namespace slipstream::record {
 namespace {
 
-constexpr std::size_t kAny = Row::kAny;
-
 Value* empty_like(Recorder& r, const Value* set) {
   return r.make_set(PyType_IsSubtype(set->type, &PyFrozenSet_Type) ? &PyFrozenSet_Type
                                                                    : &PySet_Type);
@@ -20,17 +18,17 @@ bool includes(Recorder& r, Value* whole, Value* part) {
   });
 }
 
-Task set_update(Recorder& r, Args a) {
+Coroutine set_update(Recorder& r, Args a) {
   for (std::size_t i = 1; i < a.size(); ++i) co_await update_set(r, a[0], a[i]);
   co_return r.none();
 }
 
-Task set_clear(Recorder& r, Args a) {
+Coroutine set_clear(Recorder& r, Args a) {
   r.clear_set(a[0]);
   return r.none();
 }
 
-Task set_init(Recorder& r, Args a) {
+Coroutine set_init(Recorder& r, Args a) {
   r.clear_set(a[0]);
   return set_update(r, std::move(a));
 }
@@ -41,7 +39,7 @@ Value* copy_of(Recorder& r, Value* set) {
   return copy;
 }
 
-Task set_union(Recorder& r, Args a) {
+Coroutine set_union(Recorder& r, Args a) {
   Value* result = copy_of(r, a[0]);
   for (std::size_t i = 1; i < a.size(); ++i) {
     if (!r.same(a[0], a[i])) co_await update_set(r, result, a[i]);
@@ -49,7 +47,7 @@ Task set_union(Recorder& r, Args a) {
   co_return result;
 }
 
-Task frozenset_new(Recorder& r, Args a) {
+Coroutine frozenset_new(Recorder& r, Args a) {
   if (!a[0]->is(cpython::as_object(&PyFrozenSet_Type))) return r.unsupported("subclassing", a[0]);
   if (a.size() == 2 && a[1]->type == &PyFrozenSet_Type) return a[1];
   a.positional[0] = r.make_set(&PyFrozenSet_Type);
@@ -72,7 +70,7 @@ Value* filtered(Recorder& r, const Value* model, Value* walked, Value* other, bo
 }
 
 // Gives the iterator's next item that is in the set, or that is not, or nothing.
-Task next_with(Recorder& r, Value* set, Value* iterator, bool shared) {
+Coroutine next_with(Recorder& r, Value* set, Value* iterator, bool shared) {
   while (true) {
     Value* item = co_await next_item(r, iterator);
     if (item == r.nothing()) co_return item;
@@ -82,7 +80,7 @@ Task next_with(Recorder& r, Value* set, Value* iterator, bool shared) {
 }
 
 // Of two equal members it takes that of the smaller set, or else that of the argument.
-Task set_intersection(Recorder& r, Args a) {
+Coroutine set_intersection(Recorder& r, Args a) {
   if (r.same(a[0], a[1])) co_return copy_of(r, a[0]);
   if (a[1]->is_set()) {
     const std::size_t walked = r.size(a[1]) > r.size(a[0]) ? 0 : 1;
@@ -99,7 +97,7 @@ Task set_intersection(Recorder& r, Args a) {
 }
 
 // CPython removes a few members from a copy, and otherwise collects the ones that stay.
-Task set_difference(Recorder& r, Args a) {
+Coroutine set_difference(Recorder& r, Args a) {
   const bool is_table = a[1]->is_set() || a[1]->type == &PyDict_Type;
   if (is_table && (r.size(a[0]) < 4 || r.size(a[0]) / 4 <= r.size(a[1]))) {
     co_return filtered(r, a[0], a[0], a[1], false);
@@ -119,17 +117,17 @@ Task set_difference(Recorder& r, Args a) {
   co_return result;
 }
 
-Task has_none_with(Recorder& r, Value* set, Value* iterable, bool shared) {
+Coroutine has_none_with(Recorder& r, Value* set, Value* iterable, bool shared) {
   Value* iterator = co_await get_iterator(r, iterable);
   Value* item = co_await next_with(r, set, iterator, shared);
   co_return r.boolean(item == r.nothing());
 }
 
-Task set_superset(Recorder& r, Args a) {
+Coroutine set_superset(Recorder& r, Args a) {
   return a[1]->is_set() ? r.boolean(includes(r, a[0], a[1])) : has_none_with(r, a[0], a[1], false);
 }
 
-Task set_subset(Recorder& r, Args a) {
+Coroutine set_subset(Recorder& r, Args a) {
   Value* whole = a[1];
   if (!whole->is_set() && cpython::kSubsetStopsEarly) {
     whole = co_await set_intersection(r, a);
@@ -140,7 +138,7 @@ Task set_subset(Recorder& r, Args a) {
   co_return r.boolean(includes(r, whole, a[0]));
 }
 
-Task set_disjoint(Recorder& r, Args a) {
+Coroutine set_disjoint(Recorder& r, Args a) {
   if (a[1]->type != &PySet_Type && a[1]->type != &PyFrozenSet_Type) {
     return r.same(a[0], a[1]) ? r.boolean(r.size(a[0]) == 0) : has_none_with(r, a[0], a[1], true);
   }
@@ -149,27 +147,27 @@ Task set_disjoint(Recorder& r, Args a) {
   }));
 }
 
-Task set_equals(Recorder& r, Args a) {
+Coroutine set_equals(Recorder& r, Args a) {
   if (!a[1]->is_set()) return r.not_implemented();
   return r.boolean(r.size(a[0]) == r.size(a[1]) && includes(r, a[0], a[1]));
 }
 
 // An operator takes only sets, where the method takes any iterable.
 template <Model method>
-Task as_operator(Recorder& r, Args a) {
+Coroutine as_operator(Recorder& r, Args a) {
   return a[1]->is_set() ? method(r, std::move(a)) : r.not_implemented();
 }
 
-Task set_union_in_place(Recorder& r, Args a) {
+Coroutine set_union_in_place(Recorder& r, Args a) {
   co_await update_set(r, a[0], a[1]);
   co_return a[0];
 }
 
-Task set_add(Recorder& r, Args a) { return put_item(r, a[0], a[1], a[1]); }
+Coroutine set_add(Recorder& r, Args a) { return put_item(r, a[0], a[1], a[1]); }
 
-Task set_discard(Recorder& r, Args a) { return put_item(r, a[0], a[1], nullptr); }
+Coroutine set_discard(Recorder& r, Args a) { return put_item(r, a[0], a[1], nullptr); }
 
-Task set_remove(Recorder& r, Args a) {
+Coroutine set_remove(Recorder& r, Args a) {
   co_await hash_key(r, a[1]);
   if (r.find(a[0], a[1]) == nullptr) co_return r.raise(PyExc_KeyError);
   r.assign(a[0], a[1], nullptr);
@@ -195,7 +193,7 @@ Task set_remove(Recorder& r, Args a) {
     "builtins:" type ".union", set_union, 1, kAny                    \
   }
 
-constexpr Row kRows[] = {
+constexpr Row kSetRows[] = {
     SLIPSTREAM_SET_READERS("set"),
     SLIPSTREAM_SET_READERS("frozenset"),
     {"builtins:frozenset.__new__", frozenset_new, 1, 2},
@@ -212,7 +210,7 @@ constexpr Row kRows[] = {
 
 }  // namespace
 
-Task update_set(Recorder& r, Value* set, Value* iterable) {
+Coroutine update_set(Recorder& r, Value* set, Value* iterable) {
   if (iterable->is_set() || iterable->type == &PyDict_Type) {  // their hashes are reused
     r.merge(set, iterable);
     co_return r.none();
@@ -225,6 +223,6 @@ Task update_set(Recorder& r, Value* set, Value* iterable) {
   }
 }
 
-std::span<const Row> set_rows() { return kRows; }
+std::span<const Row> set_rows() { return kSetRows; }
 
 }  // namespace slipstream::record

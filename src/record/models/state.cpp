@@ -12,10 +12,8 @@ using guards::Source;
 
 namespace {
 
-constexpr std::size_t kAny = Row::kAny;
-
 // It only reads a setting that a recorded call cannot change, so a guard can call it too.
-Task setting(Recorder& r, Args a) {
+Coroutine setting(Recorder& r, Args a) {
   for (Value* argument : a.positional) {
     if (!Heap::is_literal_type(argument->type)) return r.unsupported("asking a setting", argument);
   }
@@ -23,29 +21,29 @@ Task setting(Recorder& r, Args a) {
 }
 
 // On a machine with no driver it raises, and always will.
-Task device_setting(Recorder& r, Args a) {
+Coroutine device_setting(Recorder& r, Args a) {
   const Ref answer = Ref::steal(PyObject_CallNoArgs(a.callee));
   return answer ? setting(r, std::move(a)) : r.adopt(answer);
 }
 
 // PyTorch switches torch.compile off around some of its functions, such as `zero_grad`. That does
 // nothing while it is off already.
-Task set_frame_callback(Recorder& r, Args a) {
+Coroutine set_frame_callback(Recorder& r, Args a) {
   static PyObject* const getter = resolve("torch._C._dynamo.eval_frame:get_eval_frame_callback");
   const Value* present = a[0]->is_none() && getter != nullptr ? r.query(getter, {}) : nullptr;
   return present != nullptr && present->is_none() ? r.none()
-                                                  : r.refuse(Reason::OpaqueCall, name_of(a.callee));
+                                                  : r.refuse(Reason::NoModel, name_of(a.callee));
 }
 
-Task is_grad_enabled(Recorder& r, Args /*a*/) { return r.boolean(r.grad_enabled); }
+Coroutine is_grad_enabled(Recorder& r, Args /*a*/) { return r.boolean(r.grad_enabled); }
 
-Task set_grad_enabled(Recorder& r, Args a) {
+Coroutine set_grad_enabled(Recorder& r, Args a) {
   if (a[0]->type != &PyBool_Type) return r.raise(PyExc_TypeError);
   r.grad_enabled = a[0]->is_true();
   return r.none();
 }
 
-Task any_overrides(Recorder& r, Args a) {
+Coroutine any_overrides(Recorder& r, Args a) {
   for (const Value* value : a.positional) {
     if (!value->is_tensor() && r.lookup(value->type, SLIPSTREAM_NAME("__torch_function__"))) {
       return r.unsupported("__torch_function__", value);
@@ -54,14 +52,14 @@ Task any_overrides(Recorder& r, Args a) {
   return r.boolean(false);
 }
 
-Task any_item_overrides(Recorder& r, Args a) {
+Coroutine any_item_overrides(Recorder& r, Args a) {
   Value* items = co_await collect(r, a[0]);
   a.positional = r.items(items);
   co_return co_await any_overrides(r, std::move(a));
 }
 
 // A tensor that a transform has left wrapped has no storage, and so is refused here.
-Task unwrap(Recorder& r, Args a) {
+Coroutine unwrap(Recorder& r, Args a) {
   if (!a[0]->is_tensor()) return r.unsupported("unwrapping", a[0]);
   r.tensor_id(a[0]);
   return a[0];
@@ -73,7 +71,7 @@ Values& open_tokens(Recorder& r, Value* variable) {
   return r.context_tokens[variable];
 }
 
-Task context_get(Recorder& r, Args a) {
+Coroutine context_get(Recorder& r, Args a) {
   if (a[0]->origin != Origin::Outside) return r.unsupported("reading it", a[0]);
   const Values& tokens = open_tokens(r, a[0]);
   if (!tokens.empty() && tokens.back()->epoch == r.epochs()) return tokens.back()->parts[1];
@@ -84,7 +82,7 @@ Task context_get(Recorder& r, Args a) {
   return a.size() == 2 ? a[1] : r.raise(PyExc_LookupError);
 }
 
-Task context_set(Recorder& r, Args a) {
+Coroutine context_set(Recorder& r, Args a) {
   Value* token = r.make(&PyContextToken_Type, Form::Token, nullptr, a.positional);
   token->epoch = r.epochs();
   open_tokens(r, a[0]).push_back(token);
@@ -93,10 +91,10 @@ Task context_set(Recorder& r, Args a) {
 }
 
 // A set that is undone before any commit need not happen at all.
-Task context_reset(Recorder& r, Args a) {
+Coroutine context_reset(Recorder& r, Args a) {
   Values& tokens = open_tokens(r, a[0]);
   if (tokens.empty() || tokens.back() != a[1]) return r.unsupported("resetting out of order", a[0]);
-  // The guards since an opaque call see the variable as it was before this.
+  // The guards since a real call see the variable as it was before this.
   if (a[1]->epoch != r.epochs()) a[0]->written = true;
   tokens.pop_back();
   if (std::erase_if(r.stores(), [&](const Store& store) { return store.result == a[1]; }) == 0) {
@@ -142,7 +140,7 @@ void buffer_hit(Recorder& r, Value* wrapper, PyObject* key) {
 }
 
 // A hit is a read of the cache's dict, and a store into its counts and its order.
-Task call_cached(Recorder& r, Args a) {
+Coroutine call_cached(Recorder& r, Args a) {
   const cpython::LruCache cache = cpython::LruCache::of(r.pin(a[0]));
   if (r.refused() || cache.entries == nullptr || cache.typed) {
     return r.unsupported("calling a typed cache", a[0]);
@@ -177,11 +175,11 @@ Task call_cached(Recorder& r, Args a) {
 }
 
 // A device is a literal, but its block pushes a mode.
-Task changes_modes(Recorder& r, Args a) {
-  return r.refuse(Reason::OpaqueCall, qualified_name(a.callee));
+Coroutine changes_modes(Recorder& r, Args a) {
+  return r.refuse(Reason::NoModel, qualified_name(a.callee));
 }
 
-constexpr Row kRows[] = {
+constexpr Row kStateRows[] = {
     {"contextvars:ContextVar.get", context_get, 1, 2},
     {"contextvars:ContextVar.reset", context_reset, 2},
     {"contextvars:ContextVar.set", context_set, 2},
@@ -228,6 +226,6 @@ constexpr Row kRows[] = {
 
 }  // namespace
 
-std::span<const Row> state_rows() { return kRows; }
+std::span<const Row> state_rows() { return kStateRows; }
 
 }  // namespace slipstream::record

@@ -18,23 +18,23 @@ PyTypeObject* lru_cache_type = nullptr;
 PyTypeObject* partial_type = nullptr;
 PyObject* math_module = nullptr;
 
-Task call_compiled(Recorder& r, Args a) {
+Coroutine call_compiled(Recorder& r, Args a) {
   Value* target = r.field(a[0], wrappers.target_offset);
   return call(r, target, std::move(a).rest());
 }
 
-Task call_disabled(Recorder& r, Args a) {
+Coroutine call_disabled(Recorder& r, Args a) {
   PyObject* target = r.field(a[0], wrappers.target_offset)->real;
   return r.refuse(Reason::Disabled, PyFunction_Check(target) ? qualified_name(target) : "");
 }
 
-Task new_exception(Recorder& r, Args a) {
+Coroutine new_exception(Recorder& r, Args a) {
   if (!a[0]->is_class()) return r.raise(PyExc_TypeError);
   return r.make(a[0]->as_class());
 }
 
 // A new exception's arguments are left out of the model, which therefore cannot rebuild it.
-Task init_exception(Recorder& r, Args a) {
+Coroutine init_exception(Recorder& r, Args a) {
   return a[0]->is_shared() ? r.unsupported("initialising it again", a[0]) : r.none();
 }
 
@@ -47,7 +47,7 @@ bool bypasses_order(PyObject* method, const Value* receiver) {
 
 bool is_exception_class(PyObject* object) { return object && PyExceptionClass_Check(object); }
 
-Task access_attribute(Recorder& r, Args a) {
+Coroutine access_attribute(Recorder& r, Args a) {
   PyObject* slot = PyDescr_NAME(a.callee);
   PyObject* name = a.size() > 1 ? r.name(a[1]) : nullptr;
   if (name == nullptr) return r.unsupported("naming an attribute", a.positional.back());
@@ -80,14 +80,14 @@ Model function_model(PyObject* function) {
 }
 
 // A C method that was bound before the call, such as `keyword.iskeyword`.
-Task call_bound(Recorder& r, Value* callee, Args a) {
+Coroutine call_bound(Recorder& r, Value* callee, Args a) {
   auto* function = as<PyCFunctionObject>(callee->real);
   const Ref name = Ref::steal(PyUnicode_InternFromString(function->m_ml->ml_name));
   PyObject* found = cpython::type_lookup(Py_TYPE(function->m_self), nullptr, name.get());
   if (found == nullptr || !Py_IS_TYPE(found, &PyMethodDescr_Type) ||
       as<PyMethodDescrObject>(found)->d_method != function->m_ml ||
       (!rows.contains(found) && method_model(found) == nullptr)) {
-    return r.refuse(Reason::OpaqueCall, qualified_name(callee->real));
+    return r.refuse(Reason::NoModel, qualified_name(callee->real));
   }
   r.pin(callee);
   Value* self = r.field(callee, offsetof(PyCFunctionObject, m_self));
@@ -151,10 +151,8 @@ bool load_models(const Wrappers& own) {
     for (const Row& row : table) add(resolve(row.path), row);
   }
   PyObject* call_name = SLIPSTREAM_NAME("__call__");
-  add(cpython::type_lookup(own.compiled, nullptr, call_name),
-      {"", call_compiled, 1, Row::kAny, true});
-  add(cpython::type_lookup(own.disabled, nullptr, call_name),
-      {"", call_disabled, 1, Row::kAny, true});
+  add(cpython::type_lookup(own.compiled, nullptr, call_name), {"", call_compiled, 1, kAny, true});
+  add(cpython::type_lookup(own.disabled, nullptr, call_name), {"", call_disabled, 1, kAny, true});
   return math_module != nullptr;
 }
 
@@ -172,7 +170,7 @@ bool binds_like_function(PyTypeObject* type) {
          type == lru_cache_type || (cpython::kPartialsBind && type == partial_type);
 }
 
-Task call_model(Recorder& r, Value* callee, Args a) {
+Coroutine call_model(Recorder& r, Value* callee, Args a) {
   if (callee->origin != Origin::Constant) return call_bound(r, callee, std::move(a));
   PyObject* callable = a.callee = callee->real;
   const bool is_method =
@@ -186,15 +184,15 @@ Task call_model(Recorder& r, Value* callee, Args a) {
     if (a.size() >= row.least && a.size() <= row.most && (row.keywords || a.keywords.empty())) {
       return row.model(r, std::move(a));
     }
-    return r.refuse(Reason::OpaqueCall, qualified_name(callable) + ", with these arguments");
+    return r.refuse(Reason::NoModel, qualified_name(callable) + ", with these arguments");
   }
   Model model = is_method ? method_model(callable) : nullptr;
   if (PyCFunction_Check(callable)) model = function_model(callable);
   if (model == nullptr) model = tensor_model(callable);
   if (model != nullptr) return model(r, std::move(a));
-  return r.refuse(Reason::OpaqueCall, qualified_name(callable));
+  return r.refuse(Reason::NoModel, qualified_name(callable));
 }
 
-Task returns_none(Recorder& r, Args /*a*/) { return r.none(); }
+Coroutine returns_none(Recorder& r, Args /*a*/) { return r.none(); }
 
 }  // namespace slipstream::record

@@ -4,15 +4,13 @@
 #include <utility>
 
 #include "record/models/models.h"
-#include "record/warnings.h"
+#include "record/python/warnings.h"
 
 namespace slipstream::record {
 
 using cpython::as;
 
 namespace {
-
-constexpr std::size_t kAny = Row::kAny;
 
 // A maker that gives its one part.
 PyObject* identity() {
@@ -23,8 +21,8 @@ PyObject* identity() {
 }
 
 // Lets the C function that the current instruction called run Python code of its own, unmodelled.
-Task skip_to_result(Recorder& r, Tail tail) {
-  if (!tail.direct) co_return r.refuse(Reason::OpaqueCall, "called by a builtin");
+Coroutine skip_to_result(Recorder& r, Tail tail) {
+  if (!tail.direct) co_return r.refuse(Reason::NoModel, "called by a builtin");
   while (true) {
     const cpython::Event* event = co_await r.next_event();
     if (event->code == nullptr) break;
@@ -40,24 +38,24 @@ Task skip_to_result(Recorder& r, Tail tail) {
 
 // ---- slipstream.fork is Python code, so a call can resume inside a task.
 
-Task begin_task(Recorder& r, Args a) {
+Coroutine begin_task(Recorder& r, Args a) {
   r.outliner.begin_task(a[0], a[1], r.site(1));
   return r.task_settings.emplace_back(r.make(&PyCapsule_Type, Form::Fixed, a.callee,
                                              {r.none(), r.none(), r.boolean(r.grad_enabled)}));
 }
 
-Task end_task(Recorder& r, Args a) {
+Coroutine end_task(Recorder& r, Args a) {
   if (r.task_settings.empty() || r.task_settings.back() != a[0]) {
     return r.unsupported("ending a task", a[0]);
   }
   r.task_settings.pop_back();
   r.outliner.end_task();
-  if (a[0]->is_shared()) return r.refuse(Reason::OpaqueCall, "the end of a task");
+  if (a[0]->is_shared()) return r.refuse(Reason::NoModel, "the end of a task");
   r.grad_enabled = a[0]->parts[2]->is_true();
   return r.none();
 }
 
-Task join_task(Recorder& r, Args a) {
+Coroutine join_task(Recorder& r, Args a) {
   r.outliner.wait(a[0]);
   return r.none();
 }
@@ -70,7 +68,7 @@ bool is_in_jit_wrapper(Recorder& r) {
 }
 
 // TorchScript's future holds a converted copy of the result, and each wait converts that back.
-Value* copy_of(Recorder& r, Value* value) {
+Value* copy_of_result(Recorder& r, Value* value) {
   const Heap::Nested nested(r);
   if (r.refused() || value->is_tensor()) return value;
   const PyTypeObject* type = value->type;
@@ -80,7 +78,7 @@ Value* copy_of(Recorder& r, Value* value) {
   }
   if (type == &PyTuple_Type) {
     Values items = r.items(value);
-    for (Value*& item : items) item = copy_of(r, item);
+    for (Value*& item : items) item = copy_of_result(r, item);
     return r.make_tuple(std::move(items));
   }
   if (type == &PyList_Type && std::ranges::all_of(r.items(value), &Value::is_tensor)) {
@@ -97,7 +95,7 @@ Value* copy_of(Recorder& r, Value* value) {
   return dict;
 }
 
-Task jit_fork(Recorder& r, Args a) {
+Coroutine jit_fork(Recorder& r, Args a) {
   static auto* const type = as<PyTypeObject>(resolve("torch._C:Future"));
   const Tail tail = co_await OwnTail{};
   Value* future = r.make(type, Form::Future, a.callee);
@@ -107,23 +105,23 @@ Task jit_fork(Recorder& r, Args a) {
   if (r.refused()) co_return nullptr;
   r.outliner.end_task();
   if (result == nullptr) co_return nullptr;
-  future->parts = values(r.constant(identity()), copy_of(r, result));
+  future->parts = values(r.constant(identity()), copy_of_result(r, result));
   if (r.refused()) co_return nullptr;
   co_await skip_to_result(r, tail);
   co_return future;
 }
 
-Task jit_wait(Recorder& r, Args a) {
+Coroutine jit_wait(Recorder& r, Args a) {
   if (a[0]->form != Form::Future) return r.unsupported("waiting for an older future", a[0]);
   r.outliner.wait(a[0]);
-  return copy_of(r, a[0]->parts[1]);
+  return copy_of_result(r, a[0]->parts[1]);
 }
 
-// Both wrappers warn that they are deprecated. As an opaque call, that would join every task.
-Task warn(Recorder& r, Args a) {
+// Both wrappers warn that they are deprecated. As a real call, that would join every task.
+Coroutine warn(Recorder& r, Args a) {
   const Tail tail = co_await OwnTail{};
   if (!is_in_jit_wrapper(r) || a.size() != 2 || !a.keywords.empty()) {
-    co_return r.refuse(Reason::OpaqueCall, qualified_name(a.callee));
+    co_return r.refuse(Reason::NoModel, qualified_name(a.callee));
   }
   Value* giver = buffer_warning(r, a[0], a[1]);
   if (giver == nullptr) co_return nullptr;
@@ -135,7 +133,7 @@ Task warn(Recorder& r, Args a) {
 
 // A replay makes the event itself. Where it needs a handle, it takes the one from this call, whose
 // range has long ended.
-Task begin_range(Recorder& r, Args a) {
+Coroutine begin_range(Recorder& r, Args a) {
   const Tail tail = co_await OwnTail{};
   a.positional.resize(2, r.none());
   if (r.name(a[0]) == nullptr || (!a[1]->is_none() && r.name(a[1]) == nullptr)) {
@@ -148,27 +146,27 @@ Task begin_range(Recorder& r, Args a) {
   co_return handle;
 }
 
-Task end_range(Recorder& r, Args a) {
+Coroutine end_range(Recorder& r, Args a) {
   r.outliner.end_range(a[0]);
   return r.none();
 }
 
 // `record_function` ends its range under DisableTorchFunctionSubclass, which does nothing to the
 // plain tensors of a trace.
-Task new_shield(Recorder& r, Args a) { return r.make(as<PyTypeObject>(a.callee)); }
+Coroutine new_shield(Recorder& r, Args a) { return r.make(as<PyTypeObject>(a.callee)); }
 
-Task raise_shield(Recorder& r, Args /*a*/) {
+Coroutine raise_shield(Recorder& r, Args /*a*/) {
   ++r.shields;
   return r.none();
 }
 
-Task lower_shield(Recorder& r, Args a) {
+Coroutine lower_shield(Recorder& r, Args a) {
   if (a[0]->origin != Origin::Made || r.shields == 0) return r.unsupported("leaving it", a[0]);
   --r.shields;
   return r.none();
 }
 
-constexpr Row kRows[] = {
+constexpr Row kTaskRows[] = {
     {"_warnings:warn", warn, 0, kAny, true},
     {"slipstream._core:begin_task", begin_task, 2},
     {"slipstream._core:end_task", end_task},
@@ -185,6 +183,6 @@ constexpr Row kRows[] = {
 
 }  // namespace
 
-std::span<const Row> task_rows() { return kRows; }
+std::span<const Row> task_rows() { return kTaskRows; }
 
 }  // namespace slipstream::record

@@ -117,7 +117,7 @@ Value* as_size(Recorder& r, Value* sequence) {
   return std::ranges::all_of(r.items(sequence), is_int) ? r.make_size(r.items(sequence)) : nullptr;
 }
 
-Task size_method(Recorder& r, Args a, PyObject* name) {
+Coroutine size_method(Recorder& r, Args a, PyObject* name) {
   if (name == SLIPSTREAM_NAME("__radd__")) {
     if (!a[1]->is_tuple()) co_return r.not_implemented();
     std::swap(a.positional[0], a.positional[1]);
@@ -176,7 +176,7 @@ Value* function(Recorder& r, const Args& a, std::string_view name) {
 
 }  // namespace
 
-std::optional<Task> apply_to_variables(Recorder& r, const Args& a) {
+std::optional<Coroutine> apply_to_variables(Recorder& r, const Args& a) {
   const auto varies = [&](Value* value) { return r.varies(value); };
   if (!a.keywords.empty() || !std::ranges::any_of(a.positional, varies)) return std::nullopt;
   const std::string name = name_of(a.callee);
@@ -202,7 +202,7 @@ std::optional<Task> apply_to_variables(Recorder& r, const Args& a) {
     return value->type == &PyFloat_Type && r.varies(value);
   };
   if (std::ranges::any_of(a.positional, is_changing_float) && r.has_offer())
-    return r.refuse(Reason::OpaqueCall, name);
+    return r.refuse(Reason::NoModel, name);
   return std::nullopt;
 }
 

@@ -1,0 +1,131 @@
+// The operators of a backward pass. Those of the normalisations are in norm_rules.cpp.
+#include <algorithm>
+#include <cmath>
+#include <numbers>
+
+#include <ATen/core/Reduction.h>
+
+#include "compile/lower/builder.h"
+
+namespace slipstream::compile {
+namespace {
+
+using enum kernels::Op;
+using kernels::Reduction;
+
+// ---- Activations ----
+
+// `Formula` takes the gradient of the result, and the operator's other tensor.
+template <Array (*Formula)(Builder&, const Array&, const Array&)>
+void gradient(Builder& b) {
+  const Array given = b.input(0);
+  const Array other = b.input(1);
+  b.require(given.dtype == b.domain() && other.dtype == b.domain());
+  b.finish(Formula(b, given, other));
+}
+
+Array of_tanh(Builder& b, const Array& given, const Array& y) {
+  return b.map(Mul, {given, b.map(MulAdd, {b.map(Neg, {y}), y, 1.0})});
+}
+
+Array of_sigmoid(Builder& b, const Array& given, const Array& y) {
+  return b.map(Mul, {b.map(Mul, {given, b.map(Sub, {1.0, y})}), y});
+}
+
+Array of_threshold(Builder& b, const Array& given, const Array& x) {
+  return b.map(Where, {b.map(LessEqual, {x, b.input("threshold")}), 0.0, given});
+}
+
+Array of_leaky_relu(Builder& b, const Array& given, const Array& x) {
+  const double slope = b.number("negative_slope", 0);
+  b.require(slope >= 0 || b.number("self_is_result", 1) == 0);  // or ATen raises
+  return b.map(Where, {b.map(Less, {0.0, x}), given, b.map(Mul, {given, slope})});
+}
+
+Array of_silu(Builder& b, const Array& given, const Array& x) {
+  const Array gate = b.map(Sigmoid, {x});
+  return b.map(Mul, {b.map(Mul, {given, gate}), b.map(MulAdd, {x, b.map(Sub, {1.0, gate}), 1.0})});
+}
+
+Array of_gelu(Builder& b, const Array& given, const Array& x) {
+  constexpr double kSlope = std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
+  const Array square = b.map(Square, {x});
+  if (b.constant("approximate").toStringRef() != "tanh") {
+    const Array area =
+        b.map(MulAdd, {b.map(Erf, {b.map(Mul, {x, std::numbers::sqrt2 / 2})}), 0.5, 0.5});
+    const Array density = b.map(Mul, {b.map(Exp, {b.map(Mul, {square, -0.5})}), kSlope / 2});
+    return b.map(Mul, {given, b.map(MulAdd, {x, density, area})});
+  }
+  const Array curve =
+      b.map(Tanh, {b.map(Mul, {b.map(MulAdd, {b.map(Mul, {square, x}), 0.044715, x}), kSlope})});
+  const Array inner = b.map(Mul, {b.map(MulAdd, {square, 3 * 0.044715, 1.0}), kSlope});
+  const Array outer = of_tanh(b, b.map(Mul, {x, 0.5}), curve);
+  return b.map(Mul, {given, b.map(MulAdd, {outer, inner, b.map(MulAdd, {curve, 0.5, 0.5})})});
+}
+
+Dims softmax_dim(Builder& b, const Array& y) {
+  return b.require(y.rank() > 0) ? Dims().set(y.wrap(b.constant("dim").toInt())) : Dims();
+}
+
+Array of_softmax(Builder& b, const Array& given, const Array& y) {
+  const Array total = b.reduce(Reduction::Sum, b.map(Mul, {given, y}), softmax_dim(b, y));
+  return b.map(Mul, {b.map(Sub, {given, total}), y});
+}
+
+Array of_log_softmax(Builder& b, const Array& given, const Array& y) {
+  const Array total = b.reduce(Reduction::Sum, given, softmax_dim(b, y));
+  return b.map(Sub, {given, b.map(Mul, {b.map(Exp, {y}), total})});
+}
+
+Array of_mse_loss(Builder& b, const Array& given, const Array& x) {
+  const Array target = b.input("target");
+  b.require(target.dtype == x.dtype);
+  const bool is_mean = b.number("reduction", 0) == static_cast<int>(at::Reduction::Mean);
+  const double scale = 2.0 / static_cast<double>(is_mean ? x.elements() : 1);
+  return b.map(Mul, {b.map(Mul, {b.map(Sub, {x, target}), scale}), given});
+}
+
+// ---- Views ----
+
+void of_select(Builder& b) {
+  const Array& out = b.result();
+  const std::int64_t dim = out.wrap(b.constant("dim").toInt());
+  const std::int64_t index = b.constant("index").toInt();
+  b.copy(0.0, out);
+  b.copy(b.input(0), out.narrow(dim, index < 0 ? index + out.sizes[dim] : index, 1).squeeze(dim));
+}
+
+void of_slice(Builder& b) {
+  const Array& out = b.result();
+  const std::int64_t dim = out.wrap(b.constant("dim").toInt());
+  const std::int64_t size = out.sizes[dim];
+  const auto position = [&](std::string_view name) {
+    const std::int64_t given = b.constant(name).toInt();
+    return std::clamp<std::int64_t>(given < 0 ? given + size : given, 0, size);
+  };
+  const std::int64_t first = position("start");
+  const Array slice = out.narrow(dim, first, position("end") - first)
+                          .every(dim, 0, std::min(b.constant("step").toInt(), size));
+  if (slice.elements() != out.elements()) b.copy(0.0, out);
+  b.copy(b.input(0), slice);
+}
+
+constexpr Rule kGradientRules[] = {
+    {"tanh_backward", gradient<of_tanh>},
+    {"sigmoid_backward", gradient<of_sigmoid>},
+    {"threshold_backward", gradient<of_threshold>},
+    {"leaky_relu_backward", gradient<of_leaky_relu>},
+    {"silu_backward", gradient<of_silu>},
+    {"gelu_backward", gradient<of_gelu>},
+    {"_softmax_backward_data", gradient<of_softmax>},
+    {"_log_softmax_backward_data", gradient<of_log_softmax>},
+    {"mse_loss_backward", gradient<of_mse_loss>},
+    {"select_backward", of_select},
+    {"slice_backward", of_slice},
+};
+
+}  // namespace
+
+std::span<const Rule> gradient_rules() { return kGradientRules; }
+
+}  // namespace slipstream::compile

@@ -1,0 +1,242 @@
+// Reductions, and softmax and the other operators that are made of them.
+#include <algorithm>
+#include <cmath>
+
+#include "compile/lower/builder.h"
+
+namespace slipstream::compile {
+namespace {
+
+using kernels::Op;
+using kernels::Reduction;
+
+// Those that the argument `dim` names, or all if there is none.
+Dims named_dims(Builder& b, const Array& x) {
+  const c10::IValue& dim = b.constant("dim");
+  if (dim.isNone() || x.rank() == 0) return last_dims(x, x.rank());
+  Dims dims;
+  if (dim.isInt()) return dims.set(x.wrap(dim.toInt()));
+  if (!b.require(dim.isIntList())) return dims;
+  for (const c10::IValue& item : dim.toListRef()) dims.set(x.wrap(item.toInt()));
+  return dims.any() ? dims : last_dims(x, x.rank());
+}
+
+// Drops the reduced dimensions, unless the result keeps them.
+void finish_reduced(Builder& b, Array reduced, Dims dims, std::size_t index = 0) {
+  if (!b.accepted()) return;
+  for (std::int64_t dim = reduced.rank(); dim-- > 0 && reduced.rank() > b.result(index).rank();) {
+    if (dims[dim]) reduced = reduced.squeeze(dim);
+  }
+  b.copy(reduced, b.result(index));
+}
+
+template <Array (*Formula)(Builder&, const Array&, Dims)>
+void over_named_dims(Builder& b) {
+  const Array x = b.input("self");
+  const Dims dims = named_dims(b, x);
+  finish_reduced(b, Formula(b, x, dims), dims);
+}
+
+bool has_lines(const Array& x) {
+  return x.dtype == at::kFloat || x.dtype == at::kDouble || x.dtype == at::kLong;
+}
+
+// Adds a routine that makes one element of `dtype` from each line. `make` takes the lines.
+template <class Make>
+Array per_line(Builder& b, const Array& source, Dims dims, c10::ScalarType dtype, Make make) {
+  const Order order = source.order();
+  c10::DimVector sizes = source.sizes;
+  for (std::int64_t dim = 0; dim < source.rank(); ++dim) {
+    if (dims[dim]) sizes[dim] = 1;
+  }
+  const Array out = b.temporary(sizes, order, dtype);
+  b.add(kernels::Routine(make(*lines_along(source, order, dims))), source.elements(),
+        {source.access(order), out.access(order)});
+  return out;
+}
+
+// Positions count in row-major order, if there are several dimensions.
+template <Reduction Kind>
+Array position_of(Builder& b, const Array& x, Dims dims) {
+  if (!b.require(has_lines(x))) return x;
+  const Array source = dims.count() > 1 ? b.row_major(x) : b.arranged(x, x.order(), x.dtype);
+  return per_line(b, source, dims, at::kLong, [](const kernels::Lines& lines) {
+    return kernels::Locate{lines, Kind == Reduction::Max};
+  });
+}
+
+template <bool Root>
+Array spread(Builder& b, const Array& x, Dims dims) {
+  const double divisor = count_of(x, dims) - b.number("correction", b.number("unbiased", 1));
+  // ATen warns if there are too few elements.
+  if (!b.require(x.dtype == b.domain() && divisor > 0)) return x;
+  Order order = x.order();
+  if (!lines_along(x, order, dims)) {
+    std::ranges::stable_partition(order, [&](std::int64_t dim) { return dims[dim]; });
+  }
+  return per_line(
+      b, b.arranged(x, order, x.dtype), dims, x.dtype,
+      [&](const kernels::Lines& lines) { return kernels::Spread{lines, divisor, Root}; });
+}
+
+template <bool Root>
+void spread_and_mean(Builder& b) {
+  const Array x = b.input("self");
+  const Dims dims = named_dims(b, x);
+  finish_reduced(b, spread<Root>(b, x, dims), dims);
+  if (b.result_count() > 1) finish_reduced(b, b.reduce(Reduction::Mean, x, dims), dims, 1);
+}
+
+Array norm_of(Builder& b, const Array& x, Dims dims, double order) {
+  b.require(x.dtype == b.domain());
+  if (order == 2 && count_of(x, dims) > 1) {
+    return b.map(Op::Sqrt, {b.reduce(Reduction::SumOfSquares, x, dims)});
+  }
+  b.require(order == 1 || order == 2 || order == HUGE_VAL);
+  return b.reduce(order == HUGE_VAL ? Reduction::Max : Reduction::Sum, b.map(Op::Abs, {x}), dims);
+}
+
+Array norm(Builder& b, const Array& x, Dims dims) {
+  return norm_of(b, x, dims, b.number("ord", b.number("p", 2)));
+}
+
+void cosine_similarity(Builder& b) {
+  const Array x = b.input("x1");
+  const Array y = b.input("x2");
+  if (!b.require(x.sizes == y.sizes)) return;
+  const Dims dims = named_dims(b, x);
+  const auto unit = [&](const Array& v) {
+    return b.map(Op::Div, {v, b.map(Op::AtLeast, {norm_of(b, v, dims, 2), b.input("eps")})});
+  };
+  finish_reduced(b, b.reduce(Reduction::Sum, b.map(Op::Mul, {unit(x), unit(y)}), dims), dims);
+}
+
+void weight_norm(Builder& b) {
+  const Array direction = b.input("v");
+  const std::int64_t kept = b.constant("dim").toInt();
+  if (!b.require(kept >= 0 && kept < direction.rank())) return;
+  const Array length = norm_of(b, direction, last_dims(direction, direction.rank()).reset(kept), 2);
+  Array wanted = b.input("g");
+  // Along the first or last dimension ATen reads the lengths as a flat list, and otherwise it
+  // broadcasts them.
+  if (kept == 0 || kept == direction.rank() - 1) {
+    b.require(wanted.dtype == direction.dtype);
+    if (!wanted.has_sizes(length.sizes)) wanted = b.row_major(wanted).reshaped(length.sizes);
+  }
+  b.finish(b.map(Op::Mul, {direction, b.map(Op::Div, {wanted, length})}));
+}
+
+Array running_sum(Builder& b, const Array& x, Dims dims) {
+  const Order order = b.result().order();
+  if (!b.require(b.result().dtype == b.domain())) return x;
+  const Array source = b.arranged(x, order, b.domain());
+  const Array out = b.temporary(x.sizes, order, b.domain());
+  b.add(kernels::Routine(kernels::Scan{*lines_along(source, order, dims)}), x.elements(),
+        {source.access(order), out.access(order)});
+  return out;
+}
+
+template <Reduction Kind>
+Array plain(Builder& b, const Array& x, Dims dims) {
+  return b.reduce(Kind, x, dims);
+}
+
+Array sum(Builder& b, const Array& x, Dims dims) {
+  b.require(b.result().dtype == b.domain());
+  return b.reduce(Reduction::Sum, x, dims);
+}
+
+Array mean(Builder& b, const Array& x, Dims dims) {
+  return b.map(Op::Div, {b.reduce(Reduction::Sum, x, dims), count_of(x, dims)});
+}
+
+template <Reduction Kind>
+Array of_truths(Builder& b, const Array& x, Dims dims) {
+  // Unlike the other reductions, these take an empty list to mean no dimension.
+  const c10::IValue& dim = b.constant("dim");
+  b.require(!dim.isList() || !dim.toListRef().empty());
+  return b.reduce(Kind, b.truth(x), dims);
+}
+
+// `max` and `min` have a pointwise overload too.
+template <Reduction Kind, Op Pointwise>
+void extreme(Builder& b) {
+  const Array x = b.input("self");
+  if (b.has("other")) return b.finish(b.map(Pointwise, {x, b.input("other")}));
+  over_named_dims<plain<Kind>>(b);
+  if (b.result_count() == 1 || !has_lines(x)) return;
+  const Dims dims = named_dims(b, x);
+  finish_reduced(b, position_of<Kind>(b, x, dims), dims, 1);
+}
+
+Array below_peak(Builder& b, const Array& x, Dims dims) {
+  return b.map(Op::Sub, {x, b.reduce(Reduction::Max, x, dims)});
+}
+
+Array softmax(Builder& b, const Array& x, Dims dims) {
+  const Array weights = b.map(Op::Exp, {below_peak(b, x, dims)});
+  return b.map(Op::Mul, {weights, b.map(Op::Div, {1.0, b.reduce(Reduction::Sum, weights, dims)})});
+}
+
+Array log_sum_exp(Builder& b, const Array& x, Dims dims) {
+  return b.map(Op::Log, {b.reduce(Reduction::Sum, b.map(Op::Exp, {x}), dims)});
+}
+
+Array log_softmax(Builder& b, const Array& x, Dims dims) {
+  const Array shifted = below_peak(b, x, dims);
+  return b.map(Op::Sub, {shifted, log_sum_exp(b, shifted, dims)});
+}
+
+Array logsumexp(Builder& b, const Array& x, Dims dims) {
+  const Array peak = b.reduce(Reduction::Max, x, dims);
+  const Array is_infinite = b.map(Op::Equal, {b.map(Op::Abs, {peak}), HUGE_VAL});
+  const Array shift = b.map(Op::Where, {is_infinite, 0.0, peak});
+  return b.map(Op::Add, {log_sum_exp(b, b.map(Op::Sub, {x, shift}), dims), shift});
+}
+
+constexpr Rule kReductionRules[] = {
+    {"sum", over_named_dims<sum>},
+    {"mean", over_named_dims<mean>},
+    {"amax", over_named_dims<plain<Reduction::Max>>},
+    {"amin", over_named_dims<plain<Reduction::Min>>},
+    {"max", extreme<Reduction::Max, Op::Max>},
+    {"min", extreme<Reduction::Min, Op::Min>},
+    {"argmax", over_named_dims<position_of<Reduction::Max>>},
+    {"argmin", over_named_dims<position_of<Reduction::Min>>},
+    {"cumsum", over_named_dims<running_sum>},
+    {"var", spread_and_mean<false>},
+    {"std", spread_and_mean<true>},
+    {"var_mean", spread_and_mean<false>},
+    {"std_mean", spread_and_mean<true>},
+    {"norm", over_named_dims<norm>},
+    {"linalg_vector_norm", over_named_dims<norm>},
+    {"cosine_similarity", cosine_similarity},
+    {"_weight_norm", weight_norm},
+    {"any", over_named_dims<of_truths<Reduction::Max>>},
+    {"all", over_named_dims<of_truths<Reduction::Min>>},
+    {"softmax", over_named_dims<softmax>},
+    {"_softmax", over_named_dims<softmax>},
+    {"log_softmax", over_named_dims<log_softmax>},
+    {"_log_softmax", over_named_dims<log_softmax>},
+    {"logsumexp", over_named_dims<logsumexp>},
+};
+
+}  // namespace
+
+Dims last_dims(const Array& x, std::int64_t count) {
+  Dims dims;
+  for (std::int64_t dim = x.rank() - count; dim < x.rank(); ++dim) dims.set(dim);
+  return dims;
+}
+
+double count_of(const Array& x, Dims dims) {
+  double count = 1;
+  for (std::int64_t dim = 0; dim < x.rank(); ++dim) {
+    if (dims[dim]) count *= static_cast<double>(x.sizes[dim]);
+  }
+  return count;
+}
+
+std::span<const Rule> reduction_rules() { return kReductionRules; }
+
+}  // namespace slipstream::compile

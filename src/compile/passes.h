@@ -1,0 +1,47 @@
+// The passes from a graph to a plan, in the order in which they run.
+#pragma once
+
+#include <vector>
+
+#include "compile/schedule.h"
+#include "compile/storages.h"
+#include "ir/graph.h"
+#include "kernels/isa.h"
+#include "runtime/plan.h"
+#include "runtime/transaction.h"
+
+namespace slipstream::compile {
+
+// For a transaction: makes each random operator a call of an overload that takes a generator. Gives
+// those that have none, or do not draw from the CPU's default generator.
+std::vector<ir::Node> admit_generators(ir::Graph& graph);
+
+// For a transaction: finds what it does to each of its inputs.
+std::vector<runtime::TransactionInput> study_inputs(const ir::Graph& graph);
+
+// Turns each `_foreach_` operator on the CPU into one ordinary operator for each tensor.
+void unroll_foreach(ir::Graph& graph);
+
+// Computes now what depends on no input, and merges nodes that compute the same.
+void simplify(ir::Graph& graph, const Storages& storages);
+
+// Turns views into strides, and each other node into kernel kernels or a boxed call.
+Schedule lower(ir::Graph graph, Storages storages);
+
+// For a graph that writes to its inputs: makes those writes follow all that may fail. Gives the
+// nodes that prevent it, and if there are any, leaves the schedule unfit for use.
+std::vector<ir::Node> defer_writes(Schedule& schedule);
+
+// Merges into each convolution the batch norm, residual sum and bounds that follow it.
+void absorb(Schedule& schedule);
+
+// Drops the kernels that nothing needs, and merges pointwise kernels into loops.
+void fuse(Schedule& schedule);
+
+// Finds the runs of kernels that can work through their data together, a block at a time.
+std::vector<Group> group(const Schedule& schedule);
+
+// Fixes loop nests, block sizes and addresses.
+runtime::Plan lay_out(const Schedule& schedule, const std::vector<Group>& groups, kernels::Isa isa);
+
+}  // namespace slipstream::compile

@@ -1,0 +1,335 @@
+// From groups of kernels to steps: where each buffer lies and for how long, and how loops are
+// nested.
+#include <algorithm>
+#include <utility>
+
+#include "compile/passes.h"
+#include "compile/passes/calls.h"
+#include "compile/passes/labels.h"
+#include "compile/passes/offsets.h"
+
+namespace slipstream::compile {
+namespace {
+
+// Work is counted as in kernels::OpInfo::cost: about ten units to the nanosecond.
+constexpr std::int64_t kWorkForAThread = std::int64_t{1} << 17;
+constexpr std::int64_t kWorkForASlice = std::int64_t{1} << 27;
+constexpr std::int64_t kFewestSliceRows = 64;  // so that threads can still share one
+constexpr std::int64_t kLongWork = std::int64_t{1} << 20;
+constexpr std::int64_t kBoxedWorkPerElement = 16;
+
+// Of the largest kernel in a band. A few such blocks fit the first-level cache.
+constexpr std::int64_t kBlockElements = 4096;
+
+// A band this large waits on memory, which takes a while to get up to speed after each member that
+// does not use it. Its blocks are sized for the second-level cache instead.
+constexpr std::int64_t kLargeBandElements = std::int64_t{1} << 18;
+constexpr std::int64_t kLargeBlockElements = 16384;
+
+kernels::LoopNest nest_for(const Kernel& kernel) {
+  Cuts cuts;
+  for (const Access& access : kernel.operands) cuts.add(access);
+  kernels::LoopNest nest;
+  std::int64_t inner = 1;
+  for (const std::int64_t count : cuts.counts()) {
+    nest.sizes.push_back(count / std::exchange(inner, count));
+  }
+  for (const Access& access : kernel.operands) {
+    kernels::Stream& stream = nest.streams.emplace_back();
+    stream.format = access.format;
+    stream.strides[0] = sizeof(float);  // for a loop of one element
+    std::size_t dim = 0;
+    for (const Extent& extent : access.extents) {
+      for (std::int64_t covered = 1; covered < extent.size; covered *= nest.sizes[dim++]) {
+        stream.strides[dim] = covered * extent.stride;
+      }
+    }
+  }
+  if (nest.sizes.empty()) nest.sizes.push_back(1);
+  return nest;
+}
+
+class Layout {
+ public:
+  Layout(const Schedule& schedule, const std::vector<Group>& groups, kernels::Isa isa)
+      : schedule_(schedule),
+        groups_(groups),
+        plan_{.isa = isa},
+        registers_(extract_calls(schedule, plan_)),
+        homes_(schedule.buffers.size()),
+        buffer_of_(schedule.graph.values.size(), kNone),
+        last_uses_(plan_.registers, kNone),
+        filled_(plan_.registers) {}
+
+  runtime::Plan run() && {
+    find_lifetimes();
+    const ir::Graph& graph = schedule_.graph;
+    for (std::size_t position = 0; position < graph.inputs.size(); ++position) {
+      bind(graph.inputs[position], static_cast<std::int32_t>(position), plan_.input_bindings);
+    }
+    for (const ir::ValueId id : plan_.calls.inputs) filled_[id] = true;
+    for (now_ = 0; now_ < std::ssize(groups_); ++now_) add_group(groups_[now_]);
+    for (const ir::ValueId id : graph.outputs) allocate(id);
+    plan_.arena_bytes = arena_.peak();
+    plan_.is_long |= work_ >= kLongWork;
+    return std::move(plan_);
+  }
+
+ private:
+  // The groups in which kernels touch a buffer, and where they find it.
+  struct Home {
+    int first = kNone;
+    int last = kNone;
+    bool written = false;
+    std::optional<runtime::Address> address;
+  };
+
+  [[nodiscard]] std::span<const Kernel> kernels_of(const Group& group) const {
+    return std::span(schedule_.kernels).subspan(group.first, group.count);
+  }
+
+  [[nodiscard]] ir::ValueId register_of(BufferId buffer) const {
+    const ir::ValueId value = schedule_.buffers[buffer].value;
+    return value == kNone ? kNone : registers_[value];
+  }
+
+  template <class Visit>
+  void for_each_buffer(const Group& group, Visit visit) const {
+    for (const Kernel& kernel : kernels_of(group)) {
+      for (const Access& access : kernel.operands) {
+        if (access.buffer != kNone) visit(access.buffer);
+      }
+    }
+  }
+
+  template <class Visit>
+  void for_each_register(const Group& group, Visit visit) const {
+    const auto visit_value = [&](ir::ValueId id) {
+      if (id != kNone && registers_[id] != kNone) visit(registers_[id]);
+    };
+    for_each_buffer(group, [&](BufferId id) { visit_value(schedule_.buffers[id].value); });
+    if (const auto* boxed = std::get_if<BoxedWork>(&kernels_of(group)[0].work)) {
+      const ir::Node& node = schedule_.graph.nodes[boxed->node];
+      node.for_each_read(schedule_.graph, visit_value);
+      ir::for_each_result(schedule_.graph, node, visit_value);
+    }
+  }
+
+  void find_lifetimes() {
+    for (BufferId id = 0; id < std::ssize(schedule_.buffers); ++id) {
+      if (schedule_.buffers[id].value != kNone) buffer_of_[schedule_.buffers[id].value] = id;
+    }
+    for (int time = 0; time < std::ssize(groups_); ++time) {
+      for_each_buffer(groups_[time], [&](BufferId id) {
+        if (homes_[id].first == kNone) homes_[id].first = time;
+        homes_[id].last = time;
+      });
+      for_each_register(groups_[time], [&](ir::ValueId id) { last_uses_[id] = time; });
+      for (const Kernel& kernel : kernels_of(groups_[time])) {
+        for (const Access& access : kernel.writes()) homes_[access.buffer].written = true;
+      }
+    }
+    for (const ir::ValueId id : plan_.calls.outputs) last_uses_[id] = kNone;
+  }
+
+  // A base pointer for the buffer, or kNone if no kernel touches it.
+  std::int32_t add_base(BufferId buffer) {
+    if (buffer == kNone || homes_[buffer].first == kNone) return runtime::kNullBase;
+    const auto base = static_cast<std::int32_t>(plan_.bases++);
+    homes_[buffer].address = runtime::Address{.base = base};
+    return base;
+  }
+
+  void bind(ir::ValueId value, std::int32_t source, std::vector<runtime::Binding>& bindings) {
+    const BufferId buffer = buffer_of_[value];
+    if (const std::int32_t base = add_base(buffer); base != runtime::kNullBase) {
+      bindings.push_back({source, base, schedule_.buffers[buffer].bytes, homes_[buffer].written});
+    }
+  }
+
+  // Does nothing for a number, for a value that has no register, or if its tensor exists already.
+  void allocate(ir::ValueId value) {
+    const ir::ValueId target = registers_[value];
+    if (target == kNone || filled_[target] || buffer_of_[value] == kNone) return;
+    filled_[target] = true;
+    const BufferId buffer = buffer_of_[value];
+    plan_.steps.emplace_back(
+        runtime::AllocateStep{target, add_base(buffer), schedule_.buffers[buffer].bytes});
+  }
+
+  void place(BufferId id, runtime::BandStep* band) {
+    const Buffer& buffer = schedule_.buffers[id];
+    Home& home = homes_[id];
+    if (home.address) return;
+    if (buffer.given) {
+      const at::Tensor& constant = schedule_.graph[buffer.value].constant.toTensor();
+      plan_.constant_bases.emplace_back(add_base(id), constant);
+    } else if (register_of(id) != kNone) {
+      allocate(buffer.value);
+    } else if (band != nullptr && home.written && home.last == now_) {
+      const std::int64_t row_bytes = buffer.bytes / band->rows;
+      home.address = runtime::Address{runtime::kBlockBase, band->block_bytes, row_bytes};
+      band->block_bytes += Offsets::padded(row_bytes * band->block_rows);
+    } else {
+      home.address = runtime::Address{runtime::kArenaBase, arena_.take(buffer.bytes)};
+    }
+  }
+
+  void retire(const Group& group) {
+    for_each_buffer(group, [&](BufferId id) {
+      Home& home = homes_[id];
+      if (home.last != now_ || !home.address || home.address->base != runtime::kArenaBase) return;
+      arena_.give_back(home.address->offset, schedule_.buffers[id].bytes);
+      home.address.reset();
+    });
+    for_each_register(group, [&](ir::ValueId id) {
+      if (last_uses_[id] != now_) return;
+      last_uses_[id] = kNone;
+      if (plan_.calls[id].kind == ir::ValueKind::Tensor)
+        plan_.steps.emplace_back(runtime::ReleaseStep{id});
+    });
+  }
+
+  [[nodiscard]] runtime::Address address_of(const Access& access) const {
+    if (access.buffer == kNone) return {};
+    runtime::Address address = homes_[access.buffer].address.value_or(runtime::Address());
+    address.offset += access.offset;
+    return address;
+  }
+
+  template <std::size_t Count>
+  [[nodiscard]] std::array<runtime::Address, Count> addresses_of(const Kernel& kernel) const {
+    std::array<runtime::Address, Count> addresses;
+    for (std::size_t i = 0; i < Count; ++i) addresses[i] = address_of(kernel.operands[i]);
+    return addresses;
+  }
+
+  void add_group(const Group& group) {
+    const std::span<const Kernel> kernels = kernels_of(group);
+    const auto writes_outside = [&](const Kernel& kernel) {
+      return schedule_.writes_outside(kernel);
+    };
+    if (std::ranges::any_of(kernels, writes_outside) && !std::exchange(committed_, true)) {
+      for (const ir::ValueId id : schedule_.graph.outputs) allocate(id);
+      plan_.steps.emplace_back(runtime::CommitStep());
+    }
+    if (const auto* boxed = std::get_if<BoxedWork>(&kernels[0].work)) {
+      add_call(*boxed);
+    } else if (group.rows != 0) {
+      add_band(group);
+    } else {
+      for_each_buffer(group, [&](BufferId id) { place(id, nullptr); });
+      add_kernel(kernels);
+    }
+    if (!std::holds_alternative<runtime::CallStep>(plan_.steps.back()) &&
+        !std::holds_alternative<runtime::NumberStep>(plan_.steps.back())) {
+      plan_.labels.push_back(label_of(schedule_.graph, kernels, plan_.steps.size() - 1));
+    }
+    retire(group);
+  }
+
+  void add_call(const BoxedWork& work) {
+    const ir::Graph& graph = schedule_.graph;
+    const ir::Node& node = graph.nodes[work.node];
+    node.for_each_read(graph, [&](ir::ValueId id) {
+      allocate(id);
+      if (!work.is_view) work_ += kBoxedWorkPerElement * graph[id].type.numel();
+    });
+    runtime::CallStep step{.node = calls_++};
+    for (const ir::ValueId output : node.outputs) {
+      graph.for_each_leaf(output, [&](ir::ValueId id) {
+        if (registers_[id] == kNone) return;
+        filled_[registers_[id]] = true;
+        bind(id, registers_[id], step.bindings);
+        if (!work.is_view) work_ += kBoxedWorkPerElement * graph[id].type.numel();
+      });
+    }
+    // A custom operator may wait for a thread that needs the interpreter.
+    plan_.is_long |= node.effect == ir::Effect::Custom;
+    plan_.steps.emplace_back(std::move(step));
+  }
+
+  runtime::BoundLoop bound_loop(const Kernel& kernel, std::int64_t rows) {
+    const auto& [terms, domain] = std::get<LoopWork>(kernel.work);
+    kernels::Code code = kernels::assemble(terms, static_cast<int>(kernel.operands.size()), domain);
+    work_ += kernel.elements * code.cost;
+    runtime::BoundLoop member{
+        {plan_.isa, std::move(code), nest_for(kernel)}, {}, kernel.elements / rows};
+    for (const Access& access : kernel.operands) member.streams.push_back(address_of(access));
+    return member;
+  }
+
+  void add_band(const Group& group) {
+    const std::span<const Kernel> kernels = kernels_of(group);
+    runtime::BandStep band{.rows = group.rows, .block_rows = group.rows};
+    if (group.count > 1) {
+      const std::int64_t elements = std::ranges::max(kernels, {}, &Kernel::elements).elements;
+      const auto block = elements < kLargeBandElements ? kBlockElements : kLargeBlockElements;
+      band.block_rows = std::clamp<std::int64_t>(block / (elements / group.rows), 1, group.rows);
+    }
+    for_each_buffer(group, [&](BufferId id) { place(id, group.count > 1 ? &band : nullptr); });
+    const std::int64_t work_before = work_;
+    for (const Kernel& kernel : kernels) {
+      if (const auto* reduce = std::get_if<ReduceWork>(&kernel.work)) {
+        const auto [source, result] = addresses_of<2>(kernel);
+        band.members.emplace_back(
+            runtime::BoundReduction{*reduce, source, result, reduce->rows.count / group.rows});
+        work_ += 2 * kernel.elements;
+      } else {
+        band.members.emplace_back(bound_loop(kernel, group.rows));
+      }
+    }
+    const std::int64_t work_per_row = 1 + ((work_ - work_before) / group.rows);
+    band.thread_rows = 1 + (kWorkForAThread / work_per_row);
+    band.slice_rows = std::max(kFewestSliceRows, kWorkForASlice / work_per_row);
+    plan_.steps.emplace_back(std::move(band));
+  }
+
+  void add_kernel(std::span<const Kernel> kernels) {
+    const Kernel& kernel = kernels[0];
+    if (const auto* product = std::get_if<kernels::MatmulShape>(&kernel.work)) {
+      runtime::ProductStep step{{plan_.isa, *product}, addresses_of<4>(kernel)};
+      if (kernels.size() > 1) step.epilogue = bound_loop(kernels[1], 1);
+      work_ += kernel.elements * product->k;
+      plan_.steps.emplace_back(std::move(step));
+    } else if (const auto* number = std::get_if<NumberWork>(&kernel.work)) {
+      plan_.steps.emplace_back(
+          runtime::NumberStep{*number, address_of(kernel.operands[0]), kernel.operands[0].format});
+    } else if (const auto* attention = std::get_if<kernels::AttentionShape>(&kernel.work)) {
+      work_ += 2 * kernel.elements * attention->keys;
+      plan_.steps.emplace_back(runtime::AttentionStep{*attention, addresses_of<5>(kernel)});
+    } else if (const auto* windows = std::get_if<kernels::ConvolutionShape>(&kernel.work)) {
+      const runtime::ConvolutionStep step{{plan_.isa, *windows}, addresses_of<7>(kernel)};
+      work_ += step.convolution.multiply_adds();
+      plan_.steps.emplace_back(step);
+    } else {
+      runtime::RoutineStep step{std::get<kernels::Routine>(kernel.work)};
+      for (const Access& access : kernel.operands) step.operands.push_back(address_of(access));
+      work_ += 2 * kernel.elements;
+      plan_.steps.emplace_back(std::move(step));
+    }
+  }
+
+  const Schedule& schedule_;
+  const std::vector<Group>& groups_;
+  runtime::Plan plan_;
+  std::vector<ir::ValueId> registers_;  // for each value
+  std::vector<Home> homes_;             // for each buffer
+  std::vector<BufferId> buffer_of_;     // for each value that a buffer starts at
+  std::vector<int> last_uses_;          // for each register
+  std::vector<bool> filled_;            // for each register
+  Offsets arena_;
+  int now_ = 0;
+  bool committed_ = false;
+  std::size_t calls_ = 0;
+  std::int64_t work_ = 0;
+};
+
+}  // namespace
+
+runtime::Plan lay_out(const Schedule& schedule, const std::vector<Group>& groups,
+                      kernels::Isa isa) {
+  return Layout(schedule, groups, isa).run();
+}
+
+}  // namespace slipstream::compile

@@ -1,0 +1,63 @@
+#include "compile/pipeline.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "compile/passes.h"
+#include "compile/passes/specialise.h"
+#include "ir/compute.h"
+#include "runtime/dynamic.h"
+#include "runtime/run_plan.h"
+
+namespace slipstream::compile {
+namespace {
+
+enum class Writes : std::uint8_t { ToOwnMemory, ToInputs };
+
+Planned run_passes(ir::Graph graph, Writes writes, kernels::Isa isa) {
+  unroll_foreach(graph);
+  Storages storages = study_storages(graph);
+  simplify(graph, storages);
+  Schedule schedule = lower(std::move(graph), std::move(storages));
+  if (writes == Writes::ToInputs) {
+    std::vector<ir::Node> obstacles = defer_writes(schedule);
+    if (!obstacles.empty()) return {.obstacles = std::move(obstacles)};
+  }
+  absorb(schedule);
+  fuse(schedule);
+  return {runtime::make_program(lay_out(schedule, group(schedule), isa))};
+}
+
+}  // namespace
+
+std::unique_ptr<runtime::Program> plan_stretch(ir::Graph graph, kernels::Isa isa) {
+  if (graph.intercepted) return runtime::make_boxed(std::move(graph), false);
+  if (!ir::is_dynamic(graph)) return run_passes(std::move(graph), Writes::ToOwnMemory, isa).program;
+  return plan_dynamic(std::move(graph), [isa](ir::Graph fixed) {
+    return run_passes(std::move(fixed), Writes::ToOwnMemory, isa).program;
+  });
+}
+
+std::unique_ptr<runtime::Program> plan_dynamic(ir::Graph graph, Planner planner) {
+  auto specialiser = [planner = std::move(planner)](const ir::Graph& dynamic,
+                                                    const runtime::Observations& seen) {
+    Specialised special = specialise(dynamic, seen);
+    const auto varying = std::ranges::count_if(special.graph.nodes, &ir::Node::varies);
+    const bool mostly_fixed = 2 * varying < std::ssize(special.graph.nodes);
+    return runtime::Specialisation{planner(std::move(special.graph)), std::move(special.presets),
+                                   mostly_fixed};
+  };
+  return runtime::make_dynamic(std::move(graph), std::move(specialiser));
+}
+
+Planned plan_transaction(ir::Graph graph) {
+  const bool draws = std::ranges::count(graph.nodes, ir::Effect::Draws, &ir::Node::effect) != 0;
+  std::vector<ir::Node> obstacles = admit_generators(graph);
+  std::vector<runtime::TransactionInput> inputs = study_inputs(graph);
+  Planned planned = run_passes(std::move(graph), Writes::ToInputs, kernels::best_isa());
+  obstacles.insert(obstacles.end(), planned.obstacles.begin(), planned.obstacles.end());
+  if (!obstacles.empty()) return {.obstacles = std::move(obstacles)};
+  return {runtime::make_transaction(std::move(planned.program), std::move(inputs), draws)};
+}
+
+}  // namespace slipstream::compile

@@ -1,0 +1,39 @@
+// From graphs to programs.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <vector>
+
+#include "ir/graph.h"
+#include "ir/outline.h"
+#include "kernels/isa.h"
+#include "runtime/program.h"
+
+namespace slipstream::compile {
+
+// Makes the program for a graph that is safe to abandon midway: its nodes are pure, or write only
+// to storage that the graph itself made.
+using Planner = std::function<std::unique_ptr<runtime::Program>(ir::Graph)>;
+
+// The planner for our own kernels.
+std::unique_ptr<runtime::Program> plan_stretch(ir::Graph graph,
+                                               kernels::Isa isa = kernels::best_isa());
+
+// For a dynamic graph. The planner is given it with fixed sizes, as those are seen to recur.
+std::unique_ptr<runtime::Program> plan_dynamic(ir::Graph graph, Planner planner);
+
+// For a graph with tasks or profiler ranges. The outline has only its marks, counted from its first
+// node. The planner is given the pieces between them.
+std::unique_ptr<runtime::Program> plan_tasks(ir::Graph graph, const ir::Outline& outline,
+                                             const Planner& planner);
+
+struct Planned {
+  std::unique_ptr<runtime::Program> program;
+  std::vector<ir::Node> obstacles;  // if there is no program, the nodes that stand in its way
+};
+
+// For a graph that writes to its inputs or draws random numbers.
+Planned plan_transaction(ir::Graph graph);
+
+}  // namespace slipstream::compile

@@ -1,0 +1,65 @@
+#include "entry/policy.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace slipstream::entry {
+namespace {
+
+constexpr std::uint64_t kFreeExits = 8;
+constexpr std::uint64_t kExitsPerReplay = 4;
+constexpr int kMaxNeverReplayed = 4;
+constexpr std::ptrdiff_t kMaxFixedTraining = 12;  // traces
+constexpr std::uint64_t kShortestSearch = 4;
+constexpr std::uint64_t kLongestSearch = 32;
+
+// After this many recordings in a row that teach nothing, each doubles the pause before the next.
+constexpr int kFreeFailures = 4;
+constexpr int kMaxPauseShift = 12;
+
+// Each clash with another thread doubles the pause before the next replay, and each replay halves
+// it.
+constexpr int kMaxContention = 10;
+
+}  // namespace
+
+bool Standing::note_exit() {
+  return ++exits_ > kFreeExits + (kExitsPerReplay * replays_) && !std::exchange(retired_, true);
+}
+
+void Standing::note_clash() {
+  pause_ = (1 << contention_) - 1;
+  contention_ = std::min(contention_ + 1, kMaxContention);
+}
+
+bool Policy::is_erratic() const { return never_replayed_ >= kMaxNeverReplayed; }
+
+bool Policy::has_lost_hope() const { return fruitless_ >= kFreeFailures; }
+
+bool Policy::keeps_sizes_fixed(std::ptrdiff_t training_traces) {
+  return training_traces > 0 && training_traces < kMaxFixedTraining;
+}
+
+void Policy::note_resume() {
+  if (++resumes_ < resumes_before_search_) return;
+  resumes_ = 0;
+  searches_left_ = std::min(kShortestSearch * resumes_before_search_, kLongestSearch);
+  resumes_before_search_ *= 2;
+}
+
+void Policy::note_retired(const Standing& standing) {
+  if (standing.replays() == 0) ++never_replayed_;
+}
+
+void Policy::note_new_trace() {
+  fruitless_ = 0;
+  searches_left_ = 0;
+  resumes_before_search_ = 1;
+}
+
+void Policy::note_fruitless_recording() {
+  if (++fruitless_ > kFreeFailures)
+    pause_ = 1 << std::min(fruitless_ - kFreeFailures, kMaxPauseShift);
+}
+
+}  // namespace slipstream::entry

@@ -1,0 +1,69 @@
+// When to replay, to record or to stand aside. It bounds what a callable that does not settle can
+// cost.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace slipstream::entry {
+
+// An exit wastes the work done before it.
+inline constexpr std::size_t kMaxExitsPerCall = 6;
+
+// How one trace has fared.
+class Standing {
+ public:
+  [[nodiscard]] std::uint64_t replays() const { return replays_; }
+  [[nodiscard]] std::uint64_t exits() const { return exits_; }
+  [[nodiscard]] bool is_retired() const { return retired_; }
+
+  // Whether to leave this call to CPython, because of clashes with other threads.
+  bool sits_out() { return pause_ > 0 && pause_-- > 0; }
+
+  void note_replay() {
+    ++replays_;
+    if (contention_ > 0) --contention_;
+  }
+  // True if that retires it.
+  bool note_exit();
+  void note_clash();
+
+ private:
+  std::uint64_t replays_ = 0;
+  std::uint64_t exits_ = 0;
+  int contention_ = 0;  // how far its clashes outnumber its replays
+  int pause_ = 0;       // in calls
+  bool retired_ = false;
+};
+
+// Of one callable.
+class Policy {
+ public:
+  // Only a whole recording can follow a branch that lies past a barrier. So after some resumes, the
+  // next few calls are recorded, until one takes a new way. This tells whether a call is one.
+  bool searches() { return searches_left_ > 0 && searches_left_-- > 0; }
+  // Whether to let a miss pass, since the last recordings taught nothing.
+  bool sits_out() { return pause_ > 0 && pause_-- > 0; }
+  // Whether so many traces have been retired without one replay that no more are worth making.
+  [[nodiscard]] bool is_erratic() const;
+  // Whether a refusal is to be kept, although tensors' data may have led to it.
+  [[nodiscard]] bool has_lost_hope() const;
+  // A backward pass is fused only for fixed sizes, which is worth a few more recordings.
+  static bool keeps_sizes_fixed(std::ptrdiff_t training_traces);
+
+  void note_resume();
+  void note_retired(const Standing& standing);
+  void note_new_trace();
+  void note_new_refusal() { fruitless_ = 0; }
+  void note_fruitless_recording();
+
+ private:
+  int fruitless_ = 0;  // recordings in a row
+  int pause_ = 0;      // in misses
+  int never_replayed_ = 0;
+  std::uint64_t resumes_ = 0;
+  std::uint64_t resumes_before_search_ = 1;
+  std::uint64_t searches_left_ = 0;
+};
+
+}  // namespace slipstream::entry

@@ -1,0 +1,73 @@
+// The recorder's picture of one interpreter frame.
+#pragma once
+
+#include "cpython/bytecode.h"
+#include "cpython/observer.h"
+#include "record/python/coroutine.h"
+#include "record/python/value.h"
+
+namespace slipstream::record {
+
+// The call that would do the work of an instruction, should its model give up.
+struct Offer {
+  const cpython::Instruction* instruction = nullptr;
+  Value* callee = nullptr;
+  Args arguments;
+  std::int64_t events = 0;
+  std::size_t first_new_value = 0;
+};
+
+struct Frame {
+  enum class State : std::uint8_t { Suspended, Running, Finished };
+
+  Value* function = nullptr;
+  const cpython::Bytecode* code = nullptr;
+  Value* globals = nullptr;
+  Values locals;  // null where unbound
+  Values stack;   // null where the interpreter has one
+  int next = 0;   // an instruction index
+  const cpython::Instruction* current = nullptr;
+  PyObject* keyword_names = nullptr;  // for the next call
+  State state = State::Suspended;
+  Value* returned = nullptr;
+  Value* generator = nullptr;  // whose frame it is
+
+  Tail tail;                        // how its result reaches the instruction that called it
+  bool top_is_comparable = false;   // the real stack's top should be the same object as ours
+  cpython::FrameId real = nullptr;  // tells the real frame from others that run this code
+
+  Offer offer;
+  // As they were when a `while` loop last went round.
+  std::size_t operators_at_turn = 0;
+  std::size_t data_reads_at_turn = 0;
+  bool has_turned = false;
+
+  void add_values(Values& values) const {
+    values.insert(values.end(), {function, globals, returned, tail.substitute});
+    values.insert(values.end(), locals.begin(), locals.end());
+    values.insert(values.end(), stack.begin(), stack.end());
+  }
+
+  void push(Value* value) { stack.push_back(value); }
+  [[nodiscard]] Value* peek(int depth) const { return stack[stack.size() - depth]; }
+  Value* pop() {
+    Value* top = stack.back();
+    stack.pop_back();
+    return top;
+  }
+  Values pop(int count) {
+    Values top(stack.end() - count, stack.end());
+    stack.resize(stack.size() - count);
+    return top;
+  }
+
+  // Whether the current instruction is a store, which pushes nothing.
+  [[nodiscard]] bool is_storing() const {
+    using cpython::Op;
+    const Op op = current->op;
+    return op == Op::StoreAttr || op == Op::DeleteAttr || op == Op::StoreItem ||
+           op == Op::DeleteItem;
+  }
+};
+
+}  // namespace slipstream::record

@@ -1,0 +1,153 @@
+// An instruction that has no model becomes a real call: a replay makes it for real, in order.
+#include <algorithm>
+#include <string_view>
+
+#include "record/models/models.h"
+#include "record/python/script_writer.h"
+
+namespace slipstream::record {
+
+namespace {
+
+// They use their caller's variables, or change how it runs, and a replay has no such caller.
+constexpr std::string_view kIntrusive[] = {
+    "_current_frames", "_getframe",  "breakpoint", "dir",   "eval", "exec",
+    "locals",          "setprofile", "settrace",   "super", "vars"};
+
+// They count the references to a tensor, of which a replay has more, or need it to have no other.
+constexpr std::string_view kCountsUses[] = {"_storage_Use_Count", "_swap_tensor_impl",
+                                            "_use_count"};
+
+// They look at the stack, if only to warn, and run no Python code that would show it.
+constexpr std::string_view kLooksAtStack[] = {
+    "__import__", "_getframemodulename", "globals", "new_tensor", "range", "tensor", "warn"};
+
+// Rough times in nanoseconds, to tell whether a trace with real calls would beat CPython.
+constexpr std::int64_t kInstructionGain = 25;
+constexpr std::int64_t kOperatorGain = 1500;
+constexpr std::int64_t kCallCost = 250;
+constexpr std::int64_t kExposedCost = 8;
+constexpr std::int64_t kFrameCost = 700;
+constexpr std::int64_t kTolerableLoss = 3000;
+
+bool is_one_of(const Value* callee, std::span<const std::string_view> names) {
+  return callee->real != nullptr && std::ranges::count(names, name_of(callee->real)) != 0;
+}
+
+// The recorder and the replay both hold objects for longer than eager would.
+bool is_intrusive(const Value* callee) {
+  if (callee->form == Form::Bound) callee = callee->parts[0];
+  return is_one_of(callee, kIntrusive) || is_one_of(callee, kCountsUses) ||
+         PyType_IsSubtype(callee->type, &_PyWeakref_RefType) != 0;
+}
+
+bool can_be_real_call(Reason reason) {
+  return reason == Reason::NoModel || reason == Reason::Disabled || reason == Reason::Unrecorded ||
+         reason == Reason::UnsupportedObject || reason == Reason::UnsupportedTensor;
+}
+
+}  // namespace
+
+void Recorder::offer(Value* callee, const Args& arguments) {
+  Offer& offer = frame()->offer;
+  offer.instruction = frame()->current;
+  offer.callee = callee;
+  offer.arguments = arguments;
+  offer.events = events_;
+  offer.first_new_value = begin_attempt();
+}
+
+bool Recorder::has_offer() const {
+  if (frame() == nullptr) return false;
+  const Offer& offer = frame()->offer;
+  return offer.instruction == frame()->current &&
+         (offer.instruction->last || offer.instruction->op == cpython::Op::Compare) &&
+         offer.events == events_ && event_ == nullptr && left_alone(offer.first_new_value) &&
+         !is_intrusive(offer.callee) && can_resume({.direct = true});
+}
+
+bool Recorder::can_call_for_real() const {
+  return refusal_ && can_be_real_call(refusal_->reason) && has_offer();
+}
+
+Coroutine Recorder::look_away_until_return(bool listens) {
+  unwatched_.emplace();
+  if (!listens) tape().suspend();
+  co_await next_event();
+  last_unwatched_ = {unwatched_->ran_python, tape().carry_on()};
+  unwatched_.reset();
+  co_return none();
+}
+
+Coroutine Recorder::call_for_real() {
+  const Refusal cause = forgive();
+  check_settings();
+  if (refused()) co_return nullptr;
+  // The user can do something about the first cause, and nothing about the second.
+  const auto give_up = [&] { return (refusal_ = cause), nullptr; };
+  Offer offer = frame()->offer;
+  if (offer.callee->form == Form::Bound) {
+    offer.arguments = std::move(offer.arguments).after(offer.callee->parts[1]);
+    offer.callee = offer.callee->parts[0];
+  }
+  Values operands = std::move(offer.arguments).after(offer.callee).positional;
+  Values names;
+  for (const auto& [name, value] : frame()->offer.arguments.keywords) {
+    operands.push_back(value);
+    names.push_back(constant(name));
+  }
+  trace::Barrier barrier{.first_node = tape().taken_nodes(), .site = site()};
+  ScriptWriter commit(*this, ScriptWriter::Mode::Escapes);
+  barrier.stores = commit.make_stores();
+  for (Value* operand : operands) commit.build(operand);
+  const std::optional<Values> exposed = prepare(barrier, commit, {.direct = true}, nullptr, true);
+  if (refused()) co_return give_up();
+  trace::RealCall& call = barrier.call.emplace();
+  for (Value* operand : operands) call.operands.push_back(ScriptWriter(*this).build(operand));
+  if (!names.empty()) call.keyword_names = keep(concrete(make_tuple(names)).get());
+  const std::int32_t held = call.result = add_held();
+  barrier.kept.push_back(held);
+  barrier.result.value = {trace::Operand::Kind::Held, held};
+
+  std::vector<std::pair<PyObject*, const void*>> impls;
+  for (const Value* value : *exposed) {
+    if (value->form == Form::Tensor)
+      impls.emplace_back(value->seen, bridge::impl_address(value->seen));
+  }
+  forget_tensors();
+  co_await look_away_until_return();
+  const Unwatched inside = last_unwatched_;
+  PyObject* real = real_result();
+  if (real == nullptr) co_return nullptr;
+  for (const auto& [tensor, impl] : impls) {
+    if (bridge::impl_address(tensor) != impl)
+      co_return refuse(Reason::UnsupportedTensor, "swapping a tensor that the call made");
+  }
+  if (inside.ran_python && options_.fullgraph && cause.reason != Reason::NoModel) {
+    co_return give_up();
+  }
+  call.needs_frames = inside.ran_python || is_one_of(offer.callee, kLooksAtStack);
+  const auto is_generator = [](const Frame* each) { return each->generator != nullptr; };
+  if (call.needs_frames && std::ranges::any_of(frames_, is_generator)) co_return give_up();
+  if (!first_real_call_ || (inside.ran_python && inside.ran_operators && !hides_work_)) {
+    first_real_call_ = cause;
+  }
+  hides_work_ |= inside.ran_python && inside.ran_operators;
+  real_call_cost_ += kCallCost + (kExposedCost * std::ssize(*exposed)) +
+                     (call.needs_frames ? kFrameCost * std::ssize(frames_) : 0);
+  recording_.notes.push_back({Reason::RealCall, cause.culprit, barrier.site});
+  close(std::move(barrier), exposed);
+  if (refused()) co_return nullptr;
+  co_return frame()->is_storing() ? none() : load_result(real, held);
+}
+
+void Recorder::weigh_real_calls() {
+  const auto operators = static_cast<std::int64_t>(tape().operators());
+  const std::int64_t gain = (kInstructionGain * events_) + (kOperatorGain * operators);
+  recording_.gain = operators != 0 ? gain - real_call_cost_ : 0;
+  if (!first_real_call_ || refused()) return;
+  const bool loses = !options_.fullgraph && real_call_cost_ > gain + kTolerableLoss;
+  if (loses || (hides_work_ && operators == 0)) refusal_ = first_real_call_;
+}
+
+}  // namespace slipstream::record

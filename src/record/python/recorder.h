@@ -1,0 +1,174 @@
+// One recording. It keeps a model of the call in step with the interpreter, which does the real
+// work: the model runs each instruction just before the interpreter does, and on any difference
+// between the two the recording is dropped while the call goes on.
+#pragma once
+
+#include <coroutine>
+#include <unordered_map>
+
+#include "cpython/observer.h"
+#include "record/python/frame.h"
+#include "record/python/heap.h"
+#include "record/python/outliner.h"
+#include "record/record.h"
+
+namespace slipstream::record {
+
+class ScriptWriter;
+
+class Recorder final : public Heap, private cpython::Observer {
+ public:
+  static constexpr std::size_t kMaxOperators = 200'000;
+  static constexpr std::size_t kMaxFrames = 400;
+
+  Recorder(const guards::Call& call, Options options);
+  ~Recorder();
+
+  Watched watch();
+
+  // ---- Keeping in step.
+
+  struct NextEvent {
+    Recorder& recorder;
+
+    [[nodiscard]] bool await_ready() const noexcept { return recorder.event_ != nullptr; }
+    void await_suspend(std::coroutine_handle<> waiter) const noexcept { recorder.waiter_ = waiter; }
+    // It stays pending until `consume`. Its code is null once the whole call has ended.
+    [[nodiscard]] const cpython::Event* await_resume() const noexcept { return recorder.event_; }
+  };
+  NextEvent next_event() { return {*this}; }
+  void consume() {
+    event_ = nullptr;
+    ++events_;
+  }
+
+  // Consumes the pending event. True if it is that of the frame's current instruction. If not, it
+  // was one to ignore, or the recording is now refused.
+  bool arrive(Frame& frame);
+  // The unfinished generator that the interpreter is closing, if the pending event belongs to one.
+  Value* closing_generator();
+  // The real result of the current instruction, which the pending event must follow. None for a
+  // store. Null, with the recording refused, if the instruction did not end in the usual way.
+  PyObject* real_result();
+  // Refuses, because the pending event is not what the model expected.
+  Value* diverged();
+
+  // ---- The state of the program.
+
+  const cpython::Bytecode& decode(PyCodeObject* code);
+  [[nodiscard]] Frame* frame() const { return frames_.empty() ? nullptr : frames_.back(); }
+  void enter(Frame& frame);
+  void leave();
+
+  // All that the frames hold, and the current instruction with them.
+  [[nodiscard]] Values roots(const Tail& tail = {}, Value* result = nullptr) const;
+  // Whether the frames could be rebuilt, after a barrier at the current instruction.
+  [[nodiscard]] bool can_resume(const Tail& tail) const;
+
+  // Unfinished generators, by their real frames.
+  std::unordered_map<cpython::FrameId, Value*> suspended;
+  bool differentiates = false;  // it has begun a backward pass
+  bool in_backward = false;     // one is being recorded
+  Value* handled = nullptr;     // the exception whose handler is running
+  bool grad_enabled;
+  // For each ContextVar, the tokens that are not yet reset, oldest first.
+  std::unordered_map<Value*, Values> context_tokens;
+  int shields = 0;  // open DisableTorchFunctionSubclass blocks, which a replay does not enter
+  int open_functions = 0;  // `autograd.Function`s whose forward is being recorded
+  Values task_settings;    // what each open task will restore
+  Outliner outliner{*this};
+
+  // ---- Tensor work.
+
+  // The current instruction, in the frame that lies so far outward from the innermost one.
+  ir::SiteId site(std::size_t outward = 0);
+  // Accounts for operators that the current instruction ran, and whose result is `result`.
+  void absorb(const Work& work, const Tail& tail, Value* result);
+
+  // The last barrier is a backward pass, and the engine has made the stores since.
+  void credit_stores_to_engine();
+
+  std::size_t data_reads = 0;  // numbers that the program has taken out of tensors
+  // A `while` loop of the frame goes round. Unrolled, a long one that data may end would exit at
+  // another turn each time, and waste all before that.
+  void note_turn(Frame& frame);
+
+  // ---- Real calls (real_calls.cpp).
+
+  // Says that the current instruction is this call. It must come before the instruction's model.
+  void offer(Value* callee, const Args& arguments);
+  // Whether the call could still stand in for the model, and whether the model has left it to.
+  [[nodiscard]] bool has_offer() const;
+  [[nodiscard]] bool can_call_for_real() const;
+  Coroutine call_for_real();
+  [[nodiscard]] bool inlines_functions() const { return options_.inlines_functions; }
+  [[nodiscard]] bool records_backward() const { return options_.records_backward; }
+  [[nodiscard]] bool may_call_python() const { return !options_.fullgraph; }
+  // Leaves out whatever runs until one of the recorded frames goes on.
+  // With `listens`, the tape goes on.
+  Coroutine look_away_until_return(bool listens = false);
+
+ private:
+  void on_instruction(const cpython::Event& event) override;
+  void on_fork() override;
+  Place place() override;
+  void deliver(const cpython::Event& event);
+  // ---- Signal handlers and finalisers (interruptions.cpp).
+  // True if the event begins one. It is then left out, with all that it calls.
+  bool set_aside(const cpython::Event& event);
+  bool closes_older_generator(const cpython::Event& event);
+  // Refuses if those that have just run changed anything that the recording has read.
+  void check_interruptions();
+  // Refuses unless it is known that the call's finalisers change nothing that it reads after them.
+  // `doubted`, if given, passed when the call began.
+  void check_finalisers(const guards::Program* doubted);
+
+  void advance();
+  void abandon();
+  Coroutine run_call();
+  Args load_arguments();
+  void name_arguments(const Frame& frame);
+  bool agrees(Value* value, PyObject* real, bool look_inside);
+  bool entries_agree(const Value* dict, PyObject* real);
+  ir::SiteId current_site() override { return site(); }
+
+  // ---- Barriers (barriers.cpp).
+
+  // Writes its scripts. If it begins an epoch, gives the objects that it may change.
+  std::optional<Values> prepare(trace::Barrier& barrier, ScriptWriter& commit, const Tail& tail,
+                                Value* result, bool begins_epoch);
+  void close(trace::Barrier barrier, const std::optional<Values>& exposed);
+  // Refuses if the trace would only get in the way of its real calls.
+  void weigh_real_calls();
+
+  struct Unwatched {
+    bool ran_python = false;
+    bool ran_operators = false;
+  };
+
+  const guards::Call& call_;
+  const Options options_;
+  Values arguments_;
+  std::optional<Coroutine> root_;
+  std::coroutine_handle<> waiter_;
+  const cpython::Event* event_ = nullptr;
+  PyObject* call_result_ = nullptr;
+  std::vector<Frame*> frames_;
+  std::unordered_map<PyCodeObject*, cpython::Bytecode> decoded_;
+  std::unordered_set<PyCodeObject*> entered_;
+  const bool began_in_collector_;
+  std::optional<Fingerprint> before_interruption_;
+  std::size_t steps_compared_ = 0;
+  bool just_interrupted_ = false;
+  std::optional<Place> finalised_at_;  // where the call first set off a finaliser
+  Values large_containers_;            // in the last barrier's frames
+  std::int64_t events_ = 0;
+  std::optional<Unwatched> unwatched_;
+  Unwatched last_unwatched_;
+  std::optional<Refusal> first_real_call_;  // the first that hides tensor work, if any does
+  bool hides_work_ = false;
+  std::int64_t real_call_cost_ = 0;
+  bool complete_ = false;
+};
+
+}  // namespace slipstream::record

@@ -1,0 +1,145 @@
+// The inside of a tape: its state, and the functions of each of its files. Only
+// the tape's own files include this.
+#pragma once
+
+#include <ATen/record_function.h>
+
+#include <functional>
+#include <map>
+#include <memory>
+#include <optional>
+#include <tuple>
+#include <unordered_map>
+#include <unordered_set>
+#include <utility>
+#include <vector>
+
+#include "record/tape/identities.h"
+
+namespace slipstream::record {
+
+using ops::Arguments;
+
+// The RecordFunction callbacks run without the GIL, so nothing that they reach runs Python code.
+struct Tape::State final : Identities, c10::WarningHandler {
+  ir::Node running;  // the outermost operator in progress
+  int exceptions_at_start = 0;
+  bool unseen = false;  // it is one that the recorder declared
+  bool muted = false;
+  bool suspended = false;
+  bool ran_while_suspended = false;
+
+  // Where each operator's nodes end: it may have none, or checks after its call.
+  std::vector<std::size_t> ends;
+  std::vector<std::vector<ValueId>> results;
+  std::size_t taken = 0;
+  std::size_t taken_end = 0;  // a node
+  std::size_t barrier_end = 0;
+
+  bool notes_unobserved_writes = false;
+  std::vector<c10::weak_intrusive_ptr<c10::StorageImpl>> unobserved_writes;
+
+  bool has_checks = false;
+  std::size_t operators = 0;
+  std::function<ir::SiteId()> current_site;
+  std::vector<ValueId> value_of_number;
+  std::map<std::tuple<ir::Compute, ValueId, std::int64_t>, ir::NumberId> measures;
+  std::unordered_set<ir::NumberId> checked;
+
+  // These are in numbers.cpp. Each puts its nodes at `at`, which no taken node may follow, and
+  // moves `at` past them.
+  void insert(ir::Node node, std::size_t& at);
+  ValueId compute(ir::Compute op, ValueId a, ValueId b, std::size_t& at);
+  void check(ValueId number, ir::Number expected, std::size_t& at);
+  ValueId size_of(ValueId tensor, std::int64_t dim, std::size_t& at);
+  void pin_layout(ValueId tensor, std::size_t& at);
+  ValueId add_number();
+  ValueId value_of(const Term& term);
+  ValueId list_of(c10::TypePtr type, std::vector<ValueId> items);
+  // The tensor's value before the operators that are not yet taken.
+  [[nodiscard]] ValueId as_taken(TensorId tensor) const;
+
+  c10::WarningHandler* outer_handler = nullptr;
+  bool warned = false;
+
+  std::size_t warnings_known = 0;  // of those that the binding is yet to give
+  std::vector<c10::Warning> binding_warnings;
+
+  // These are in kernels.cpp.
+  // False unless the call runs only PyTorch's own kernels.
+  bool note_kernels(const ops::Operator& op, Arguments arguments);
+  bool note_kernels(const ops::Operator& op, c10::DispatchKeySet keys);
+
+  bridge::Registrations registrations;  // of the present epoch, as are the next two
+  // For each operator, the dispatch keys that it ran with, and whether the kernels were its own.
+  std::unordered_map<c10::OperatorHandle, std::vector<std::pair<c10::DispatchKeySet, bool>>>
+      kernels;
+  std::size_t kernels_start = 0;  // a node
+  bool uses_current_device = false;
+
+  // A call that `depth` includes.
+  struct Counted : at::ObserverContext {
+    bool descends = false;         // the operators just inside it are parts
+    std::optional<ir::Node> part;  // if it is one itself
+  };
+  std::vector<Counted*> open;  // outermost first
+
+  // These are in autograd.cpp.
+  [[nodiscard]] bool has_parts(const ops::Operator& op, Arguments arguments) const;
+  void begin_inner(Counted& call, const ops::Operator& op, Arguments arguments);
+  void end_inner(Counted& call, c10::ArrayRef<c10::IValue> outputs);
+  ValueId part_argument(const c10::IValue& value);
+  [[nodiscard]] TensorId saved_from(const at::Tensor& tensor) const;
+  // Once the results of the outermost operator are defined.
+  void close_parts();
+  void note_history(c10::ArrayRef<c10::IValue> outputs);
+  // The value for a result of the outermost operator, which its parts must give too.
+  ValueId outer_result(const at::Tensor& tensor);
+  [[nodiscard]] bool in_backward() const {
+    return unseen && running.effect == ir::Effect::Backward;
+  }
+
+  TensorId first_new_tensor = 0;  // of the outermost operator, as is the next
+  ValueId first_new_value = 0;
+  std::size_t epoch_start = 0;  // a node
+  bool descended = false;
+  std::vector<std::pair<TensorId, ValueId>> overwritten_by_parts;
+  std::unordered_set<ValueId> outer_results;
+  // For each differentiated node, the sequence number that follows its own, and a result.
+  std::vector<std::pair<std::uint64_t, ValueId>> sequence;
+  // What stands for each wrapped number that varies.
+  std::unordered_map<const c10::TensorImpl*, ValueId> wrapped;
+
+  static inline thread_local State* active = nullptr;
+
+  // These are in nodes.cpp.
+  ValueId result(const c10::IValue& value);
+  void note_writes(ir::Node& node, Arguments arguments) const;
+  void start(ir::Node node);
+  void begin(const ops::Operator& op, Arguments arguments);
+  void note_effects(const ops::Operator& op, Arguments arguments);
+  // Such as `to` with nothing to convert, where the guards fix all that this depends on.
+  [[nodiscard]] bool returned_its_argument(c10::ArrayRef<c10::IValue> outputs) const;
+  // For other sizes, an operator that gave back its argument may not, and a copy may be a view.
+  void allow_for_other_sizes(ValueId result, std::vector<ir::Node>& checks);
+  // A write that makes a view require grad does so to its base and the other views. For each, an
+  // operator that gives back its argument gives it the new type.
+  void spread_requires_grad(ValueId written);
+  void end(c10::ArrayRef<c10::IValue> outputs);
+
+  // These are in callbacks.cpp.
+  void process(const c10::Warning& warning) override;
+  void note_binding_warnings();
+  void note_unobserved(const ops::Operator& op, Arguments arguments);
+  static std::unique_ptr<at::ObserverContext> on_start(const at::RecordFunction& call);
+  static void on_end(const at::RecordFunction& call, at::ObserverContext* counted);
+  // A task's end restores the callbacks from before it, and so brings back one that it removed.
+  static void remove_callbacks();
+
+  // These are in barriers.cpp.
+  [[nodiscard]] bool is_irreversible(const ir::Node& node) const;
+  void account_for(std::size_t index, Work& work) const;
+  Work take(std::size_t count, ir::SiteId site);
+  [[nodiscard]] const ir::Value* sole_result() const;
+};
+}  // namespace slipstream::record

@@ -1,0 +1,45 @@
+#include "record/tape/trimmer.h"
+
+#include <algorithm>
+#include <cstdlib>
+#include <utility>
+
+#if defined(__GLIBC__)
+#include <malloc.h>
+#endif
+
+namespace slipstream::record {
+namespace {
+
+constexpr std::size_t kLargeBlock = std::size_t{16} << 10;
+// The holes may come to this, or to a share of the most that has been alive at once.
+constexpr std::size_t kFreeBytes = std::size_t{1} << 20;
+constexpr std::size_t kShare = 8;
+
+}  // namespace
+
+void Trimmer::note(const c10::Storage& storage) {
+  if (storage.nbytes() < kLargeBlock || storage.device_type() != c10::kCPU) return;
+  live_.push_back({storage.getWeakStorageImpl(), storage.nbytes()});
+  made_ += storage.nbytes();
+}
+
+void Trimmer::trim() {
+  const std::size_t allowed = std::max(kFreeBytes, peak_ / kShare);
+  if (made_ < allowed / 2) return;
+  made_ = 0;
+  std::size_t alive = 0;
+  std::erase_if(live_, [&](const Block& block) {
+    const bool is_dead = block.storage.expired();
+    (is_dead ? dead_ : alive) += block.bytes;
+    return is_dead;
+  });
+  peak_ = std::max(peak_, alive);
+  if (dead_ < allowed) return;
+  dead_ = 0;
+#if defined(__GLIBC__)
+  malloc_trim(0);
+#endif
+}
+
+}  // namespace slipstream::record

@@ -1,0 +1,120 @@
+#include "replay/trace.h"
+
+#include <algorithm>
+#include <iterator>
+#include <span>
+#include <utility>
+
+#include "backends/backend.h"
+#include "replay/digest.h"
+#include "replay/segments.h"
+
+namespace slipstream::replay {
+namespace {
+
+Tier choose_tier(Recording& recording, const ir::Graph& graph, backends::Backend* backend) {
+  if (recording.epochs[0].state.warns_always) return {.boxed = true};  // our kernels give none
+  const auto is_deterministic = [](const Epoch& each) { return each.state.deterministic; };
+  const auto calls = [](const ir::Node& node) { return node.op.has_value(); };
+  if (std::ranges::none_of(recording.epochs, is_deterministic) ||
+      std::ranges::none_of(graph.nodes, calls))
+    return {.backend = backend};
+  // The recorded call and each fallback run eager's kernels, so only those give equal bits every
+  // time.
+  recording.notes.push_back({trace::Reason::Deterministic, "", 0});
+  return {.boxed = true};
+}
+
+}  // namespace
+
+Trace::Trace(Recording recording) : recording_(std::move(recording)) {}
+
+void Trace::compile(backends::Backend* backend) {
+  const std::shared_ptr<const ir::TensorWork> work = std::move(recording_.work);
+  ir::insist_on_soundness(work->graph);
+  write_digests(work->graph, recording_);
+  const Tier tier = choose_tier(recording_, work->graph, backend);
+  build_segments(*this, *work, tier);
+  if (tier.backend != nullptr) tier.backend->compile_waiting(*work);
+  trees_.resize(recording_.epochs.size());
+  list_operators(*work);
+}
+
+void Trace::list_operators(const ir::TensorWork& work) {
+  std::size_t transaction_end = 0;
+  for (std::size_t index = 0; index < segments_.size(); ++index) {
+    const Segment& segment = segments_[index];
+    if (segment.transaction && !segment.transaction->autograd.builds_graph)
+      transaction_end = segment.transaction->end_segment;
+    for (std::size_t at = segment.first_node; at < segment.end_node; ++at) {
+      const ir::Node& node = work.graph.nodes[at];
+      const bool differentiated =
+          index >= transaction_end && ir::is_differentiated(work.graph, node);
+      if (node.op) operators_.push_back({node.op->name(), node.site, differentiated});
+      if (node.effect != ir::Effect::Backward) continue;
+      for (const ir::Node& part : node.parts) {
+        if (part.op) operators_.push_back({part.op->name(), node.site, false});
+      }
+    }
+  }
+}
+
+Trace::~Trace() = default;
+
+guards::Tree& Trace::guards_of(std::size_t epoch) const {
+  if (!trees_[epoch]) {
+    trees_[epoch] = std::make_unique<guards::Tree>();
+    trees_[epoch]->insert(recording_.epochs[epoch].guards, wanted_slots(recording_.epochs[epoch]),
+                          0, true);
+  }
+  return *trees_[epoch];
+}
+
+std::vector<std::pair<std::int32_t, ir::TensorId>> Trace::live_after(const Segment& segment) const {
+  const Segment* next = &segment + 1;
+  const bool is_last = next == segments_.data() + segments_.size();
+  std::vector<bool> live(is_last ? tensor_of_register_.size() : next->first_output, true);
+  for (const Segment& earlier : std::span(segments_.data(), next)) {
+    for (const std::int32_t index : earlier.retired) live[index] = false;
+  }
+  std::vector<std::pair<std::int32_t, ir::TensorId>> found;
+  for (std::int32_t index = 0; index < std::ssize(live); ++index) {
+    if (live[index]) found.emplace_back(index, tensor_of_register_[index]);
+  }
+  return found;
+}
+
+std::vector<runtime::KernelText> Trace::kernels() const {
+  std::vector<runtime::KernelText> all;
+  for (std::size_t index = 0; index < segments_.size();) {
+    const Segment& segment = segments_[index];
+    const runtime::Program& program =
+        segment.transaction ? *segment.transaction->program : *segment.program;
+    std::ranges::move(program.kernels(), std::back_inserter(all));
+    index = segment.transaction ? segment.transaction->end_segment : index + 1;
+  }
+  return all;
+}
+
+std::string Trace::describe() const {
+  if (recording_.lost_an_operator()) return "one of its operators has been deregistered\n";
+  std::string text;
+  for (const Segment& segment : segments_) {
+    if (segment.transaction) {
+      text += "transaction over the next " +
+              std::to_string(&segments_[segment.transaction->end_segment - 1] - &segment + 1) +
+              " segments, taken " + std::to_string(segment.transaction->taken) + " times:\n" +
+              segment.transaction->program->describe();
+    }
+    if (segment.barrier != nullptr && segment.barrier->call) {
+      text += "real call, line " + std::to_string(recording_.sites[segment.barrier->site].line()) +
+              "\n";
+      continue;
+    }
+    text += segment.barrier != nullptr ? "barrier:\n" : "stretch:\n";
+    text += segment.program->describe();
+  }
+  return text;
+}
+
+}  // namespace slipstream::replay

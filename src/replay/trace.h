@@ -1,0 +1,138 @@
+// A recording made ready to replay.
+#pragma once
+
+#include <Python.h>
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "cpython/observer.h"
+#include "guards/tree.h"
+#include "ir/ids.h"
+#include "runtime/kernel_text.h"
+#include "trace/recording.h"
+
+namespace slipstream::backends {
+class Backend;
+}
+
+namespace slipstream::runtime {
+class Program;
+}
+
+namespace slipstream::replay {
+
+using trace::Barrier;
+using trace::Epoch;
+using trace::Recording;
+using trace::Site;
+
+class Trace;
+struct Segment;
+
+enum class Ending : std::uint8_t {
+  Returned,  // it ran natively to its end
+  Restart,   // it left before any effect, so the call is still to be made
+  Resumed,   // it left midway, and CPython finished the call
+};
+
+// Why a replay left its trace.
+enum class Cause : std::uint8_t {
+  Check,   // the call went another way than the recorded one
+  Thread,  // another thread changed an object that it was about to store into
+  Signal,  // a handler raised, or changed what the call reads
+};
+
+struct Outcome {
+  Ending ending = Ending::Restart;
+  PyObject* result = nullptr;    // owned; null with an error set, or for Restart
+  const Trace* trace = nullptr;  // the one that it ended in
+  const Site* site = nullptr;    // where it left, if any operator had run
+  Cause cause = Cause::Check;
+};
+
+// Gives the other traces whose guards pass, one at a time. A replay that fails a check after a
+// barrier goes on in one of them, if that has run the same way so far.
+class Kin {
+ public:
+  struct Match {
+    const Trace* trace = nullptr;  // null after the last
+    PyObject* const* slots = nullptr;
+  };
+  virtual Match next() = 0;
+
+ protected:
+  ~Kin() = default;
+};
+
+// What keeps a run of segments from being a transaction.
+struct Obstacle {
+  std::string what;
+  ir::SiteId site = 0;
+};
+
+struct RecordedOperator {
+  std::string name;
+  ir::SiteId site = 0;
+  bool differentiated = false;  // autograd must see it
+};
+
+class Trace {
+ public:
+  explicit Trace(Recording recording);
+  Trace(const Trace&) = delete;
+  Trace& operator=(const Trace&) = delete;
+  ~Trace();
+
+  // Call it once, before all else. The back end is null for our own kernels. If it throws, only the
+  // recording's guards and constants may still be used.
+  void compile(backends::Backend* backend);
+
+  // `slots` must be as the guards left them, with no Python code run since.
+  // What makes it leave is noted in `changes`.
+  Outcome replay(const guards::Call& call, PyObject* const* slots, guards::Changes& changes,
+                 Kin* kin, bool profiled) const;
+
+  [[nodiscard]] const Recording& recording() const { return recording_; }
+  // Whether a monitoring tool watches one of the functions that it stands for.
+  [[nodiscard]] bool is_watched_locally(PyThreadState* thread) const {
+    return cpython::tool_is_registered(thread) &&
+           std::ranges::any_of(recording_.codes,
+                               [](PyCodeObject* code) { return cpython::tool_is_watching(code); });
+  }
+  [[nodiscard]] const std::vector<RecordedOperator>& operators() const { return operators_; }
+  // One text for each kernel, which may stand for several operators.
+  [[nodiscard]] std::vector<runtime::KernelText> kernels() const;
+  [[nodiscard]] std::string describe() const;
+  // For the first backward pass that is an operator, and lies in no transaction.
+  [[nodiscard]] const std::optional<Obstacle>& unfused_backward() const {
+    return unfused_backward_;
+  }
+
+ private:
+  friend class TransactionFinder;
+  friend class Replay;
+  friend class SegmentBuilder;
+
+  void list_operators(const ir::TensorWork& work);
+  guards::Tree& guards_of(std::size_t epoch) const;
+  // The registers that are filled by the end of the segment, and read after it.
+  [[nodiscard]] std::vector<std::pair<std::int32_t, ir::TensorId>> live_after(
+      const Segment& segment) const;
+
+  Recording recording_;  // its Tensor operands are registers, no longer TensorIds
+  std::unique_ptr<runtime::Program> prelude_;  // checks of numbers; may be null
+  std::vector<Segment> segments_;
+  std::vector<ir::TensorId> tensor_of_register_;
+  std::vector<std::int32_t> register_of_;  // for each tensor; negative if it has none
+  mutable std::vector<std::unique_ptr<guards::Tree>>
+      trees_;  // for each later epoch, once it is met
+  std::vector<RecordedOperator> operators_;
+  std::optional<Obstacle> unfused_backward_;
+};
+
+}  // namespace slipstream::replay

@@ -1,0 +1,24 @@
+// A plan that writes to its inputs and draws random numbers, and yet can fail with no effect. All
+// that may fail comes first, and draws from a copy of the generator.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "runtime/program.h"
+
+namespace slipstream::runtime {
+
+struct TransactionInput {
+  std::int64_t bytes = 0;  // from its first element to the end of its last
+  bool written = false;
+  int versions = 0;  // by how many the writes raise its version
+};
+
+// It also fails if an operator throws or warns, if an input that it writes overlaps another, or if
+// another thread has drawn meanwhile. Only a lack of memory passes through, as an exception.
+std::unique_ptr<Program> make_transaction(std::unique_ptr<Program> plan,
+                                          std::vector<TransactionInput> inputs, bool draws);
+
+}  // namespace slipstream::runtime

@@ -1,0 +1,162 @@
+// What the recorder hands over. It owns all its data, and nothing in it has been compiled.
+#pragma once
+
+#include <Python.h>
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "cpython/ref.h"
+#include "cpython/resume.h"
+#include "guards/changes.h"
+#include "guards/step.h"
+#include "ir/ids.h"
+#include "ir/number.h"
+#include "ir/outline.h"
+#include "trace/reasons.h"
+#include "trace/script.h"
+
+namespace slipstream::ir {
+struct TensorWork;
+}
+
+namespace slipstream::trace {
+
+struct Site {
+  PyCodeObject* code = nullptr;  // null if the compiled callable is not Python
+  int unit = 0;
+  PyObject* globals = nullptr;
+  // The innermost frame that is not PyTorch's own, or else the same one.
+  PyCodeObject* user_code = nullptr;
+  int user_unit = 0;
+
+  [[nodiscard]] int line() const { return PyCode_Addr2Line(code, 2 * unit); }
+};
+
+// The operands of a cpython::WaitingFrame.
+struct FrameRecipe {
+  Operand function;
+  PyCodeObject* code = nullptr;
+  std::vector<Operand> slots;
+  int first_unit = 0;
+  int unit = 0;
+  int next_unit = 0;
+  bool wants_result = true;
+  Operand substitute;
+  cpython::Role role = cpython::Role::Calls;
+  Operand generator;
+};
+
+// A script, and the object that it stands for.
+struct Expression {
+  Script script;
+  Operand value;
+};
+
+// A call that a replay makes for real. Its operands need no script.
+struct RealCall {
+  std::vector<Operand> operands;  // the callee first
+  PyObject* keyword_names = nullptr;
+  std::int32_t result = 0;  // a held object
+  bool needs_frames = false;
+};
+
+// A real call, or a run of operators from one instruction that cannot be undone. Once it has
+// begun, the call can leave the trace only by resuming at that instruction.
+struct Barrier {
+  std::size_t first_node = 0;
+  std::size_t end_node = 0;
+  ir::SiteId site = 0;
+  std::optional<RealCall> call;
+  std::size_t epoch = 0;  // if not zero, it may change anything, and this one follows it
+  Script commit;          // the stores that precede it
+  bool stores = false;    // whether there are any; `commit` also builds objects
+  Script gradients;  // the stores that the engine makes, for a transaction that does without it
+  Script locals;     // builds what `frames` refer to
+  std::vector<FrameRecipe> frames;
+  Expression result;  // of the instruction
+  bool grad_enabled = false;
+  bool differentiates = false;  // it is a backward pass
+
+  // For going on in another trace.
+  std::vector<std::int32_t> kept;  // the held objects that it makes
+  ir::NumberId numbers = 0;        // how many there are by its end
+  std::size_t segment = 0;
+  std::uint64_t digest = 0;
+};
+
+// An older object that the call stores into, and what it reads of it.
+struct Target {
+  std::int32_t held = 0;
+  std::vector<guards::Step> reads;  // each from slot 0
+};
+
+// What is read from the start of the call, or from a barrier that may have changed anything, up to
+// the next such barrier. It is all checked at the epoch's start.
+struct Epoch {
+  using Link = std::pair<std::int32_t, guards::Slot>;
+
+  bridge::ThreadState state;
+  guards::Program guards;
+  std::vector<Link> given;    // held objects, which fill slots before the guards run
+  guards::Routes routes;      // to those slots
+  std::vector<Link> taken;    // held objects, which the guards find
+  std::vector<Link> numbers;  // ints, floats and the lengths of lists, which go into registers
+  std::vector<Target> targets;
+  bool removes = false;  // it takes an item out of one of them
+};
+
+// Something that the user may want to know of a trace, such as why a task keeps program order.
+struct Note {
+  Reason reason;
+  std::string culprit;
+  ir::SiteId site = 0;
+};
+
+struct Recording {
+  // A list that owns each object that the rest borrows, so that the collector can see them all.
+  cpython::Ref constants;
+  std::shared_ptr<const ir::TensorWork> work;  // a trace lets go of it, once it is compiled
+  std::vector<Epoch> epochs;                   // at least one
+  std::int32_t held = 0;                       // how many objects a replay keeps
+  ir::NumberId numbers = 0;
+  std::vector<Barrier> barriers;
+  Expression result;  // also makes the last stores
+  bool stores_last = false;
+  bool grad_enabled = false;
+  bool catches = false;         // an operator runs within a `try` or a `with` of the user's
+  bool differentiates = false;  // it runs a backward pass, as an operator or as a real call
+  bool read_data = false;       // what no guard at its start sees may have chosen its path
+  // Numbers that it replaces with numbers, which are likely to differ on the next call.
+  std::vector<guards::Route> rewritten;
+  ir::Outline outline;
+  std::vector<Note> notes;
+  std::uint64_t digest = 0;  // if it has barriers
+  std::int64_t gain = 0;     // roughly the nanoseconds that a replay saves; 0 if it has no operator
+  std::vector<Site> sites;
+  std::vector<PyCodeObject*> codes;  // every function that it stands for
+
+  [[nodiscard]] const guards::Program& guards() const { return epochs[0].guards; }
+  // If so, its graph has a handle that must not be used. No replay gets as far as that operator.
+  [[nodiscard]] bool lost_an_operator() const {
+    return std::ranges::any_of(epochs,
+                               [](const Epoch& each) { return each.guards.lost_an_operator(); });
+  }
+};
+
+// The slots that a replay reads once the epoch's guards have passed.
+inline std::vector<guards::Slot> wanted_slots(const Epoch& epoch) {
+  std::vector<guards::Slot> slots;
+  for (const auto* links : {&epoch.taken, &epoch.numbers}) {
+    for (const Epoch::Link& link : *links) slots.push_back(link.second);
+  }
+  return slots;
+}
+
+}  // namespace slipstream::trace
