@@ -57,6 +57,7 @@ install(FILES "${package}/_build.py" DESTINATION slipstream)
 
 if(SLIPSTREAM_TESTS)
   add_subdirectory(tests/cpp)
+  add_subdirectory(tests/ops)
   # For clang-tidy to find. benchmarks/shares.py builds it for the machine that it runs on.
   add_executable(peaks EXCLUDE_FROM_ALL benchmarks/peaks.cpp)
 endif()

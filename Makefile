@@ -3,12 +3,15 @@
 # make lint      run the formatters' checks, the linters and the type checker
 # make format    reformat the code
 # make bench     race eager, Inductor and TorchScript; BENCH_ARGS="--group small" picks workloads
+# make bench-jobs    time whole jobs on real libraries; JOBS_ARGS="serving --threads 2" picks some
+# make bench-types   measure the type functions' coverage and cost
 # make counts    check the workloads' correctness and counts; make counts-update accepts a change
 # make build     only build; afterwards `.venv/bin/python` can import slipstream
 # make debug     build with assertions and symbols; see docs/debugging.md
 # make sanitize  run the guard, parity and tool tests under AddressSanitizer and UBSan
 # make fuzz      compare 20,000 random programs with eager; FUZZ_ARGS="--seed 7" repeats a run
 # make test-samples  compare with eager on all of PyTorch's samples of its operators and modules
+# make test-types    compare the type functions with eager on all samples of their operators
 # make test-install  install by each route into a new environment, and run the README's example
 # make test-matrix   run the Python tests on every supported CPython; it needs micromamba
 #
@@ -56,7 +59,7 @@ RUNTIME_Sanitize = PYTHONMALLOC=malloc ASAN_OPTIONS=detect_leaks=0$(ASAN_MORE) \
 SANITIZED_TESTS = tests/cpython tests/guards tests/parity
 
 .PHONY: demo test test-cpp test-python test-matrix lint lint-cpp lint-python format bench build
-.PHONY: test-install test-samples fuzz counts counts-update debug sanitize clean
+.PHONY: bench-jobs bench-types test-types test-install test-samples fuzz counts counts-update debug sanitize type-checks clean
 .NOTPARALLEL:
 
 demo: build $(HAS)-demo
@@ -68,11 +71,14 @@ test-cpp: $(BUILD)/build.ninja
 	$(NINJA)
 	$(BUILD)/tests/cpp/slipstream_tests
 
-test-python: build $(HAS)-test $(HAS)-gdb
+test-python: type-checks $(HAS)-test $(HAS)-gdb
 	PATH="$$PATH:$(GDB_ENV)/bin" $(RUN) -m pytest -q $(PYTEST_ARGS)
 
 test-samples: build $(HAS)-test
 	$(RUN) tests/samples.py $(SAMPLES_ARGS)
+
+test-types: type-checks $(HAS)-test
+	$(RUN) tests/ops/type_samples.py --all --variations 5000
 
 # Each run has a new seed, which it prints. A program may ask for more memory than there is.
 fuzz: ASAN_MORE = :allocator_may_return_null=1:max_allocation_size_mb=1024
@@ -105,6 +111,12 @@ debug:
 bench: build $(HAS)-bench
 	$(RUN) benchmarks/race.py --csv build/race.csv --chart build/race.svg $(BENCH_ARGS)
 
+bench-jobs: build $(HAS)-jobs
+	$(RUN) benchmarks/jobs/run.py $(JOBS_ARGS)
+
+bench-types: type-checks $(HAS)-jobs
+	$(RUN) benchmarks/type_functions.py
+
 counts: build $(HAS)-demo
 	$(RUN) benchmarks/counts.py
 
@@ -136,6 +148,9 @@ format: $(HAS)-lint
 build: $(BUILD)/build.ninja
 	$(NINJA) _core
 
+type-checks: $(BUILD)/build.ninja
+	$(NINJA) _core type_checks
+
 clean:
 	rm -rf build
 
@@ -158,6 +173,6 @@ $(HAS)-gdb: | $(HAS)-torch-$(TORCH)
 	elif command -v micromamba >/dev/null; then $(CONDA_CREATE) "$(GDB_ENV)" gdb && touch $@; fi
 
 # One of the dependency groups in pyproject.toml.
-$(addprefix $(HAS)-,bench build demo test lint): $(HAS)-%: pyproject.toml | $(HAS)-torch-$(TORCH)
+$(addprefix $(HAS)-,bench build demo jobs test lint): $(HAS)-%: pyproject.toml | $(HAS)-torch-$(TORCH)
 	$(PIP) --group $*
 	touch $@

@@ -14,7 +14,8 @@ class _TraceData(TypedDict):
     place: _Place
     differentiates: bool  # it runs a backward pass
     guards: list[str]
-    operators: list[tuple[str, _Place, bool]]  # the flag says that autograd must see it
+    # The flags say that autograd must see it, and that its type function gave its results.
+    operators: list[tuple[str, _Place, bool, bool]]
     kernels: list[tuple[str, _Place]]  # with the lines of its operators, in no order
     notes: list[tuple[_Reason, str, _Place]]  # with the culprit
     ir: str

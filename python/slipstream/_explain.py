@@ -59,7 +59,7 @@ def _read_report(target: object, counts: Stats, contents: Sequence["_Contents"])
 def read_trace(data: "_TraceData") -> Trace:
     cause = data["cause"] + "".join(f", at {at.file}:{at.line}" for at in _read(data["place"]))
     advice = []
-    differentiated = sum(flag for _, _, flag in data["operators"])
+    differentiated = sum(flag for _, _, flag, _ in data["operators"])
     if differentiated and not data["differentiates"]:
         advice.append(
             f"Gradients keep {differentiated} of the {len(data['operators'])} operators out of "
@@ -71,14 +71,15 @@ def read_trace(data: "_TraceData") -> Trace:
     return Trace(
         cause=cause,
         guards=tuple(data["guards"]),
-        operators=tuple(name for name, _, _ in data["operators"]),
+        operators=tuple(name for name, *_ in data["operators"]),
         kernels=tuple(text for text, _ in data["kernels"]),
         ir=data["ir"],
         advice=tuple(dict.fromkeys(advice)),
         replays=data["replays"],
         exits=data["exits"],
+        _underived=tuple(name for name, _, _, derivable in data["operators"] if not derivable),
         _operator_places=tuple(
-            (_read(place) or (_NOWHERE,))[0] for _, place, _ in data["operators"]
+            (_read(place) or (_NOWHERE,))[0] for _, place, *_ in data["operators"]
         ),
         _kernel_places=tuple(
             frozenset(_read(places) or (_NOWHERE,)) for _, places in data["kernels"]

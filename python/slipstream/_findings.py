@@ -45,6 +45,8 @@ class Trace:
     replays: int
     exits: int
     """Calls that left it midway."""
+    # The operators whose results no type function gave.
+    _underived: tuple[str, ...] = field(default=(), repr=False)
     # The user's line for each operator, and the lines of each kernel.
     _operator_places: tuple[Location, ...] = field(default=(), repr=False)
     _kernel_places: tuple[frozenset[Location], ...] = field(default=(), repr=False)

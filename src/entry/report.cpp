@@ -48,8 +48,9 @@ PyObject* kernel_data(const runtime::KernelText& kernel, const trace::Recording&
 }
 
 PyObject* operator_data(const replay::RecordedOperator& op, const trace::Recording& recording) {
-  return Py_BuildValue("NNN", str(op.name), place_data(user_place(recording.sites[op.site])),
-                       PyBool_FromLong(op.differentiated ? 1 : 0));
+  return Py_BuildValue("NNNN", str(op.name), place_data(user_place(recording.sites[op.site])),
+                       PyBool_FromLong(op.differentiated ? 1 : 0),
+                       PyBool_FromLong(op.derivable ? 1 : 0));
 }
 
 PyObject* reason_data(const trace::ReasonInfo& row) {

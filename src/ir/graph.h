@@ -12,6 +12,7 @@
 
 #include "ir/ids.h"
 #include "ir/number.h"
+#include "ops/inference.h"
 #include "ops/operator.h"
 #include "ops/tensor_type.h"
 
@@ -26,7 +27,8 @@ enum class ValueKind : std::uint8_t {
 
 struct Value {
   ValueKind kind = ValueKind::Constant;
-  TensorType type;  // Tensor
+  ops::Lineage lineage = ops::Lineage::Unknown;  // Tensor: while recording
+  TensorType type;                               // Tensor
   // Tensor: values with one number shared memory while recording. Graph inputs with different
   // numbers may share memory on replay.
   std::int32_t storage = -1;
@@ -65,6 +67,8 @@ struct Node {
   bool bare = false;
   // It takes numbers out of its operands' data, or gives results whose sizes depend on that.
   bool reads_data = false;
+  // Its type function gave just the results that the recorded call had.
+  bool derivable = false;
 
   // What ran inside a composite operator that autograd saw, or inside a backward pass. These nodes
   // give the same outputs, and the values in between that a backward pass reads.

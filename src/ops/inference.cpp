@@ -70,7 +70,6 @@ Operand Operand::tensor(const TensorType& type, std::int64_t offset, std::int32_
   operand.storage = storage;
   operand.offset = offset;
   note_keys(operand, type.keys);
-  operand.is_ordinary &= !type.dynamic;
   return operand;
 }
 
@@ -97,20 +96,22 @@ Modes Modes::current() {
   const bool bare = local.excluded_.has(ADInplaceOrView);
   const bool grad_enabled = c10::GradMode::is_enabled() && !bare;
   return {.grad_enabled = grad_enabled,
-      .inference = inference,
-      .bare = bare,
-      .intercepted = !local.excluded_.has(AutocastCPU) || (grad_enabled && local.excluded_.has(AutogradFunctionality)) ||
-                     !c10::default_included_set.isSupersetOf(local.included_ - local.excluded_),
-      .onednn = context.userEnabledMkldnn() && at::hasMKLDNN(),
-      .flash_attention = context.userEnabledFlashSDP(),
-      .math_attention = context.userEnabledMathSDP(),
-      .default_dtype = c10::get_default_dtype_as_scalartype()};
+          .inference = inference,
+          .bare = bare,
+          .intercepted = (grad_enabled && local.excluded_.has(AutogradFunctionality)) ||
+                         !c10::default_included_set.isSupersetOf(local.included_ - local.excluded_),
+          .autocast = !local.excluded_.has(AutocastCPU),
+          .onednn = context.userEnabledMkldnn() && at::hasMKLDNN(),
+          .flash_attention = context.userEnabledFlashSDP(),
+          .math_attention = context.userEnabledMathSDP(),
+          .default_dtype = c10::get_default_dtype_as_scalartype()};
 }
 
 Verdict infer_types(const Operator& op, std::span<const Operand> operands, const Modes& modes,
                     Results& results) {
   results.clear();
   if (op.row().infer == nullptr || modes.intercepted) return Verdict::Unknown;
+  if (modes.autocast && !op.ignores_autocast()) return Verdict::Unknown;
   const std::vector<c10::Argument>& arguments = op.schema().arguments();
   if (!arguments.empty() && arguments.back().is_out()) return Verdict::Unknown;
   return infer::Call(op, operands, modes, results).run(op.row().infer);

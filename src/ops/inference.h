@@ -44,6 +44,7 @@ struct Operand : Strided {
   static constexpr std::int32_t kApart = -1;
 
   // Tensors with one `storage` share memory, and others are taken not to.
+  // The sizes of a dynamic type count as they are.
   static Operand tensor(const TensorType& type, std::int64_t offset = 0,
                         std::int32_t storage = kApart, Lineage lineage = Lineage::Unknown);
   static Operand constant(const c10::IValue& value);
@@ -81,9 +82,10 @@ struct Modes {
   bool inference = false;
   // Beneath autograd no result requires grad, not even a view. `grad_enabled` must then be false.
   bool bare = false;
-  // Autocast, a transform or a Python mode stands before the kernels, or only a part of autograd
-  // does. Nothing is known then.
+  // A transform or a Python mode stands before the kernels, or only a part of autograd does.
+  // Nothing is known then.
   bool intercepted = false;
+  bool autocast = false;  // nothing is known of the operators that it may change
   bool onednn = true;
   bool flash_attention = true;
   bool math_attention = true;

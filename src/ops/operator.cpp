@@ -25,6 +25,7 @@ Traits traits_by_schema(const c10::OperatorHandle& op) {
     traits |= when(tag == at::Tag::nondeterministic_seeded, Seeded) |
               when(tag == at::Tag::data_dependent_output, ReadsData) |
               when(tag == at::Tag::dynamic_output_shape, ReadsData) |
+              when(tag == at::Tag::pointwise, Pointwise) |
               when(tag == at::Tag::inplace_view, Reshapes);
   }
   return traits |
@@ -79,6 +80,12 @@ bool Operator::is_composite() const {
          std::ranges::none_of(
              std::array{CPU, AutogradCPU, CompositeExplicitAutograd},
              [&](c10::DispatchKey key) { return handle_.hasKernelForDispatchKey(key); });
+}
+
+// Others may call an operator that autocast changes.
+bool Operator::ignores_autocast() const {
+  return (is(View) || is(Pointwise)) &&
+         !handle_.hasKernelForDispatchKey(c10::DispatchKey::AutocastCPU);
 }
 
 // Dropout, attention and recurrent layers are seeded whether or not they will draw.

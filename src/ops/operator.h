@@ -34,6 +34,7 @@ class Operator {
 
   // Whether it is written in terms of other operators, and autograd sees only those.
   [[nodiscard]] bool is_composite() const;
+  [[nodiscard]] bool ignores_autocast() const;
   // Only the forms that take two tensors and give a third do, whatever their row says.
   [[nodiscard]] bool converts_number() const {
     return is(ConvertsNumber) && !is(InPlace) && schema().overload_name() == "Tensor";

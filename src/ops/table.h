@@ -24,22 +24,23 @@ enum Trait : std::uint32_t {
   InPlace    = 1U << 5,  // it writes its result to its first argument
   Foreach    = 1U << 6,  // it is a loop over lists of tensors
   Statistics = 1U << 7,  // while training it writes its `running_` arguments, and does not say so
+  Pointwise  = 1U << 8,  // each element of its result comes from one element of each operand
 
   // Only a row gives these.
   // A result that shares memory with the first argument lies at a distance from it that only sizes
   // and constant arguments decide.
-  View           = 1U << 8,
-  CutsHistory    = 1U << 9,   // no gradient flows from its result to its argument
-  OwnVersion     = 1U << 10,  // its result shares memory with its argument, but no version counter
-  KeepsVersions  = 1U << 11,  // its writes change only elements, and raise no version
-  Hidden         = 1U << 12,  // it reads or changes more of a tensor than its type and its data
-  Rebinds        = 1U << 13,  // it may move a tensor to other memory, and leave its type as it was
-  Selective      = 1U << 14,  // in place, it leaves some elements unwritten
-  Dropout        = 1U << 15,  // it draws nothing at a rate of zero
+  View           = 1U << 9,
+  CutsHistory    = 1U << 10,  // no gradient flows from its result to its argument
+  OwnVersion     = 1U << 11,  // its result shares memory with its argument, but no version counter
+  KeepsVersions  = 1U << 12,  // its writes change only elements, and raise no version
+  Hidden         = 1U << 13,  // it reads or changes more of a tensor than its type and its data
+  Rebinds        = 1U << 14,  // it may move a tensor to other memory, and leave its type as it was
+  Selective      = 1U << 15,  // in place, it leaves some elements unwritten
+  Dropout        = 1U << 16,  // it draws nothing at a rate of zero
   // Unless it is given a memory format, strides have no say in whether it returns its argument.
-  IgnoresLayout  = 1U << 16,
+  IgnoresLayout  = 1U << 17,
   // It begins by converting a wrapped number, as its second operand, to the type of its first.
-  ConvertsNumber = 1U << 17,
+  ConvertsNumber = 1U << 18,
 };
 // clang-format on
 

@@ -50,10 +50,11 @@ void Trace::list_operators(const ir::TensorWork& work) {
       const ir::Node& node = work.graph.nodes[at];
       const bool differentiated =
           index >= transaction_end && ir::is_differentiated(work.graph, node);
-      if (node.op) operators_.push_back({node.op->name(), node.site, differentiated});
+      if (node.op)
+        operators_.push_back({node.op->name(), node.site, differentiated, node.derivable});
       if (node.effect != ir::Effect::Backward) continue;
       for (const ir::Node& part : node.parts) {
-        if (part.op) operators_.push_back({part.op->name(), node.site, false});
+        if (part.op) operators_.push_back({part.op->name(), node.site, false, part.derivable});
       }
     }
   }

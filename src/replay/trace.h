@@ -79,6 +79,7 @@ struct RecordedOperator {
   std::string name;
   ir::SiteId site = 0;
   bool differentiated = false;  // autograd must see it
+  bool derivable = false;
 };
 
 class Trace {

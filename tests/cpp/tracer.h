@@ -41,7 +41,8 @@ class Tracer {
   at::Tensor operator()(const std::string& name, std::vector<c10::IValue> arguments) {
     const ops::Operator op = resolve(name, arguments);
     ir::Node node{.op = op};
-    if (op.draws({arguments.data(), arguments.size()})) node.effect = ir::Effect::Draws;
+    if (op.draws(ops::Arguments(arguments.data(), arguments.size())))
+      node.effect = ir::Effect::Draws;
     for (const c10::IValue& argument : arguments) node.inputs.push_back(operand(argument));
     if (op.schema().is_mutable()) {
       node.effect = ir::Effect::Writes;

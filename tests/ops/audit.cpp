@@ -134,7 +134,9 @@ std::unique_ptr<at::ObserverContext> on_start(const at::RecordFunction& function
   if (running->prediction.is_intercepted()) return running;
   const bool is_composite = account.op.is_composite();
   const bool is_part = depth == Depth::InComposite && !is_composite && c10::GradMode::is_enabled();
-  running->tally = depth == Depth::Outermost ? &account.outermost : is_part ? &account.parts : &account.inner;
+  running->tally = depth == Depth::Outermost ? &account.outermost
+                   : is_part                 ? &account.parts
+                                             : &account.inner;
   depth = is_composite && depth != Depth::InKernel ? Depth::InComposite : Depth::InKernel;
   if (running->prediction.verdict() == Verdict::Known && !audit.times)
     running->example = example_of(function.inputs());
@@ -183,10 +185,12 @@ Operand Prediction::operand_for(const c10::IValue& value, std::size_t position, 
   }
   if (!value.isTensor()) return Operand::constant(constants_.emplace_back(value));
   const at::Tensor& tensor = value.toTensor();
-  has_odd_tensor_ |= tensor.defined() && (!Operand::constant(value).is_ordinary || tensor.numel() == 0);
+  has_odd_tensor_ |=
+      tensor.defined() && (!Operand::constant(value).is_ordinary || tensor.numel() == 0);
   if (!is_plain(tensor)) {
- using enum c10::DispatchKey;
-    intercepted_ |= tensor.key_set().has(Python) || tensor.key_set().has(FuncTorchBatched) || tensor.key_set().has(FuncTorchGradWrapper);
+    using enum c10::DispatchKey;
+    intercepted_ |= tensor.key_set().has(Python) || tensor.key_set().has(FuncTorchBatched) ||
+                    tensor.key_set().has(FuncTorchGradWrapper);
     Operand operand = Operand::constant(value);
     operand.sizes = operand.strides = {};
     return operand;
@@ -284,7 +288,8 @@ std::string Prediction::fault_given(ops::Arguments outputs) const {
   if (flat.size() != results_.size()) return describe() + " gave another number of results";
   for (std::size_t index = 0; index < flat.size(); ++index) {
     const std::string fault = fault_in(results_[index], flat[index]);
-    if (!fault.empty()) return describe() + " gave as result " + std::to_string(index) + ": " + fault;
+    if (!fault.empty())
+      return describe() + " gave as result " + std::to_string(index) + ": " + fault;
   }
   return "";
 }
@@ -327,8 +332,10 @@ Account& Audit::account_of(const c10::OperatorName& name) {
 }
 
 void Audit::count(Tally& tally, const Prediction& prediction, bool raised) const {
- const Verdict verdict = prediction.verdict();
-  ++(verdict == Verdict::Known ? tally.known : verdict == Verdict::Raises ? tally.raises : tally.unknown);
+  const Verdict verdict = prediction.verdict();
+  ++(verdict == Verdict::Known    ? tally.known
+     : verdict == Verdict::Raises ? tally.raises
+                                  : tally.unknown);
   if (verdict == Verdict::Unknown) {
     const bool is_odd = raised || prediction.has_odd_tensor();
     if (tally.unknown - 1 == tally.odd) tally.unknown_example = prediction.describe();
@@ -338,8 +345,9 @@ void Audit::count(Tally& tally, const Prediction& prediction, bool raised) const
 }
 
 void Audit::settle(const std::string& message) {
-  const bool is_of_data = std::ranges::any_of(
-      kErrorsOfData, [&](std::string_view words) { return message.find(words) != std::string::npos; });
+  const bool is_of_data = std::ranges::any_of(kErrorsOfData, [&](std::string_view words) {
+    return message.find(words) != std::string::npos;
+  });
   for (const std::string& call : std::exchange(surprises, {})) {
     if (!is_of_data) faults.push_back(call + " raised: " + message.substr(0, message.find('\n')));
   }

@@ -18,7 +18,8 @@ constexpr std::pair<ops::Trait, const char*> kTraitNames[] = {
 
 Account& account_named(const std::string& name) {
   const std::size_t dot = std::min(name.find('.'), name.size());
-  return Audit::get().account_of({name.substr(0, dot), name.substr(std::min(dot + 1, name.size()))});
+  return Audit::get().account_of(
+      {name.substr(0, dot), name.substr(std::min(dot + 1, name.size()))});
 }
 
 Names row_names() {
@@ -52,21 +53,25 @@ Names differences_from_oracle(const std::string& name, bool switched_on) {
   const std::vector<std::size_t> written = op.written(arguments);
   Names differences;
   for (std::size_t position = 0; position < formals.size(); ++position) {
-    if (oracle.is_mutable({c10::SchemaArgType::input, position}) !=
-        (std::ranges::count(written, position) != 0))
+    const bool writes = std::ranges::count(written, position) != 0;
+    // Taking statistics for written is safe, and the oracle knows only some of those that are.
+    if (oracle.is_mutable({c10::SchemaArgType::input, position})
+            ? !writes
+            : writes && !op.is(ops::Statistics))
       differences.push_back("writes " + formals[position].name());
   }
   // The oracle knows of fewer switches that stop an operator from drawing.
   const bool draws = op.draws(arguments);
   if (switched_on ? draws != oracle.is_nondeterministic() : draws && !oracle.is_nondeterministic())
     differences.emplace_back("draws");
-  if (op.is(ops::View) &&
+  if (op.is(ops::View) && !formals.back().is_out() &&
       !oracle.may_contain_alias({c10::SchemaArgType::input, 0}, {c10::SchemaArgType::output, 0}))
     differences.emplace_back("aliases");
   return differences;
 }
 
-// For each overload that ran: known, raises, unknown, odd, nanoseconds, and a call that was unknown.
+// For each overload that ran: known, raises, unknown, odd, nanoseconds, and a call that was
+// unknown.
 std::tuple<Names, std::vector<std::vector<double>>, Names> take_tallies(const std::string& which) {
   static const std::map<std::string, Tally Account::*> members = {
       {"outermost", &Account::outermost},
@@ -81,7 +86,8 @@ std::tuple<Names, std::vector<std::vector<double>>, Names> take_tallies(const st
     if (tally.known + tally.raises + tally.unknown == 0) continue;
     names.push_back(name);
     figures.push_back({static_cast<double>(tally.known), static_cast<double>(tally.raises),
-                       static_cast<double>(tally.unknown), static_cast<double>(tally.odd), tally.nanoseconds});
+                       static_cast<double>(tally.unknown), static_cast<double>(tally.odd),
+                       tally.nanoseconds});
     examples.push_back(tally.unknown_example);
   }
   return {names, figures, examples};

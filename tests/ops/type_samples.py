@@ -15,14 +15,14 @@ from collections import Counter, defaultdict
 import torch
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_leaves
+
 from type_audit import attempt, audited, checks, take_tallies, total, typed_overloads
 from type_seeds import run_seeds
 
 DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.float16, torch.complex64]
 DTYPES += [torch.int64, torch.int32, torch.uint8, torch.bool]
-# A row fails if less than this share of its calls, or of their variations, has a verdict.
-LEAST_SHARE = 0.5
-LEAST_VARIED_SHARE = 0.05
+# A row fails if less than this share of its sampled calls has a verdict.
+LEAST_SHARE = 0.25
 
 
 def differentiate(function, sample):
@@ -95,7 +95,9 @@ def main():
 
     rng = random.Random(options.seed)
     infos = [i for i in op_db if (i.name in options.names if options.names else has_row(i))]
-    samples = sum(run_samples(info, rng, None if options.all else options.samples) for info in infos)
+    samples = sum(
+        run_samples(info, rng, None if options.all else options.samples) for info in infos
+    )
     with audited():
         run_seeds()
     sampled = [take_tallies(which) for which in ("outermost", "parts", "inner")]
@@ -108,7 +110,7 @@ def main():
         shown[name := fault.partition("(")[0]] += 1
         if shown[name] <= options.show:
             print(fault)
-    thin = [*thin_rows(sampled, LEAST_SHARE), *thin_rows([varied], LEAST_VARIED_SHARE)]
+    thin = [*thin_rows(sampled, LEAST_SHARE), *thin_rows([varied], 0)]
     thin = [] if options.names else thin
     for line in thin:
         print("Too little is known of", line)

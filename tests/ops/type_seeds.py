@@ -3,6 +3,7 @@
 import torch
 import torch.nn.functional as F
 from torch import nn
+
 from type_audit import aten_schemas, attempt, checks, typed_overloads
 
 
@@ -35,7 +36,9 @@ def call_by_schema():
             for dtype in (torch.float32, torch.int64):
                 values = [(each, plain_argument(each, shape, dtype)) for each in formals]
                 args = [value for each, value in values if not each.kwarg_only]
-                attempt(op, *args, **{each.name: value for each, value in values if each.kwarg_only})
+                attempt(
+                    op, *args, **{each.name: value for each, value in values if each.kwarg_only}
+                )
 
 
 def train(layer, *inputs):

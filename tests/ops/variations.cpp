@@ -1,5 +1,6 @@
 // Makes new calls out of one that worked: other layouts, sizes, dtypes, arguments and modes.
 #include <ATen/Context.h>
+#include <ATen/autocast_mode.h>
 #include <ATen/ops/full.h>
 #include <c10/core/InferenceMode.h>
 #include <c10/util/ScopeExit.h>
@@ -62,16 +63,21 @@ class Variation {
     for_each_array(stack, [&](c10::IValue& value, std::size_t position) {
       value = make(*sketch++, op_.schema().arguments()[position].name(), chance(grad_percent));
     });
-    if (op_.is(ops::InPlace) && stack.size() > 1 && chance(15)) share_memory(stack[0], stack.size() > 2 && is_array(stack[2]) ? stack[2] : stack[1]);
+    if (op_.is(ops::InPlace) && stack.size() > 1 && chance(15))
+      share_memory(stack[0], stack.size() > 2 && is_array(stack[2]) ? stack[2] : stack[1]);
     return stack;
   }
 
  private:
   std::int64_t below(std::size_t limit) { return static_cast<std::int64_t>(random_() % limit); }
   template <class T>
-  T& pick(std::vector<T>& choices) { return choices[below(choices.size())]; }
+  T& pick(std::vector<T>& choices) {
+    return choices[below(choices.size())];
+  }
   template <class T>
-  T one_of(std::initializer_list<T> choices) { return choices.begin()[below(choices.size())]; }
+  T one_of(std::initializer_list<T> choices) {
+    return choices.begin()[below(choices.size())];
+  }
 
   c10::ScalarType any_dtype() {
     return one_of({c10::kFloat, c10::kFloat, c10::kDouble, c10::kHalf, c10::kBFloat16, c10::kLong,
@@ -143,7 +149,8 @@ class Variation {
     for (Sketch& sketch : sketches_) std::ranges::replace(sketch.sizes, before, after);
     for (std::size_t position = 0; position < stack.size(); ++position) {
       const std::string& name = op_.schema().arguments()[position].name();
-      if (name.find("size") == std::string::npos && name.find("shape") == std::string::npos) continue;
+      if (name.find("size") == std::string::npos && name.find("shape") == std::string::npos)
+        continue;
       for_each_leaf(stack[position], [&](c10::IValue& value) {
         if (value.isInt() && value.toInt() == before) value = after;
       });
@@ -190,7 +197,8 @@ class Variation {
     return strides;
   }
 
-  // Its elements are valid as indices, as probabilities or as divisors, whichever its name suggests.
+  // Its elements are valid as indices, as probabilities or as divisors, whichever its name
+  // suggests.
   at::Tensor make(const Sketch& sketch, const std::string& name, bool requires_grad) {
     const Sizes strides = any_strides(sketch.sizes);
     const std::int64_t offset = chance(25) ? below(5) : 0;
@@ -211,8 +219,9 @@ class Variation {
     if (!is_array(target) || !is_array(other)) return;
     const at::Tensor& self = target.toTensor();
     if (self.scalar_type() != other.toTensor().scalar_type()) return;
-    other = chance(30) ? self
-                       : self.as_strided(self.sizes(), self.strides(), self.storage_offset() + below(2));
+    other = chance(30)
+                ? self
+                : self.as_strided(self.sizes(), self.strides(), self.storage_offset() + below(2));
   }
 
   const ops::Operator& op_;
@@ -266,10 +275,13 @@ void run_variations(Account& account, std::int64_t seed, std::int64_t count) {
     }
     context.setUserEnabledMkldnn(variation.chance(75));
     context.setSDPUseFlash(variation.chance(80));
-    c10::set_default_dtype(c10::scalarTypeToTypeMeta(variation.chance(90) ? c10::kFloat : c10::kDouble));
+    c10::set_default_dtype(
+        c10::scalarTypeToTypeMeta(variation.chance(90) ? c10::kFloat : c10::kDouble));
     const c10::InferenceMode mode(inference);
     const c10::AutoGradMode grad_mode(!inference && variation.chance(65));
+    at::autocast::set_autocast_enabled(at::kCPU, variation.chance(5));
     run_and_compare(account, std::move(stack));
+    at::autocast::set_autocast_enabled(at::kCPU, false);
   }
 }
 

@@ -56,6 +56,7 @@ def test_a_list_that_empties_raises_as_in_eager():
     for _ in range(4):
         items.append(X)
         compiled()
+    assert slipstream.stats(compiled).replays == 2
     items.clear()
     with pytest.raises(IndexError):
         compiled()
@@ -135,12 +136,13 @@ def test_a_probability_of_zero_is_not_an_input():
         return torch.dropout(x, p, True)
 
     compiled = slipstream.compile(drop, dynamic=True)
-    for p in [0.0, 0.5, 0.0, 0.25, 1.0, 0.0]:
+    for p in [0.0, 0.0, 0.5, 0.5, 0.0, 0.25, 1.0, 0.0]:
         results = []
         for target in (compiled, drop):
             torch.manual_seed(0)
             results.append((target(X, p), torch.get_rng_state()))
         assert_same(*results)
+    assert slipstream.stats(compiled).replays >= 2
 
 
 def test_dynamic_false_pins_numbers():
@@ -148,6 +150,9 @@ def test_dynamic_false_pins_numbers():
     for n in range(4):
         compiled(X, n)
     assert slipstream.stats(compiled).recordings == 4
+    with replaying(compiled):
+        for n in range(4):
+            assert_same(compiled(X, n), X + n)
 
 
 FUNCTIONS = {
@@ -185,7 +190,7 @@ def test_arithmetic_keeps_pythons_meaning(name):
 
     before = slipstream.stats().replays
     agrees()
-    assert slipstream.stats().replays - before > 5
+    assert slipstream.stats().replays - before >= 25
 
 
 @pytest.mark.parametrize("dynamic", [None, True])
@@ -200,4 +205,4 @@ def test_a_draw_that_gives_back_its_argument_for_some_calls(dropout, dynamic):
             result = fn(x, p, True)
             results.append((result, result is x))
         assert_same(*results)
-    assert slipstream.stats(compiled).replays >= 3
+    assert slipstream.stats(compiled).replays >= 9

@@ -440,14 +440,13 @@ def test_sparse_gradients():
         return step, table
 
     batches = [batch(index) for index in range(6)]
-    assert_same(
-        train(build, batches, slipstream.compile)[1],
-        train(build, batches, lambda step: step)[1],
-        **CLOSE,
-    )
+    assert_trains_like_eager(build, batches, fullgraph=False)
 
 
 def test_an_error_in_a_step_leaves_what_eager_leaves():
+    def eager(step):
+        return step
+
     def run(compile):
         torch.manual_seed(0)
         model = MODELS["batch_norm"]()
@@ -461,11 +460,12 @@ def test_an_error_in_a_step_leaves_what_eager_leaves():
 
         for index in range(4):
             step(batch(index)[0], torch.arange(8) % 3)
+        assert compile is eager or slipstream.stats(step).replays == 2
         with pytest.raises(IndexError, match="out of bounds"):
             step(batch(9)[0], torch.arange(8))
         return state_of([model, optimizer])
 
-    assert_same(run(slipstream.compile(fullgraph=True)), run(lambda step: step), **CLOSE)
+    assert_same(run(slipstream.compile(fullgraph=True)), run(eager), **CLOSE)
 
 
 def test_a_step_keeps_no_model_alive():
@@ -483,9 +483,10 @@ def test_a_step_keeps_no_model_alive():
     gc.collect()
     assert weight() is None
     twin = copy.deepcopy(other)
-    for each, fn in ((other, compiled), (twin, step)):
-        for _ in range(2):
-            fn(each, optim.SGD(each.parameters(), lr=0.1), batch(1)[0])
+    with replaying(compiled):
+        for each, fn in ((other, compiled), (twin, step)):
+            for _ in range(2):
+                fn(each, optim.SGD(each.parameters(), lr=0.1), batch(1)[0])
     assert_same(other.state_dict(), twin.state_dict(), **CLOSE)
 
 

@@ -158,6 +158,8 @@ void convolution_backward(Call& call) {
   // oneDNN gives the gradients of the weight and the bias together, or neither.
   if (wanted[1] == 0 && wanted[2] != 0) return call.unknown();
   const Format format = convolution_format(call, how, input, weight);
+  // Outside oneDNN, this may raise that the weight's gradient is not contiguous.
+  if (weight.sizes[0] == 1 && !is_contiguous(weight)) return call.unknown();
   for (const std::size_t index : {0, 1}) {
     if (wanted[index] == 0) {
       call.undefined();

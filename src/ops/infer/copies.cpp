@@ -296,7 +296,8 @@ void native_dropout(Call& call) {
   const double rate = call.real(1);
   if (self.numel() == 0 || !(rate >= 0 && rate <= 1)) return call.unknown();
   const Temporary mask = copied(self, c10::kBool);
-  call.fresh(call.integer(2, 1) != 0 ? iterated(self.dtype, {self, mask}) : copied(self, self.dtype));
+  call.fresh(call.integer(2, 1) != 0 ? iterated(self.dtype, {self, mask})
+                                     : copied(self, self.dtype));
   call.fresh(mask);
 }
 

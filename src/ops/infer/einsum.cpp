@@ -63,7 +63,8 @@ std::optional<Equation> parse_equation(const Call& call) {
     if (!parse_term(left.substr(start, end - start), labels)) return std::nullopt;
     if (std::ranges::count(labels, -1) != 0) {
       const std::int64_t own = rank + 1 - std::ssize(labels);
-      if (own < 0 || own > kMostLabels - kLetters || width.value_or(own) != own) return std::nullopt;
+      if (own < 0 || own > kMostLabels - kLetters || width.value_or(own) != own)
+        return std::nullopt;
       open_ellipsis(labels, *(width = own));
     }
     if (std::ssize(labels) != rank) return std::nullopt;
@@ -145,7 +146,8 @@ Temporary contracted(const Temporary& a, const Temporary& b, std::uint64_t summe
 using Factors = c10::SmallVector<Temporary, 3>;
 
 // Takes two factors out, and gives their product, summed over the labels that no other has.
-Temporary take_product(Factors& factors, std::int64_t first, std::int64_t second, std::size_t kept) {
+Temporary take_product(Factors& factors, std::int64_t first, std::int64_t second,
+                       std::size_t kept) {
   Temporary b = std::move(factors[second]);
   factors.erase(factors.begin() + second);
   Temporary a = std::move(factors[first]);
@@ -153,7 +155,8 @@ Temporary take_product(Factors& factors, std::int64_t first, std::int64_t second
   std::uint64_t in_a = 0;
   std::uint64_t in_b = 0;
   for (std::size_t dim = kept; dim < a.sizes.size(); ++dim) {
-    if (std::ranges::any_of(factors, [&](const Temporary& x) { return x.sizes[dim] != 1; })) continue;
+    if (std::ranges::any_of(factors, [&](const Temporary& x) { return x.sizes[dim] != 1; }))
+      continue;
     if (a.sizes[dim] != 1) in_a |= std::uint64_t{1} << dim;
     if (b.sizes[dim] != 1) in_b |= std::uint64_t{1} << dim;
   }

@@ -93,8 +93,10 @@ void eye(Call& call) {
 void arange(Call& call) {
   const std::size_t given = call.size() - 4;
   bool is_integral = true;
-  for (std::size_t position = 0; position < given; ++position)
+  for (std::size_t position = 0; position < given; ++position) {
+    if (call[position].dtype == c10::kBool) return call.unknown();
     is_integral &= call[position].dtype == c10::kLong;
+  }
   const Dtype dtype = last_options(call, is_integral ? c10::kLong : call.modes().default_dtype);
   call.expect(dtype, is_integral ? kIndices | kFloats : kWideFloats);
   const double start = given > 1 ? call.real(0) : 0;
@@ -140,7 +142,8 @@ void fill(Call& call) {
   if (call[1].is_tensor() && call[1].dtype != self.dtype) return call.unknown();
   call.converts(1, self.dtype);
   if (!call.in_place() && self.requires_grad) call.expect(self.dtype, kReals);
-  if (!call[1].is_tensor() && call.overload() != "Tensor") call.set_overlap(Call::Overlap::Harmless);
+  if (!call[1].is_tensor() && call.overload() != "Tensor")
+    call.set_overlap(Call::Overlap::Harmless);
   call.fresh_like(self, self.dtype);
 }
 

@@ -72,8 +72,8 @@ TypeFunction sum, mean, extreme, max, argmax, any, count_nonzero, logsumexp, var
 TypeFunction alias, itself, lift_fresh, itself_if_real, detach, data, view, unsafe_view, view_as,
     reshape, reshape_as, ravel, flatten, unflatten, as_strided, expand, expand_as,
     broadcast_tensors, permute, movedim, reverse_dims, t, transpose, transpose_matrices, squeeze,
-    unsqueeze, select, slice, narrow, split, unsafe_split, chunk, unsafe_chunk, unbind, diagonal,
-    unfold;
+    unsqueeze, select, slice, narrow, split, tensor_split, unsafe_split, chunk, unsafe_chunk,
+    unbind, diagonal, unfold;
 
 // The type function of a `_foreach_` operator, from that of what it does to one tensor.
 void for_each_tensor(Call& call, TypeFunction* function);

@@ -14,8 +14,8 @@ bool check_image(Call& call, const Strided& x, std::int64_t spatial) {
   return !call.failed();
 }
 
-// Pools in two dimensions keep their input's format. One in one dimension is one of those on a view,
-// or has a kernel of its own, and those in three differ among themselves.
+// Pools in two dimensions keep their input's format. One in one dimension is one of those on a
+// view, or has a kernel of its own, and those in three differ among themselves.
 Format pooled_format(Call& call, const Strided& x, std::int64_t spatial) {
   if (spatial == 2) return suggested_format(x);
   const Format format = spatial == 1 ? suggested_format(unsqueezed(x, x.rank() - 1))
@@ -84,7 +84,8 @@ void give_pool_gradient(Call& call, Pool pool) {
 // The input's sizes, with the last ones replaced.
 Dims with_spatial_sizes(Call& call, Ints spatial_sizes, std::int64_t spatial) {
   // A pool to one element is a mean, which takes other ranks too.
-  if (std::ssize(spatial_sizes) != spatial || call[0].rank() <= spatial || call[0].rank() > spatial + 2 ||
+  if (std::ssize(spatial_sizes) != spatial || call[0].rank() <= spatial ||
+      call[0].rank() > spatial + 2 ||
       std::ranges::any_of(spatial_sizes, [](std::int64_t size) { return size <= 0; }))
     call.unknown();
   if (!check_image(call, call[0], spatial)) return {};
@@ -109,7 +110,8 @@ void give_resampled(Call& call, std::int64_t spatial) {
     if (call.has(factors) && static_cast<std::int64_t>(call.count(factors)) != spatial)
       return call.raises();
     for (std::size_t dim = 0; dim < call.count(factors); ++dim) {
-      const double size = call.real(call.item(factors, dim)) * static_cast<double>(input.sizes[dim + 2]);
+      const double size =
+          call.real(call.item(factors, dim)) * static_cast<double>(input.sizes[dim + 2]);
       if (!(size >= 1 && size < 0x1p31)) return call.unknown();
       wanted.push_back(static_cast<std::int64_t>(size));
     }

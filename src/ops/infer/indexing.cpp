@@ -103,10 +103,13 @@ void give_places(Call& call, const Operand& boundaries, const Operand& values) {
   call.expect(values.dtype, kIntegers | kFloats);
   const std::string_view side = call.text(4);
   const Operand& sorter = call[5];
-  if ((call.has(4) && side != "right" && (side != "left" || call.flag(3))) || boundaries.rank() == 0 ||
-      (!sorter.is_none() && (sorter.dtype != c10::kLong || !same_dims(sorter.sizes, boundaries.sizes))))
+  if ((call.has(4) && side != "right" && (side != "left" || call.flag(3))) ||
+      boundaries.rank() == 0 ||
+      (!sorter.is_none() &&
+       (sorter.dtype != c10::kLong || !same_dims(sorter.sizes, boundaries.sizes))))
     return call.unknown();
-  if (boundaries.rank() != 1 && !same_but_for(boundaries.rank() - 1, boundaries.sizes, values.sizes))
+  if (boundaries.rank() != 1 &&
+      !same_but_for(boundaries.rank() - 1, boundaries.sizes, values.sizes))
     return call.raises();
   call.fresh(call.flag(2) ? c10::kInt : c10::kLong, values.sizes);
 }
@@ -191,7 +194,8 @@ void index_select_backward(Call& call) {
 }
 
 void index_add(Call& call) {
-  if (call[4].dtype != c10::kLong) call.expect(call[0].dtype, call[4].dtype == c10::kDouble ? kInexact : 0);
+  if (call[4].dtype != c10::kLong)
+    call.expect(call[0].dtype, call[4].dtype == c10::kDouble ? kInexact : 0);
   call.converts(4, call[0].dtype);
   give_with_slices(call);
 }
@@ -233,10 +237,10 @@ void scatter(Call& call) {
   const Operand& source = call[3];
   if (call.has(4)) {
     const std::string_view how = call.text(4);
-    const bool is_known = call.size() == 5 ? !call.is_differentiated() &&
-                                                 (how == "add" || how == "multiply")
-                                           : how == "sum" || how == "prod" || how == "mean" ||
-                                                 how == "amax" || how == "amin";
+    const bool is_known =
+        call.size() == 5
+            ? !call.is_differentiated() && (how == "add" || how == "multiply")
+            : how == "sum" || how == "prod" || how == "mean" || how == "amax" || how == "amin";
     call.expect(self.dtype, is_known ? kIntegers | kFloats : 0);
   }
   // The kernel for an expanded index takes only one dtype of index.
@@ -252,7 +256,8 @@ void isin(Call& call) {
   const Operand& elements = call[0];
   for (const std::size_t position : {0, 1})
     call.expect(call[position].dtype, kIntegers | kWideFloats);
-  if (call.is_differentiated() || call[1].numel() == 0 || !is_contiguous(call[1])) return call.unknown();
+  if (call.is_differentiated() || call[1].numel() == 0 || !is_contiguous(call[1]))
+    return call.unknown();
   call.fresh(c10::kBool, elements.sizes);
 }
 

@@ -135,7 +135,8 @@ void rms_norm(Call& call) {
   const Dtype dtype = widened(input.dtype);
   Temporary result = iterated(dtype, {converted(input, dtype), laid_out(dtype, sizes)});
   if (call.has(2)) result = iterated(dtype, {result, converted(call[2], dtype)});
-  call.fresh(converted(made_contiguous(result), input.dtype));
+  if (suggested_format(input) == Format::Contiguous) result = made_contiguous(result);
+  call.fresh(converted(result, input.dtype));
 }
 
 void batch_norm(Call& call) { give_batch_norm(call, false); }
@@ -150,7 +151,8 @@ void batch_norm_backward(Call& call) {
   const Dtype dtype = trains ? parameter_dtype(call, input, {2, 3, 4, 5, 6}, channels)
                              : parameter_dtype(call, input, {2, 3, 4}, channels);
   for (const std::size_t position : {5, 6}) {
-    if (call.has(position) && (call[position].dtype != dtype || call[position].rank() != 1)) return call.unknown();
+    if (call.has(position) && (call[position].dtype != dtype || call[position].rank() != 1))
+      return call.unknown();
   }
   Format format = suggested_format(input);
   if (exact_format(call[0]) && suggested_format(call[0]) == format)

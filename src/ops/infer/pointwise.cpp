@@ -28,13 +28,14 @@ void give_converted(Call& call, Dtype dtype, Dtype common, Inputs inputs) {
   const auto changes = [&](const Strided& x) { return x.dtype != common && !is_dense(x); };
   if (std::ranges::none_of(inputs, changes)) return give_iterated(call, dtype, inputs);
   std::array<Dims, 3> strides;
-  c10::SmallVector<Strided, 3> copies(inputs);
-  for (std::size_t index = 0; index < copies.size(); ++index) {
+  std::array<Strided, 3> copies;
+  std::ranges::copy(inputs, copies.begin());
+  for (std::size_t index = 0; index < inputs.size(); ++index) {
     if (!changes(copies[index])) continue;
     set_preserved_strides(strides[index], copies[index]);
     copies[index].strides = strides[index];
   }
-  give_iterated(call, dtype, std::span<const Strided>(copies));
+  give_iterated(call, dtype, std::span<const Strided>(copies).first(inputs.size()));
 }
 
 Dtype common_dtype(const Call& call, Inputs inputs) {

@@ -46,7 +46,9 @@ void give_added_product(Call& call, int a_rank, int b_rank) {
   call.fresh(self.dtype, sizes);
 }
 
-Ints batch_of(const Strided& x) { return x.sizes.slice(0, std::max<std::int64_t>(x.rank() - 2, 0)); }
+Ints batch_of(const Strided& x) {
+  return x.sizes.slice(0, std::max<std::int64_t>(x.rank() - 2, 0));
+}
 
 // LAPACK's layout: a contiguous batch of matrices, each of which is stored by columns.
 void give_by_columns(Call& call, Dtype dtype, Dims sizes) {
@@ -163,7 +165,8 @@ void outer(Call& call) {
   const Operand& b = call[1];
   if (a.rank() != 1 || b.rank() != 1) return call.raises();
   const Dtype dtype = c10::promoteTypes(a.dtype, b.dtype);
-  call.fresh(iterated(dtype, {converted(reshaped(a, {a.sizes[0], 1}), dtype), converted(b, dtype)}));
+  call.fresh(
+      iterated(dtype, {converted(reshaped(a, {a.sizes[0], 1}), dtype), converted(b, dtype)}));
 }
 
 void attention(Call& call) {
@@ -218,7 +221,8 @@ void solve(Call& call) {
   const Ints rows = a.sizes.slice(0, a.rank() - 1);
   if (b.rank() == 1 || same_dims(b.sizes, rows)) {
     if (b.sizes.back() != rows.back()) return call.raises();
-    return a.rank() == 2 ? void(call.fresh(a.dtype, rows)) : give_by_columns(call, a.dtype, dims_of(rows));
+    return a.rank() == 2 ? void(call.fresh(a.dtype, rows))
+                         : give_by_columns(call, a.dtype, dims_of(rows));
   }
   Dims sizes = dims_of(batch_of(a));
   if (b.sizes.end()[-2] != rows.back() || !broadcast_with(sizes, batch_of(b))) return call.raises();

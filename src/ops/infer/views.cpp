@@ -363,6 +363,28 @@ void narrow(Call& call) {
 }
 
 void split(Call& call) { give_split(call, true); }
+void tensor_split(Call& call) {
+  const Operand& self = call[0];
+  if (call[1].is_tensor()) return call.unknown();
+  if (self.rank() == 0) return call.raises();
+  const std::int64_t dim = call.dim(2, self.rank());
+  const std::int64_t size = self.sizes[dim];
+  Dims ends = call.integers(1);
+  if (!call.is_list(1)) {
+    const std::int64_t pieces = ends.pop_back_val();
+    if (pieces <= 0) return call.raises();
+    if (pieces > kMostPieces) return call.unknown();
+    for (std::int64_t count = 1; count < pieces; ++count)
+      ends.push_back((count * (size / pieces)) + std::min(count, size % pieces));
+  }
+  ends.push_back(size);
+  std::int64_t start = 0;
+  for (const std::int64_t end : ends) {
+    const Span span = sliced(size, std::exchange(start, end), end, 1);
+    narrow_to(call.view(), dim, span.start, span.length);
+  }
+}
+
 void unsafe_split(Call& call) { give_split(call, false); }
 void chunk(Call& call) { give_chunks(call, true); }
 void unsafe_chunk(Call& call) { give_chunks(call, false); }

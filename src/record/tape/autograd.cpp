@@ -162,6 +162,7 @@ void Tape::State::end_inner(Counted& call, c10::ArrayRef<c10::IValue> outputs) {
     checks.push_back({ir::NodeKind::Check, {}, {id, graph.add_constant(output)}});
   }
   running.hides_parts |= std::exchange(trouble, before) != Trouble::None;
+  compare_types(part);
   running.parts.push_back(std::move(part));
   std::ranges::move(checks, std::back_inserter(running.parts));
 }
@@ -178,8 +179,10 @@ ValueId Tape::State::outer_result(const at::Tensor& tensor) {
   running.hides_parts |= !has_layout(tensor, graph[latest]);
   const ValueId result = define(tensor, true);
   outer_results.insert(result);
-  running.parts.push_back(
-      {.op = ops::known().identity, .inputs = {latest, latest}, .outputs = {result}});
+  running.parts.push_back({.op = ops::known().identity,
+                           .inputs = {latest, latest},
+                           .outputs = {result},
+                           .derivable = true});
   return result;
 }
 

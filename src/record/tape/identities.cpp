@@ -16,6 +16,7 @@ std::int32_t Identities::storage_number(const at::Tensor& tensor, bool is_result
 ValueId Identities::define(const at::Tensor& tensor, bool is_result) {
   if (!is_strided(tensor)) return give_up();
   const ValueId value = graph.add({.kind = ValueKind::Tensor,
+                                   .lineage = ops::lineage_of(tensor),
                                    .type = ir::TensorType::of(tensor),
                                    .storage = storage_number(tensor, is_result),
                                    .offset = tensor.storage_offset()});

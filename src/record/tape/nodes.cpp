@@ -41,6 +41,11 @@ void Tape::State::note_writes(ir::Node& node, Arguments arguments) const {
   }
 }
 
+void Tape::State::compare_types(ir::Node& node) {
+  node.derivable =
+      node.effect != ir::Effect::Custom && typing.confirms(graph, node, ops::Modes::current());
+}
+
 void Tape::State::start(ir::Node node) {
   running = std::move(node);
   running.grad_enabled = c10::GradMode::is_enabled();
@@ -132,7 +137,8 @@ void Tape::State::spread_requires_grad(ValueId written) {
         known != tensor_of_impl.end() && std::cmp_equal(known->second, id)) {
       graph.nodes.push_back({.op = ops::known().identity,
                              .inputs = {before, before},
-                             .outputs = {define(other, true)}});
+                             .outputs = {define(other, true)},
+                             .derivable = true});
     }
     if (other.unsafeGetTensorImpl() == base) return;
   }
@@ -150,7 +156,9 @@ void Tape::State::end(c10::ArrayRef<c10::IValue> outputs) {
     const ValueId id = running.outputs.emplace_back(result(output));
     seen.push_back(graph[id].kind == ValueKind::Scalar ? graph.add_constant(output) : id);
     if (seen.back() != id) checks.push_back({ir::NodeKind::Check, {}, {id, seen.back()}});
-    if (!dynamic) continue;
+  }
+  compare_types(running);
+  for (const ValueId id : dynamic ? running.outputs : std::vector<ValueId>()) {
     const std::vector<ValueId> leaves = graph[id].items.empty() ? std::vector{id} : graph[id].items;
     for (const ValueId leaf : leaves) allow_for_other_sizes(leaf, checks);
   }

@@ -253,7 +253,8 @@ bool Tape::bind_data(const Given& data) {
     tape.insert({.op = ops::known().masked_fill,
                  .inputs = {std::exchange(filled, result), tape.graph.add_constant(mask),
                             tape.value_of(terms[index])},
-                 .outputs = {result}},
+                 .outputs = {result},
+                 .derivable = true},
                 at);
   }
   find_copy()->inputs[0] = filled;

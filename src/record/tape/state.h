@@ -14,6 +14,7 @@
 #include <utility>
 #include <vector>
 
+#include "ir/typing.h"
 #include "record/tape/identities.h"
 
 namespace slipstream::record {
@@ -113,6 +114,9 @@ struct Tape::State final : Identities, c10::WarningHandler {
   static inline thread_local State* active = nullptr;
 
   // These are in nodes.cpp.
+  ir::Typing typing;
+  // Once the results are defined, and before the operands take registers.
+  void compare_types(ir::Node& node);
   ValueId result(const c10::IValue& value);
   void note_writes(ir::Node& node, Arguments arguments) const;
   void start(ir::Node node);
