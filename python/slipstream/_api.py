@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar, cast, overload
 
 from torch import nn
@@ -154,9 +154,16 @@ class _Compile:
     dynamic: bool | None
     tuning: tuple[Backend, str | None, dict[str, object]]  # the backend, its mode and its options
     new_graph: Callable[[], object] | None
+    only_forwards: bool = False
+
+    def is_off(self) -> bool:
+        return self.disable or os.environ.get("SLIPSTREAM_DISABLE", "") not in ("", "0")
+
+    def for_methods(self) -> Treatment | None:
+        return None if self.is_off() else replace(self, fullgraph=False, only_forwards=True)
 
     def entry(self, target: AnyCallable) -> AnyCallable:
-        if self.disable or os.environ.get("SLIPSTREAM_DISABLE", "") not in ("", "0"):
+        if self.is_off():
             return Uncompiled(target, self)
         return (_core.CompiledFunction if binds(target) else _core.Compiled)(
             target,
@@ -164,6 +171,7 @@ class _Compile:
             fullgraph=self.fullgraph,
             dynamic=self.dynamic,
             backend=self.new_graph,
+            only_forwards=self.only_forwards,
         )
 
     def reduce(self, target: AnyCallable) -> Reduced:
@@ -178,6 +186,9 @@ class _Compile:
 
 
 class _Disable:
+    def for_methods(self) -> None:
+        return None
+
     def entry(self, target: AnyCallable) -> AnyCallable:
         return (_core.DisabledFunction if binds(target) else _core.Disabled)(target)
 

@@ -42,7 +42,8 @@ class NotCaptured(RuntimeError): ...
 class Compiled:
     """Records and replays calls of `target`. What its `__dict__` lacks is `target`'s.
 
-    `reduce(target)` tells pickle how to make it again.
+    `reduce(target)` tells pickle how to make it again. With `only_forwards`, `target` stays in
+    CPython, and the `forward` methods that it reaches are captured.
     """
 
     def __new__(
@@ -54,6 +55,7 @@ class Compiled:
         fullgraph: bool = False,
         dynamic: bool | None = None,
         backend: Callable[[], object] | None = None,
+        only_forwards: bool = False,
     ) -> Self: ...
     def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
     def __reduce__(self) -> Any: ...

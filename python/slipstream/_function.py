@@ -19,6 +19,9 @@ class Treatment(Protocol):
     def entry(self, target: AnyCallable) -> AnyCallable:
         """A new callable, with a `__dict__`, that runs `target` in this way."""
 
+    def for_methods(self) -> "Treatment | None":
+        """What a module's methods get, other than `forward`. None leaves them alone."""
+
     def reduce(self, target: AnyCallable) -> Reduced:
         """Tells pickle how to give `target` this treatment again."""
 

@@ -4,6 +4,9 @@ A stand-in shares the original's `__dict__`, and is the only instance of a new s
 original's class. So the module's own methods run with the stand-in as `self`, and reach the
 compiled entries through `self(...)` and `self.forward(...)`. Those entries run the original, which
 is never changed. The class's `__call__` is the entry itself, so a replay has no Python frame.
+
+A method such as `generate` may also call the module's children. So each public method that is not
+`nn.Module`'s own runs under an entry too, which captures the `forward` methods that it reaches.
 """
 
 import abc
@@ -11,7 +14,7 @@ import copy
 import inspect
 import weakref
 from collections.abc import Mapping
-from types import MethodType
+from types import FunctionType, MethodType
 from typing import Any, ClassVar, cast
 
 from torch import nn
@@ -30,6 +33,7 @@ class Link:
         self.treatment = treatment
         self.call = treatment.entry(original)
         self._forward: tuple[AnyCallable, AnyCallable] | None = None  # a target and its entry
+        self.methods: dict[str, _Method] = {}
         if hasattr(original, "forward"):
             self.forward()  # now, since a compiled caller could not record the making of an entry
 
@@ -41,7 +45,8 @@ class Link:
         return cached[1]
 
     def entries(self) -> list[AnyCallable]:
-        return [self.call] if self._forward is None else [self.call, self._forward[1]]
+        forward = [] if self._forward is None else [self._forward[1]]
+        return [self.call, *forward, *(method.entry for method in self.methods.values())]
 
 
 def wrap_module(original: nn.Module, treatment: Treatment) -> nn.Module:
@@ -63,9 +68,38 @@ def _same_callable(a: object, b: object) -> bool:
     return a is b
 
 
+class _Method:
+    """Gives the entry for a method, for as long as the original's class has that very function."""
+
+    def __init__(self, base: type, name: str, function: AnyCallable, treatment: Treatment) -> None:
+        self.base, self.name, self.function = base, name, function
+        self.entry = wrap_function(function, treatment)
+
+    def __get__(self, stand_in: Any, owner: Any = None) -> Any:
+        present = getattr(self.base, self.name)
+        if stand_in is None:
+            return present
+        if present is self.function:
+            return MethodType(self.entry, stand_in)
+        return getattr(super(_StandIn, stand_in), self.name)
+
+
+def _methods_of(base: type, treatment: Treatment | None) -> dict[str, _Method]:
+    members = {name: each for cls in reversed(base.__mro__) for name, each in vars(cls).items()}
+    return {
+        name: _Method(base, name, member, treatment)
+        for name, member in members.items()
+        if treatment
+        and type(member) is FunctionType
+        and name[0] != "_"
+        and name not in vars(nn.Module)
+    }
+
+
 def _make_class(link: Link) -> type[Any]:
     base = link.original.__class__
-    namespace = {
+    link.methods = _methods_of(base, link.treatment.for_methods())
+    namespace = link.methods | {
         "__module__": base.__module__,
         "__qualname__": base.__qualname__,
         "__doc__": base.__doc__,

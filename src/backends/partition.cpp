@@ -143,9 +143,10 @@ class BackendProgram final : public runtime::Program {
 compile::Planner Backend::planner(const bridge::ThreadState& state) {
   return [self = shared_from_this(), state](ir::Graph graph) -> std::unique_ptr<runtime::Program> {
     if (ir::is_dynamic(graph)) {
-      return compile::plan_dynamic(std::move(graph), [self, state](ir::Graph fixed) {
+      const auto planner = [self, state](ir::Graph fixed) {
         return std::make_unique<BackendProgram>(self, std::move(fixed), state);
-      });
+      };
+      return compile::plan_dynamic(graph, planner, runtime::Foresight::Observe);
     }
     auto program = std::make_unique<BackendProgram>(self, std::move(graph), state);
     for (const BackendProgram::Step& step : program->steps_) self->waiting_.push_back(step.piece);

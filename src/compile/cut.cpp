@@ -2,11 +2,13 @@
 // also before any node that touches what an unfinished task makes, writes or reads. So whatever the
 // schedule, each node sees what it would in program order.
 #include <algorithm>
+#include <iterator>
 #include <unordered_map>
 #include <utility>
 
 #include "compile/pipeline.h"
 #include "compile/schedule.h"
+#include "compile/split.h"
 #include "runtime/fork/tasks.h"
 
 namespace slipstream::compile {
@@ -14,10 +16,9 @@ namespace {
 
 using Op = runtime::Instruction::Op;
 
-// The nodes of one piece.
+// The nodes of one piece, up to the next.
 struct NodeRange {
   std::size_t first = 0;
-  std::size_t end = 0;
   std::int32_t task = 0;
   bool writes_older = false;  // each of its nodes writes to what an earlier piece made
 };
@@ -38,8 +39,7 @@ class Cutter {
       for (; mark != outline_.marks.end() && mark->node == node; ++mark) add_mark(*mark);
       if (node < graph_.nodes.size()) add_node(node);
     }
-    assign_registers();
-    for (std::size_t piece = 0; piece < ranges_.size(); ++piece) lower(piece, planner);
+    plan_pieces(planner);
     return std::move(result_);
   }
 
@@ -120,9 +120,8 @@ class Cutter {
     const bool is_check = node.kind == ir::NodeKind::Check;  // it stays with its operator
     if (!in_piece_ || (!is_check && writes_older != ranges_.back().writes_older)) {
       emit(Op::Run, static_cast<std::int32_t>(ranges_.size()));
-      ranges_.push_back({index, index, task, writes_older});
+      ranges_.push_back({index, task, writes_older});
     }
-    ++ranges_.back().end;
 
     const auto piece = static_cast<std::int32_t>(ranges_.size() - 1);
     node.for_each_read(graph_, [&](ir::ValueId id) {
@@ -144,72 +143,20 @@ class Cutter {
     }
   }
 
-  void assign_registers() {
-    exports_.resize(ranges_.size());
-    std::vector<bool> exported(graph_.values.size());
-    const auto need = [&](ir::ValueId id, std::int32_t reader) {
-      if (graph_[id].kind != ir::ValueKind::Tensor) return;
-      if (piece_of_[id] == kNone || piece_of_[id] == reader || exported[id]) return;
-      exported[id] = true;
-      exports_[piece_of_[id]].push_back(id);
-    };
-    for (std::int32_t piece = 0; piece < std::ssize(ranges_); ++piece) {
-      for (std::size_t node = ranges_[piece].first; node < ranges_[piece].end; ++node) {
-        graph_.nodes[node].for_each_read(graph_, [&](ir::ValueId id) { need(id, piece); });
-      }
-    }
-    for (const ir::ValueId id : graph_.outputs) need(id, kNone);
-
-    register_of_.assign(graph_.values.size(), kNone);
-    const auto add_register = [&](ir::ValueId id, std::int32_t readers) {
-      register_of_[id] = static_cast<std::int32_t>(result_.readers.size());
-      result_.readers.push_back(readers);
-    };
+  void plan_pieces(const Planner& planner) {
+    std::vector<std::size_t> starts;
+    std::ranges::transform(ranges_, std::back_inserter(starts), &NodeRange::first);
+    Split parts = split(graph_, starts);
     result_.inputs = graph_.inputs.size();
-    for (const ir::ValueId id : graph_.inputs) add_register(id, 1);
-    for (const std::vector<ir::ValueId>& ids : exports_) {
-      result_.pieces.push_back({.first_output = static_cast<std::int32_t>(result_.readers.size())});
-      for (const ir::ValueId id : ids) add_register(id, 0);
+    result_.outputs = std::move(parts.outputs);
+    result_.readers = std::move(parts.readers);
+    for (std::size_t index = 0; index < ranges_.size(); ++index) {
+      auto& [graph, inputs, first_output] = parts.pieces[index];
+      result_.pieces.push_back({ranges_[index].writes_older
+                                    ? runtime::make_boxed(std::move(graph), false)
+                                    : planner(std::move(graph)),
+                                std::move(inputs), first_output});
     }
-    for (const ir::ValueId id : graph_.outputs) {
-      result_.outputs.push_back(register_of_[id]);
-      ++result_.readers[register_of_[id]];
-    }
-  }
-
-  void lower(std::size_t index, const Planner& planner) {
-    const NodeRange& range = ranges_[index];
-    runtime::Piece& piece = result_.pieces[index];
-    ir::Graph part{.intercepted = graph_.intercepted};
-    std::unordered_map<ir::ValueId, ir::ValueId> copies;
-    const auto copy = [&](auto& self, ir::ValueId& id) -> void {
-      const ir::ValueId original = id;
-      if (const auto known = copies.find(original); known != copies.end()) {
-        id = known->second;
-        return;
-      }
-      ir::Value value = graph_[original];
-      for (ir::ValueId& item : value.items) self(self, item);
-      id = copies[original] = part.add(std::move(value));
-      if (part[id].kind != ir::ValueKind::Tensor || std::cmp_equal(piece_of_[original], index)) {
-        return;
-      }
-      part.inputs.push_back(id);
-      piece.inputs.push_back(register_of_[original]);
-      ++result_.readers[register_of_[original]];
-    };
-    for (std::size_t position = range.first; position < range.end; ++position) {
-      ir::Node node = graph_.nodes[position];
-      for (auto* ids : {&node.inputs, &node.writes, &node.outputs}) {
-        for (ir::ValueId& id : *ids) copy(copy, id);
-      }
-      part.nodes.push_back(std::move(node));
-    }
-    for (const ir::ValueId id : exports_[index]) part.outputs.push_back(copies.at(id));
-    const std::optional<std::string> problem = ir::verify(part);
-    TORCH_INTERNAL_ASSERT(!problem, problem.value_or(""));
-    piece.program =
-        range.writes_older ? runtime::make_boxed(std::move(part), false) : planner(std::move(part));
   }
 
   const ir::Graph& graph_;
@@ -223,8 +170,6 @@ class Cutter {
   std::unordered_map<ir::SpanId, std::int32_t> task_of_span_;
   std::unordered_map<std::int32_t, Memory> memories_;  // for each storage
   std::vector<std::int32_t> piece_of_;                 // for each tensor that a node makes
-  std::vector<std::int32_t> register_of_;              // for each value
-  std::vector<std::vector<ir::ValueId>> exports_;      // for each piece
 };
 
 }  // namespace

@@ -22,6 +22,9 @@ std::vector<runtime::TransactionInput> study_inputs(const ir::Graph& graph);
 // Turns each `_foreach_` operator on the CPU into one ordinary operator for each tensor.
 void unroll_foreach(ir::Graph& graph);
 
+// Replaces each of PyTorch's own fused operators by those that it stands for.
+void expand_fused(ir::Graph& graph);
+
 // Computes now what depends on no input, and merges nodes that compute the same.
 void simplify(ir::Graph& graph, const Storages& storages);
 

@@ -4,9 +4,7 @@
 #include <utility>
 
 #include "compile/passes.h"
-#include "compile/passes/specialise.h"
 #include "ir/compute.h"
-#include "runtime/dynamic.h"
 #include "runtime/run_plan.h"
 
 namespace slipstream::compile {
@@ -16,6 +14,7 @@ enum class Writes : std::uint8_t { ToOwnMemory, ToInputs };
 
 Planned run_passes(ir::Graph graph, Writes writes, kernels::Isa isa) {
   unroll_foreach(graph);
+  expand_fused(graph);
   Storages storages = study_storages(graph);
   simplify(graph, storages);
   Schedule schedule = lower(std::move(graph), std::move(storages));
@@ -33,21 +32,10 @@ Planned run_passes(ir::Graph graph, Writes writes, kernels::Isa isa) {
 std::unique_ptr<runtime::Program> plan_stretch(ir::Graph graph, kernels::Isa isa) {
   if (graph.intercepted) return runtime::make_boxed(std::move(graph), false);
   if (!ir::is_dynamic(graph)) return run_passes(std::move(graph), Writes::ToOwnMemory, isa).program;
-  return plan_dynamic(std::move(graph), [isa](ir::Graph fixed) {
+  const auto planner = [isa](ir::Graph fixed) {
     return run_passes(std::move(fixed), Writes::ToOwnMemory, isa).program;
-  });
-}
-
-std::unique_ptr<runtime::Program> plan_dynamic(ir::Graph graph, Planner planner) {
-  auto specialiser = [planner = std::move(planner)](const ir::Graph& dynamic,
-                                                    const runtime::Observations& seen) {
-    Specialised special = specialise(dynamic, seen);
-    const auto varying = std::ranges::count_if(special.graph.nodes, &ir::Node::varies);
-    const bool mostly_fixed = 2 * varying < std::ssize(special.graph.nodes);
-    return runtime::Specialisation{planner(std::move(special.graph)), std::move(special.presets),
-                                   mostly_fixed};
   };
-  return runtime::make_dynamic(std::move(graph), std::move(specialiser));
+  return plan_dynamic(graph, planner, runtime::Foresight::Derive);
 }
 
 Planned plan_transaction(ir::Graph graph) {

@@ -9,6 +9,7 @@
 #include "ir/outline.h"
 #include "kernels/isa.h"
 #include "runtime/program.h"
+#include "runtime/specialisation.h"
 
 namespace slipstream::compile {
 
@@ -20,8 +21,9 @@ using Planner = std::function<std::unique_ptr<runtime::Program>(ir::Graph)>;
 std::unique_ptr<runtime::Program> plan_stretch(ir::Graph graph,
                                                kernels::Isa isa = kernels::best_isa());
 
-// For a dynamic graph. The planner is given it with fixed sizes, as those are seen to recur.
-std::unique_ptr<runtime::Program> plan_dynamic(ir::Graph graph, Planner planner);
+// For a dynamic graph. The planner is given its pieces, with the sizes of a call.
+std::unique_ptr<runtime::Program> plan_dynamic(const ir::Graph& graph, const Planner& planner,
+                                               runtime::Foresight foresight);
 
 // For a graph with tasks or profiler ranges. The outline has only its marks, counted from its first
 // node. The planner is given the pieces between them.

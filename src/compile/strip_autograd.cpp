@@ -109,12 +109,13 @@ bool AutogradStripper::add(const ir::Node& node, std::size_t segment) {
   const auto is_saved = [&](ValueId id) {
     return defined_.contains(history_.family(id)) && saved_.contains(graph_[id].storage);
   };
-  if (builds_graph_ && requires_grad && !is_kept && !sets_requires_grad(node) &&
+  const bool is_bare = (requires_grad || is_backward) && !is_kept;
+  if (builds_graph_ && is_bare && !sets_requires_grad(node) &&
       std::ranges::any_of(node.writes, is_saved))
     return false;
   if (is_backward) written_early_ = written_;
   for (const ir::Node& each : opens ? std::span(node.parts) : std::span(&node, 1)) {
-    add_one(each, node.site, (requires_grad || is_backward) && !is_kept);
+    add_one(each, node.site, is_bare);
     for (const ValueId id : each.writes) written_.insert(graph_[id].storage);
     if (is_backward || is_kept)
       each.for_each_read(graph_, [&](ValueId id) { saved_.insert(graph_[id].storage); });

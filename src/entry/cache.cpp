@@ -1,7 +1,5 @@
 #include "entry/cache.h"
 
-#include <c10/util/SmallVector.h>
-
 #include <algorithm>
 
 #include "backends/backend.h"
@@ -55,17 +53,28 @@ class Cache::Kin final : public replay::Kin {
   c10::SmallVector<Leaf, 8> given_;
 };
 
-Cache::Cache(Options options, Callees* family) : options_(std::move(options)), family_(family) {
+Cache::Cache(Options options, Callees* family)
+    : options_(std::move(options)),
+      family_(family),
+      is_plain_(!options_.backend && (family != nullptr || !options_.only_forwards)) {
   if (options_.backend) backend_ = std::make_shared<backends::Backend>(options_.backend);
 }
 
 Cache::~Cache() = default;
 
 PyObject* Cache::call(const guards::Call& call) {
-  return !backend_ && !runtime::is_profiling() ? dispatch(call, false) : call_with_care(call);
+  return is_plain_ && !runtime::is_profiling() ? dispatch(call, false) : call_with_care(call);
+}
+
+PyObject* Cache::watch_forwards(const guards::Call& call) {
+  Callees* callees = callees_for(Reason::NoModel);
+  if (callees == nullptr) return call.run();
+  const Callees::Watch watch(*callees, call.target, true);
+  return call.run();
 }
 
 PyObject* Cache::call_with_care(const guards::Call& call) {
+  if (family_ == nullptr && options_.only_forwards) return watch_forwards(call);
   const bool profiled = runtime::is_profiling();
   const runtime::Event event =
       profiled ? runtime::Event(cpython::event_name(call.target)) : runtime::Event();
@@ -81,41 +90,100 @@ PyObject* Cache::call_with_care(const guards::Call& call) {
   PyThreadState* thread = PyThreadState_Get();
   if (cpython::inside_tool(thread)) return fall_back(call, Reason::InsideTool);
   if (process.yield_to_tracers && cpython::tool_is_watching(thread)) return yield_to_tool(call, {});
-  if (policy_.searches() && !why_not_record()) return record(call);
-  c10::SmallVector<Leaf, kMaxExitsPerCall> left;
+  if (policy_.searches() && !why_not_record(false)) return record(call, false);
+  Leaves left;
   while (left.size() < kMaxExitsPerCall) {
-    Leaf leaf = [&] {
+    const Leaf leaf = [&] {
       const runtime::Event event =
           profiled ? runtime::Event("slipstream::guards") : runtime::Event();
       return tree_.find(call, {left.data(), left.size()});
     }();
     if (leaf == guards::Tree::kNoLeaf) break;
-    if (entries_[leaf].failure) {
-      const std::size_t line = entries_[leaf].line;
-      return complain(line, fall_back(call, line));
-    }
-    const replay::Trace& trace = *entries_[leaf].trace;
-    if (process.yield_to_tracers && trace.is_watched_locally(thread))
-      return yield_to_tool(call, trace.recording().codes);
-    if (entries_[leaf].standing.sits_out()) return fall_back(call, Reason::Contended);
-    std::optional<Kin> kin;
-    if (entries_[leaf].has_kin) kin.emplace(*this, call, std::span(left.data(), left.size()), leaf);
-    const replay::Outcome outcome =
-        trace.replay(call, tree_.slots(), changes_, kin ? &*kin : nullptr, profiled);
-    if (kin) leaf = kin->leaf_of(outcome.trace);
-    if (outcome.ending == Ending::Returned) {
-      count(&Counts::replays);
-      entries_[leaf].standing.note_replay();
-      if (!left.empty() || outcome.trace != &trace) tree_.prefer(leaf);
-      return outcome.result;
-    }
-    if (outcome.cause != replay::Cause::Check) return give_way(call, leaf, outcome);
-    note_exit(call, leaf, outcome);
-    if (outcome.ending == Ending::Resumed) return outcome.result;
-    left.push_back(leaf);
+    if (entries_[leaf].pins_sizes) return dispatch_by_sizes(call, leaf, left, profiled);
+    const Attempt attempt = try_entry(call, leaf, tree_.slots(), left, profiled);
+    if (attempt.is_over) return attempt.result;
   }
-  if (!left.empty()) count(&Counts::side_exits);
-  return miss(call, left.size());
+  return miss(call, left.size(), false);
+}
+
+// If the call is not over, the leaf is added to `left`, or else marked as one that pins sizes.
+[[gnu::always_inline]] inline Cache::Attempt Cache::try_entry(const guards::Call& call, Leaf leaf,
+                                                              PyObject* const* slots, Leaves& left,
+                                                              bool profiled) {
+  if (entries_[leaf].failure) {
+    const std::size_t line = entries_[leaf].line;
+    return {true, complain(line, fall_back(call, line))};
+  }
+  const replay::Trace& trace = *entries_[leaf].trace;
+  if (process.yield_to_tracers && trace.is_watched_locally(PyThreadState_Get()))
+    return {true, yield_to_tool(call, trace.recording().codes)};
+  if (entries_[leaf].standing.sits_out()) return {true, fall_back(call, Reason::Contended)};
+  std::optional<Kin> kin;
+  if (entries_[leaf].has_kin) kin.emplace(*this, call, std::span(left.data(), left.size()), leaf);
+  const replay::Outcome outcome =
+      trace.replay(call, slots, changes_, kin ? &*kin : nullptr, profiled);
+  if (kin) leaf = kin->leaf_of(outcome.trace);
+  if (outcome.ending == Ending::Returned) {
+    count(&Counts::replays);
+    entries_[leaf].standing.note_replay();
+    if (!left.empty() || outcome.trace != &trace) tree_.prefer(leaf);
+    return {true, outcome.result, true};
+  }
+  if (outcome.cause == replay::Cause::Sizes) {
+    entries_[leaf].pins_sizes = true;
+    last_exit_ = outcome.site;
+    return {};
+  }
+  if (outcome.cause != replay::Cause::Check) return {true, give_way(call, leaf, outcome)};
+  note_exit(call, leaf, outcome);
+  left.push_back(leaf);
+  return {outcome.ending == Ending::Resumed, outcome.result};
+}
+
+// Traces that differ only in the sizes that they pin all pass their guards. So the one that has
+// served these sizes before is tried first, and then each of the others.
+PyObject* Cache::dispatch_by_sizes(const guards::Call& call, Leaf first, Leaves& left,
+                                   bool profiled) {
+  const std::uint64_t sizes = entries_[first].trace->hash_sizes(tree_.slots());
+  const std::optional<Leaf> hint = by_sizes_.find(sizes);
+  if (hint == guards::Tree::kNoLeaf && !policy_.affords_sizes())
+    return miss(call, left.size(), true);
+  const auto try_leaf = [&](Leaf leaf) -> Attempt {
+    const Entry& entry = entries_[leaf];
+    if (entry.standing.is_retired() || left.size() >= kMaxExitsPerCall ||
+        std::ranges::find(left, leaf) != left.end())
+      return {};
+    const guards::Program& guards =
+        entry.trace ? entry.trace->recording().guards() : entry.failure->guards;
+    PyObject* const* slots = by_sizes_.check(leaf, guards, entry.trace.get(), call);
+    if (slots == nullptr) return {};
+    const Attempt attempt = try_entry(call, leaf, slots, left, profiled);
+    if (attempt.replayed) policy_.note_replay_by_sizes(entries_[leaf].trace->operators().size());
+    if (attempt.replayed && leaf != hint) by_sizes_.note(sizes, leaf);
+    return attempt;
+  };
+  if (hint && hint != guards::Tree::kNoLeaf) {
+    if (const Attempt attempt = try_leaf(*hint); attempt.is_over) return attempt.result;
+  }
+  for (const bool wants_trace : {true, false}) {
+    for (auto leaf = static_cast<Leaf>(entries_.size()); leaf-- > 0;) {
+      if (leaf == hint || (entries_[leaf].trace != nullptr) != wants_trace) continue;
+      if (const Attempt attempt = try_leaf(leaf); attempt.is_over) return attempt.result;
+    }
+  }
+  if (left.empty()) by_sizes_.note(sizes, guards::Tree::kNoLeaf);
+  return miss(call, left.size(), left.empty());
+}
+
+Counts Cache::counts_for_user() const {
+  Counts sum = counts_;
+  if (!options_.only_forwards || !callees_) return sum;
+  for (const Callees::Callee& callee : callees_->all()) {
+    for (const auto which : {&Counts::replays, &Counts::recordings, &Counts::fallbacks,
+                             &Counts::side_exits, &Counts::cpp_exceptions})
+      sum.*which += callee.cache->counts().*which;
+  }
+  return sum;
 }
 
 void Cache::claim_exceptions() {
@@ -184,14 +252,17 @@ PyObject* Cache::yield_to_tool(const guards::Call& call, std::span<PyCodeObject*
   return fall_back(call, journal_.line_for({Reason::ToolActive, culprit}));
 }
 
-std::optional<Reason> Cache::why_not_record() const {
+std::optional<Reason> Cache::why_not_record(bool by_sizes) const {
   if (policy_.is_erratic()) return Reason::Erratic;
-  if (entries_.size() >= process.recompile_limit) return Reason::TooManyRecordings;
+  const std::size_t sized = policy_.traces_by_sizes();
+  if ((by_sizes ? sized / kSizesPerRecording : entries_.size() - sized) >= process.recompile_limit)
+    return Reason::TooManyRecordings;
   return std::nullopt;
 }
 
-PyObject* Cache::miss(const guards::Call& call, std::size_t exits) {
-  if (const std::optional<Reason> reason = why_not_record()) {
+PyObject* Cache::miss(const guards::Call& call, std::size_t exits, bool by_sizes) {
+  if (exits != 0) count(&Counts::side_exits);
+  if (const std::optional<Reason> reason = why_not_record(by_sizes)) {
     if (family_ == nullptr && !std::exchange(warned_of_limit_, true) &&
         PyErr_WarnFormat(PyExc_UserWarning, 1,
                          "slipstream has stopped recording a callable after %zu recordings: %s. "
@@ -202,12 +273,16 @@ PyObject* Cache::miss(const guards::Call& call, std::size_t exits) {
     return fall_back(call, *reason);
   }
   if (exits >= kMaxExitsPerCall) return fall_back(call, Reason::TooManyExits);
-  if (!last_refusal_) return record(call);
+  if (by_sizes && !policy_.affords_sizes()) {
+    policy_.note_miss_by_sizes();
+    return fall_back(call, journal_.line_for({Reason::PinnedSizes, "", place_of(last_exit_)}));
+  }
+  if (!last_refusal_) return record(call, by_sizes);
   // Under fullgraph, a call that may have to raise must be watched.
   if (options_.fullgraph && is_error(journal_.lines()[*last_refusal_].cause.reason)) {
-    return record(call);
+    return record(call, by_sizes);
   }
-  return policy_.sits_out() ? fall_back(call, *last_refusal_) : record(call);
+  return policy_.sits_out() ? fall_back(call, *last_refusal_) : record(call, by_sizes);
 }
 
 Cache::Entry Cache::explain_miss(const guards::Call& call) const {
@@ -255,11 +330,11 @@ bool Cache::has_twin(const replay::Trace& trace) const {
          });
 }
 
-PyObject* Cache::record(const guards::Call& call) {
+PyObject* Cache::record(const guards::Call& call, bool by_sizes) {
   const runtime::Event event("slipstream::record");
   Entry entry = explain_miss(call);  // now, since the call may change what it has read
   const std::shared_ptr<const record::Failure> doubted = doubted_;
-  const std::vector<Leaf> passing = all_passing(call);
+  const std::vector<Leaf> passing = possible_kin(call);
   learn_changes(call);
   std::optional<Callees::Watch> rest_of_call;
   const auto watch_callees = [&](Reason reason) {
@@ -291,6 +366,8 @@ PyObject* Cache::record(const guards::Call& call) {
     return watched.result;
   }
   policy_.note_new_trace();
+  if (by_sizes) policy_.note_trace_by_sizes(trace->operators().size());
+  entry.pins_sizes = by_sizes;
   entry.trace = std::move(trace);
   add(std::move(entry));
   link_kin(passing);
@@ -358,18 +435,23 @@ PyObject* Cache::complain(std::size_t line, PyObject* result) const {
 void Cache::add(Entry entry) {
   const auto leaf = static_cast<Leaf>(entries_.size());
   if (entry.failure) {
-    tree_.insert(std::exchange(entry.failure->guards, {}), {}, leaf, false);
+    tree_.insert(entry.failure->guards, {}, leaf, false);
   } else {
     const trace::Recording& own = entry.trace->recording();
     tree_.insert(own.guards(), wanted_slots(own.epochs[0]), leaf, true);
   }
   entries_.push_back(std::move(entry));
+  by_sizes_.forget_misses();
 }
 
-std::vector<Cache::Leaf> Cache::all_passing(const guards::Call& call) {
+std::vector<Cache::Leaf> Cache::possible_kin(const guards::Call& call) const {
   std::vector<Leaf> found;
-  for (Leaf leaf = 0; (leaf = tree_.find(call, found)) != guards::Tree::kNoLeaf;)
-    found.push_back(leaf);
+  for (Leaf leaf = 0; leaf < std::ssize(entries_); ++leaf) {
+    const Entry& entry = entries_[leaf];
+    if (entry.trace && !entry.standing.is_retired() && !entry.trace->recording().barriers.empty() &&
+        entry.trace->recording().guards().passes(call))
+      found.push_back(leaf);
+  }
   return found;
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <Python.h>
+#include <c10/util/SmallVector.h>
 
 #include <cstdint>
 #include <memory>
@@ -12,6 +13,7 @@
 
 #include "entry/journal.h"
 #include "entry/policy.h"
+#include "entry/size_index.h"
 #include "guards/tree.h"
 #include "record/record.h"
 #include "replay/trace.h"
@@ -28,6 +30,8 @@ struct Counts {
 
 struct Options {
   bool fullgraph = false;
+  // The callable stays in CPython. The `forward` methods that it reaches are captured, and counted.
+  bool only_forwards = false;
   std::optional<bool> dynamic;  // by default, what has been seen to change is generalised
   cpython::Ref backend;         // what makes its FX graphs; null for our own kernels
   cpython::Ref reduce;          // given the target, it tells pickle how to make the callable
@@ -59,6 +63,8 @@ class Cache {
     trace::Place place;  // where the call left one of them, if that is why
     Standing standing;
     bool has_kin = false;  // another trace runs the same way up to a barrier
+    bool pins_sizes =
+        false;  // it has been seen to serve only some of the sizes that its guards admit
     // If there is no trace.
     std::optional<record::Failure> failure;
     std::size_t line = 0;  // in the journal
@@ -73,6 +79,8 @@ class Cache {
   PyObject* call(const guards::Call& call);
 
   [[nodiscard]] const Counts& counts() const { return counts_; }
+  // With `only_forwards`, those of the callees.
+  [[nodiscard]] Counts counts_for_user() const;
   [[nodiscard]] const Options& options() const { return options_; }
   [[nodiscard]] std::span<const Entry> entries() const { return entries_; }
   [[nodiscard]] const Journal& journal() const { return journal_; }
@@ -83,14 +91,24 @@ class Cache {
 
  private:
   using Leaf = guards::Tree::Leaf;
+  using Leaves = c10::SmallVector<Leaf, kMaxExitsPerCall>;
   class Kin;
+  struct Attempt {
+    bool is_over = false;
+    PyObject* result = nullptr;
+    bool replayed = false;
+  };
 
   void count(std::uint64_t Counts::* which) {
     ++(counts_.*which);
-    if (family_ == nullptr) ++(process.counts.*which);
+    if (family_ == nullptr || options_.only_forwards) ++(process.counts.*which);
   }
+  PyObject* watch_forwards(const guards::Call& call);
   void count_fallback(const guards::Call& call, std::size_t line);
   PyObject* dispatch(const guards::Call& call, bool profiled);
+  Attempt try_entry(const guards::Call& call, Leaf leaf, PyObject* const* slots, Leaves& left,
+                    bool profiled);
+  PyObject* dispatch_by_sizes(const guards::Call& call, Leaf first, Leaves& left, bool profiled);
   PyObject* call_with_care(const guards::Call& call);
   void claim_exceptions();
   // Null if a call that stays in CPython for this reason is best left alone.
@@ -98,9 +116,10 @@ class Cache {
   PyObject* fall_back(const guards::Call& call, std::size_t line);
   PyObject* fall_back(const guards::Call& call, trace::Reason reason);
   PyObject* yield_to_tool(const guards::Call& call, std::span<PyCodeObject* const> codes);
-  PyObject* miss(const guards::Call& call, std::size_t exits);
-  [[nodiscard]] std::optional<trace::Reason> why_not_record() const;
-  PyObject* record(const guards::Call& call);
+  // With `by_sizes`, some traces passed their guards, and only pin other sizes.
+  PyObject* miss(const guards::Call& call, std::size_t exits, bool by_sizes);
+  [[nodiscard]] std::optional<trace::Reason> why_not_record(bool by_sizes) const;
+  PyObject* record(const guards::Call& call, bool by_sizes);
   [[nodiscard]] Entry explain_miss(const guards::Call& call) const;
   void learn_changes(const guards::Call& call);
   [[nodiscard]] guards::Changes changes_to_allow() const;
@@ -112,7 +131,7 @@ class Cache {
   void note_exit(const guards::Call& call, Leaf leaf, const replay::Outcome& outcome);
   PyObject* give_way(const guards::Call& call, Leaf leaf, const replay::Outcome& outcome);
   void add(Entry entry);
-  std::vector<Leaf> all_passing(const guards::Call& call);
+  [[nodiscard]] std::vector<Leaf> possible_kin(const guards::Call& call) const;
   // Of the newest entry.
   void link_kin(std::span<const Leaf> candidates);
 
@@ -123,11 +142,13 @@ class Cache {
   Counts counts_;
   std::vector<Entry> entries_;  // indexed by leaf; they own the constants that the tree borrows
   guards::Tree tree_;
+  SizeIndex by_sizes_;
   guards::Changes changes_;
   Journal journal_;
   std::optional<std::size_t> last_refusal_;         // a line of the journal
   std::shared_ptr<const record::Failure> doubted_;  // the last one for Reason::Finaliser
   const trace::Site* last_exit_ = nullptr;
+  bool is_plain_;  // it replays its own calls, on our own kernels
   bool inlines_functions_ = true;
   bool records_backward_ = true;
   bool refused_last_time_ = false;

@@ -5,6 +5,7 @@
 #include "bridge/exceptions.h"
 #include "bridge/origins.h"
 #include "bridge/torch_objects.h"
+#include "cpython/names.h"
 
 namespace slipstream::entry {
 
@@ -29,7 +30,7 @@ Callees::Watch::Watch(Callees& callees, PyObject* target, bool is_outermost)
       scope_(&callees, PyMethod_Check(target) ? PyMethod_GET_FUNCTION(target) : target) {}
 
 Callees::Watch::~Watch() {
-  if (judged_ == nullptr || !judged_->pays()) return;
+  if (judged_ == nullptr) return;
   judged_->losing_calls_ = std::exchange(judged_->balance_, 0) > 0 ? 0 : judged_->losing_calls_ + 1;
 }
 
@@ -47,6 +48,7 @@ bool Callees::wants(PyFunctionObject* function) {
     stand_down();
     return false;
   }
+  if (options_.only_forwards && function->func_name != SLIPSTREAM_NAME("forward")) return false;
   const auto known = index_of_code_.find(function->func_code);
   if (known == index_of_code_.end()) return callees_.size() < kMaxCallees;
   return !callees_[known->second].dropped;

@@ -40,7 +40,8 @@ class Callees final : private cpython::Interceptor {
 
   // Whether a callee could be captured, where its caller was not for this reason.
   static bool may_help(trace::Reason reason);
-  // False for good, once the hook has cost more than it saved.
+  // False for the rest of a call in which the hook has cost too much, and for good after several
+  // in which it cost more than it saved.
   [[nodiscard]] bool pays() const;
 
   // In the order of their first calls.

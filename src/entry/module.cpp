@@ -27,7 +27,7 @@ PyObject* after_fork(PyObject* /*module*/, PyObject* /*unused*/) {
 
 PyObject* counts(PyObject* /*module*/, PyObject* compiled) {
   if (compiled != Py_None && !expect_compiled(compiled)) return nullptr;
-  Counts found = compiled == Py_None ? process.counts : cache_of(compiled)->counts();
+  Counts found = compiled == Py_None ? process.counts : cache_of(compiled)->counts_for_user();
   if (compiled == Py_None) found.cpp_exceptions = bridge::cpp_exceptions;
   return counts_data(found).release();
 }

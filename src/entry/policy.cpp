@@ -13,6 +13,12 @@ constexpr std::ptrdiff_t kMaxFixedTraining = 12;  // traces
 constexpr std::uint64_t kShortestSearch = 4;
 constexpr std::uint64_t kLongestSearch = 32;
 
+// Recording an operator takes about as long as so many calls of it in eager.
+constexpr double kCallsPerRecording = 8;
+// So that sizes which settle late are still recorded.
+constexpr double kMissesPerRecording = 64;
+constexpr double kOperatorsPerCall = 16;  // what the rest of a recording is counted as
+
 // After this many recordings in a row that teach nothing, each doubles the pause before the next.
 constexpr int kFreeFailures = 4;
 constexpr int kMaxPauseShift = 12;
@@ -39,6 +45,19 @@ bool Policy::has_lost_hope() const { return fruitless_ >= kFreeFailures; }
 bool Policy::keeps_sizes_fixed(std::ptrdiff_t training_traces) {
   return training_traces > 0 && training_traces < kMaxFixedTraining;
 }
+
+void Policy::note_trace_by_sizes(std::size_t operators) {
+  ++traces_by_sizes_;
+  last_price_ = static_cast<double>(operators) + kOperatorsPerCall;
+  credit_ -= last_price_;
+}
+
+void Policy::note_replay_by_sizes(std::size_t operators) {
+  const double price = static_cast<double>(operators) + kOperatorsPerCall;
+  credit_ = std::min(credit_ + (price / kCallsPerRecording), kMostCredit);
+}
+
+void Policy::note_miss_by_sizes() { credit_ += last_price_ / kMissesPerRecording; }
 
 void Policy::note_resume() {
   if (++resumes_ < resumes_before_search_) return;

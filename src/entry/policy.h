@@ -10,6 +10,9 @@ namespace slipstream::entry {
 // An exit wastes the work done before it.
 inline constexpr std::size_t kMaxExitsPerCall = 6;
 
+// So many traces that differ only in their sizes count as one, against the limit on recordings.
+inline constexpr std::size_t kSizesPerRecording = 4;
+
 // How one trace has fared.
 class Standing {
  public:
@@ -51,6 +54,14 @@ class Policy {
   // A backward pass is fused only for fixed sizes, which is worth a few more recordings.
   static bool keeps_sizes_fixed(std::ptrdiff_t training_traces);
 
+  // A trace for one more set of sizes is paid for by the replays of the others, since those sizes
+  // may never come again.
+  [[nodiscard]] bool affords_sizes() const { return credit_ > 0; }
+  [[nodiscard]] std::size_t traces_by_sizes() const { return traces_by_sizes_; }
+
+  void note_trace_by_sizes(std::size_t operators);
+  void note_replay_by_sizes(std::size_t operators);
+  void note_miss_by_sizes();
   void note_resume();
   void note_retired(const Standing& standing);
   void note_new_trace();
@@ -58,6 +69,11 @@ class Policy {
   void note_fruitless_recording();
 
  private:
+  static constexpr double kMostCredit = 4096;
+
+  double credit_ = kMostCredit;  // in operators that may be recorded
+  double last_price_ = 0;
+  std::size_t traces_by_sizes_ = 0;
   int fruitless_ = 0;  // recordings in a row
   int pause_ = 0;      // in misses
   int never_replayed_ = 0;

@@ -79,19 +79,24 @@ Wrapper* allocate(PyTypeObject* type, PyObject* target, vectorcallfunc vectorcal
 }
 
 PyObject* new_compiled(PyTypeObject* type, PyObject* args, PyObject* keywords) {
-  static const char* names[] = {"", "", "fullgraph", "dynamic", "backend", nullptr};
+  static const char* names[] = {"",     "", "fullgraph", "dynamic", "backend", "only_forwards",
+                                nullptr};
   PyObject* target = nullptr;
   PyObject* reduce = nullptr;
   int fullgraph = 0;
+  int only_forwards = 0;
   PyObject* dynamic = Py_None;
   PyObject* backend = Py_None;
-  if (PyArg_ParseTupleAndKeywords(args, keywords, "OO|$pOO:Compiled", const_cast<char**>(names),
-                                  &target, &reduce, &fullgraph, &dynamic, &backend) == 0) {
+  if (PyArg_ParseTupleAndKeywords(args, keywords, "OO|$pOOp:Compiled", const_cast<char**>(names),
+                                  &target, &reduce, &fullgraph, &dynamic, &backend,
+                                  &only_forwards) == 0) {
     return nullptr;
   }
   Wrapper* self = allocate(type, target, call_compiled);
   if (self == nullptr) return nullptr;
-  Options options{.fullgraph = fullgraph != 0, .reduce = Ref::borrow(reduce)};
+  Options options{.fullgraph = fullgraph != 0,
+                  .only_forwards = only_forwards != 0,
+                  .reduce = Ref::borrow(reduce)};
   if (dynamic != Py_None) options.dynamic = dynamic == Py_True;
   if (backend != Py_None) options.backend = Ref::borrow(backend);
   self->cache = new std::shared_ptr(std::make_shared<Cache>(options));

@@ -4,6 +4,8 @@
 
 #include <algorithm>
 
+#include "ops/infer/layout.h"
+
 namespace slipstream::ir {
 
 c10::IValue to_ivalue(Number number) {
@@ -52,6 +54,15 @@ std::optional<Number> compute(Compute op, const c10::IValue& a, const c10::IValu
   const std::optional<Number> first = to_number(a);
   const std::optional<Number> second = to_number(b);
   return first && second ? evaluate(op, *first, *second) : std::nullopt;
+}
+
+Number measure(Compute op, const TensorType& type, const c10::IValue& which) {
+  if (op == Compute::Numel) return Number::of(type.numel());
+  if (op == Compute::IsContiguous)
+    return Number::of(
+        ops::infer::is_contiguous({type.sizes, type.strides}, which.toMemoryFormat()));
+  const std::int64_t dim = c10::maybe_wrap_dim(which.toInt(), std::ssize(type.sizes), false);
+  return Number::of(op == Compute::Size ? type.sizes[dim] : type.strides[dim]);
 }
 
 bool is_dynamic(const Graph& graph) {

@@ -20,6 +20,9 @@ c10::Scalar number_in(const at::Tensor& wrapped);
 // For any Compute but Wrap. Nothing if the trace must be left.
 std::optional<Number> compute(Compute op, const c10::IValue& a, const c10::IValue& b);
 
+// The same for a measure of one tensor, other than `Same`, that has just this type.
+Number measure(Compute op, const TensorType& type, const c10::IValue& which);
+
 // Whether any of its types is dynamic.
 bool is_dynamic(const Graph& graph);
 

@@ -32,6 +32,30 @@ Result power(std::int64_t base, std::int64_t exponent) {
   return Number::of(result);
 }
 
+// The quotient that goes with Python's remainder. That is not always the floor of `a / b`.
+Result floored(double a, double b) {
+  const double rest = std::fmod(a, b);
+  const double near = ((a - rest) / b) - (rest != 0 && (rest < 0) != (b < 0) ? 1 : 0);
+  if (near == 0) return Number::of(std::copysign(0.0, a / b));
+  const double below = std::floor(near);
+  return finite(near - below > 0.5 ? below + 1 : below);
+}
+
+Result of_bits(Compute op, Number a, Number b) {
+  if (a.kind != Number::Kind::Int || b.kind != Number::Kind::Int) return {};
+  constexpr std::int64_t kMostShift = 62;
+  switch (op) {
+    case Compute::Invert: return Number::of(~a.bits);
+    case Compute::And: return Number::of(a.bits & b.bits);
+    case Compute::Or: return Number::of(a.bits | b.bits);
+    case Compute::Xor: return Number::of(a.bits ^ b.bits);
+    default: break;
+  }
+  if (b.bits < 0 || b.bits > kMostShift) return {};
+  return evaluate(op == Compute::ShiftLeft ? Compute::Multiply : Compute::FloorDivide, a,
+                  Number::of(std::int64_t{1} << b.bits));
+}
+
 Result of_floats(Compute op, double a, double b) {
   switch (op) {
     case Compute::Negate: return Number::of(-a);
@@ -40,9 +64,11 @@ Result of_floats(Compute op, double a, double b) {
     case Compute::Truncate: return whole(std::trunc(a));
     case Compute::Floor: return whole(std::floor(a));
     case Compute::Ceil: return whole(std::ceil(a));
+    case Compute::Round: return whole(std::nearbyint(a));
     case Compute::Sqrt: return finite(std::sqrt(a));
     case Compute::Exp: return finite(std::exp(a));
     case Compute::Log: return finite(std::log(a));
+    case Compute::Log2: return finite(std::log2(a));
     case Compute::Sin: return finite(std::sin(a));
     case Compute::Cos: return finite(std::cos(a));
     case Compute::Add: return Number::of(a + b);
@@ -50,6 +76,7 @@ Result of_floats(Compute op, double a, double b) {
     case Compute::Multiply: return Number::of(a * b);
     case Compute::Divide: return b != 0 ? Result(Number::of(a / b)) : Result();
     case Compute::Power: return finite(std::pow(a, b));
+    case Compute::FloorDivide: return floored(a, b);
     case Compute::Remainder: {
       const double rest = std::fmod(a, b);  // it takes the sign of `b`
       if (rest == 0) return Number::of(std::copysign(0.0, b));
@@ -83,6 +110,7 @@ Result evaluate(Compute op, Number a, Number b) {
       case Compute::Negate: return unless(__builtin_sub_overflow(0, a.bits, &result));
       case Compute::Truncate:
       case Compute::Floor:
+      case Compute::Round:
       case Compute::Ceil: return Number::of(a.bits);
       case Compute::Add: return unless(__builtin_add_overflow(a.bits, b.bits, &result));
       case Compute::Subtract: return unless(__builtin_sub_overflow(a.bits, b.bits, &result));
@@ -90,6 +118,12 @@ Result evaluate(Compute op, Number a, Number b) {
       case Compute::FloorDivide:
       case Compute::Remainder: return divided(op, a.bits, b.bits);
       case Compute::Power: return power(a.bits, b.bits);
+      case Compute::Invert:
+      case Compute::ShiftLeft:
+      case Compute::ShiftRight:
+      case Compute::And:
+      case Compute::Or:
+      case Compute::Xor: return of_bits(op, a, b);
       case Compute::Less: return Number::of(a.bits < b.bits);
       case Compute::LessEqual: return Number::of(a.bits <= b.bits);
       case Compute::Equal: return Number::of(a.bits == b.bits);

@@ -38,17 +38,19 @@ enum class Compute : std::uint8_t {
   Size, Stride, Numel, IsContiguous, Same,
   Wrap,  // a number, as the tensor that an operator takes for one
   // Of one number.
-  Negate, Abs, ToFloat, Truncate, Floor, Ceil, Sqrt, Exp, Log, Sin, Cos,
+  Negate, Abs, ToFloat, Truncate, Floor, Ceil, Round, Invert, Sqrt, Exp, Log, Log2, Sin, Cos,
   // Of two.
-  Add, Subtract, Multiply, Divide, FloorDivide, Remainder, Power, Less, LessEqual, Equal,
+  Add, Subtract, Multiply, Divide, FloorDivide, Remainder, Power, ShiftLeft, ShiftRight, And, Or, Xor,
+  Less, LessEqual, Equal,
 };
 
 inline constexpr auto kComputeNames = std::to_array<std::string_view>({
   "size", "stride", "numel", "is_contiguous", "same",
   "wrap",
-  "negate", "abs", "float", "truncate", "floor", "ceil", "sqrt", "exp", "log", "sin", "cos",
-  "add", "subtract", "multiply", "divide", "floor_divide", "remainder", "power", "less",
-  "less_equal", "equal",
+  "negate", "abs", "float", "truncate", "floor", "ceil", "round", "invert", "sqrt", "exp", "log",
+  "log2", "sin", "cos",
+  "add", "subtract", "multiply", "divide", "floor_divide", "remainder", "power", "shift_left",
+  "shift_right", "and", "or", "xor", "less", "less_equal", "equal",
 });
 // clang-format on
 static_assert(kComputeNames.size() == static_cast<std::size_t>(Compute::Equal) + 1);

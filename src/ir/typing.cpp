@@ -5,15 +5,6 @@
 namespace slipstream::ir {
 namespace {
 
-ops::Operand operand_for(const Value& value) {
-  if (value.kind == ValueKind::Constant) return ops::Operand::constant(value.constant);
-  if (value.kind == ValueKind::Tensor)
-    return ops::Operand::tensor(value.type, value.offset, value.storage, value.lineage);
-  ops::Operand unknown;
-  unknown.is_ordinary = false;
-  return unknown;
-}
-
 bool is_result(const Graph& graph, const Node& node, const Value& value,
                const ops::Result& result) {
   using Kind = ops::Result::Kind;
@@ -32,10 +23,27 @@ bool is_result(const Graph& graph, const Node& node, const Value& value,
 
 }  // namespace
 
+void Typing::take_for_number(ValueId id, c10::ScalarType kind) {
+  if (id >= std::ssize(kinds_)) kinds_.resize(id + 1, c10::ScalarType::Undefined);
+  kinds_[id] = kind;
+}
+
+ops::Operand Typing::operand_for(const Graph& graph, ValueId id) const {
+  const Value& value = graph[id];
+  if (value.kind == ValueKind::Constant) return ops::Operand::constant(value.constant);
+  if (id < std::ssize(kinds_) && kinds_[id] != c10::ScalarType::Undefined)
+    return ops::Operand::unknown_number(kinds_[id]);
+  if (value.kind == ValueKind::Tensor)
+    return ops::Operand::tensor(value.type, value.offset, value.storage, value.lineage);
+  ops::Operand unknown;
+  unknown.is_ordinary = false;
+  return unknown;
+}
+
 ops::Verdict Typing::derive(const Graph& graph, const Node& node, const ops::Modes& modes) {
   items_.clear();
   for (const ValueId id : node.inputs) {
-    for (const ValueId item : graph[id].items) items_.push_back(operand_for(graph[item]));
+    for (const ValueId item : graph[id].items) items_.push_back(operand_for(graph, item));
   }
   operands_.clear();
   std::span<const ops::Operand> items = items_;
@@ -43,7 +51,7 @@ ops::Verdict Typing::derive(const Graph& graph, const Node& node, const ops::Mod
     const Value& value = graph[id];
     const std::size_t count = value.items.size();
     operands_.push_back(value.kind == ValueKind::List ? ops::Operand::list(items.first(count))
-                                                      : operand_for(value));
+                                                      : operand_for(graph, id));
     items = items.subspan(count);
   }
   return ops::infer_types(node.op.value(), operands_, modes, results_);

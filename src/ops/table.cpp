@@ -315,6 +315,8 @@ constexpr Row kRows[] = {
     {"einsum", Pure, infer::einsum},
     {"outer", Pure, infer::outer},
     {"_scaled_dot_product_flash_attention_for_cpu", Pure, infer::flash_attention},
+    {"_native_multi_head_attention", Pure, infer::multi_head_attention},
+    {"_transformer_encoder_layer_fwd", Pure, infer::encoder_layer},
 
     // Convolutions and pools.
     {"conv1d", Pure, infer::conv1d},

@@ -18,6 +18,12 @@ bool TensorType::matches(const at::Tensor& tensor) const {
   return fits(*tensor.unsafeGetTensorImpl()) && tensor.requires_grad() == requires_grad;
 }
 
+bool TensorType::admits(const TensorType& other) const {
+  return dtype == other.dtype && device == other.device && keys == other.keys &&
+         requires_grad == other.requires_grad && sizes.size() == other.sizes.size() &&
+         (dynamic || (sizes == other.sizes && strides == other.strides));
+}
+
 std::int64_t TensorType::numel() const { return c10::multiply_integers(sizes); }
 
 std::int64_t TensorType::span_in_bytes() const {

@@ -24,7 +24,9 @@ struct TensorType {
 
   static TensorType of(const at::Tensor& tensor);
   [[nodiscard]] bool matches(const at::Tensor& tensor) const;
-  // The same, whatever it says of `requires_grad`.
+  // Whether a tensor of that type, with just its sizes, would match.
+  [[nodiscard]] bool admits(const TensorType& other) const;
+  // As `matches`, whatever it says of `requires_grad`.
   [[nodiscard]] bool fits(const c10::TensorImpl& impl) const {
     // The keys come first: they rule out the layouts that have no sizes or strides to read.
     if (impl.key_set() != keys || impl.dtype() != dtype || impl.device() != device) return false;

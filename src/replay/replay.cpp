@@ -85,7 +85,9 @@ Outcome Replay::run(std::size_t first_segment) {
     if (segment.barrier == nullptr) {
       if (run_stretch(segment)) continue;
       if (interrupted) return give_way();
-      return passed_ != nullptr ? branch() : restart();
+      if (passed_ != nullptr) return branch();
+      if (misfit) cause_ = Cause::Sizes;
+      return restart();
     }
     if (segment.barrier->stores && !may_store()) return give_way();
     if (!make_commit(*segment.barrier)) return fail();

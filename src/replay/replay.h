@@ -70,11 +70,13 @@ class Replay final : private runtime::Host {
   void release_interpreter() override {
     handlers_.note_start();
     if (released_ == nullptr) released_ = PyEval_SaveThread();
+    released = true;
   }
 
   void regain_interpreter() override {
     if (released_ != nullptr) PyEval_RestoreThread(released_);
     released_ = nullptr;
+    released = false;
   }
 
   // Those that an exit leaves open, innermost first.

@@ -6,6 +6,8 @@
 #include <utility>
 
 #include "backends/backend.h"
+#include "bridge/torch_objects.h"
+#include "ir/hash.h"
 #include "replay/digest.h"
 #include "replay/segments.h"
 
@@ -37,7 +39,33 @@ void Trace::compile(backends::Backend* backend) {
   build_segments(*this, *work, tier);
   if (tier.backend != nullptr) tier.backend->compile_waiting(*work);
   trees_.resize(recording_.epochs.size());
+  find_dynamic_slots();
   list_operators(*work);
+}
+
+void Trace::find_dynamic_slots() {
+  const Epoch& epoch = recording_.epochs[0];
+  std::vector<bool> is_dynamic(epoch.guards.slots);
+  for (const guards::Step& step : epoch.guards.steps) {
+    if (step.test == guards::Test::Tensor && step.detail->tensor->dynamic)
+      is_dynamic[step.from] = true;
+  }
+  for (const auto& [held, slot] : epoch.taken) {
+    if (is_dynamic[slot]) dynamic_slots_.push_back(slot);
+  }
+}
+
+std::uint64_t Trace::hash_sizes(PyObject* const* slots) const {
+  std::uint64_t hash = 1;
+  for (const guards::Slot slot : dynamic_slots_) {
+    for (const std::int64_t size : bridge::unwrap(slots[slot]).sizes()) hash = ir::mix(hash, size);
+  }
+  for (const auto& [number, slot] : recording_.epochs[0].numbers) {
+    PyObject* object = slots[slot];
+    if (PyList_Check(object)) hash = ir::mix(hash, PyList_GET_SIZE(object));
+    if (PyLong_CheckExact(object)) hash = ir::mix(hash, PyObject_Hash(object));
+  }
+  return hash;
 }
 
 void Trace::list_operators(const ir::TensorWork& work) {

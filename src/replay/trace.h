@@ -43,6 +43,7 @@ enum class Ending : std::uint8_t {
 // Why a replay left its trace.
 enum class Cause : std::uint8_t {
   Check,   // the call went another way than the recorded one
+  Sizes,   // it would have, as its sizes showed before any work was done
   Thread,  // another thread changed an object that it was about to store into
   Signal,  // a handler raised, or changed what the call reads
 };
@@ -98,6 +99,9 @@ class Trace {
   Outcome replay(const guards::Call& call, PyObject* const* slots, guards::Changes& changes,
                  Kin* kin, bool profiled) const;
 
+  // Of the sizes and numbers that it takes as inputs, in the objects that its guards have found.
+  [[nodiscard]] std::uint64_t hash_sizes(PyObject* const* slots) const;
+
   [[nodiscard]] const Recording& recording() const { return recording_; }
   // Whether a monitoring tool watches one of the functions that it stands for.
   [[nodiscard]] bool is_watched_locally(PyThreadState* thread) const {
@@ -119,6 +123,7 @@ class Trace {
   friend class Replay;
   friend class SegmentBuilder;
 
+  void find_dynamic_slots();
   void list_operators(const ir::TensorWork& work);
   guards::Tree& guards_of(std::size_t epoch) const;
   // The registers that are filled by the end of the segment, and read after it.
@@ -127,6 +132,7 @@ class Trace {
 
   Recording recording_;  // its Tensor operands are registers, no longer TensorIds
   std::unique_ptr<runtime::Program> prelude_;  // checks of numbers; may be null
+  std::vector<guards::Slot> dynamic_slots_;    // of the tensors that the first epoch takes
   std::vector<Segment> segments_;
   std::vector<ir::TensorId> tensor_of_register_;
   std::vector<std::int32_t> register_of_;  // for each tensor; negative if it has none

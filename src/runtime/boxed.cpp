@@ -158,7 +158,11 @@ void observe_results(const ir::Graph& graph, const ir::Node& node, Registers reg
       const at::Tensor& tensor = registers[id].toTensor();
       observations[id] = observed(tensor);
       observations[id].alias = NodeRun(graph, node, registers, host).base_of(tensor);
-      if (observations[id].alias >= 0) return;
+      if (const ir::ValueId base = observations[id].alias; base >= 0) {
+        observations[id].is_same =
+            registers[base].isTensor() && tensor.is_same(registers[base].toTensor());
+        return;
+      }
       for (const ir::ValueId other : earlier) {
         if (tensor.is_alias_of(registers[other].toTensor())) observations[id].alias = other;
       }
@@ -220,10 +224,6 @@ bool BoxedProgram::observe(const at::Tensor* const* inputs, at::Tensor* outputs,
   }
   for (std::size_t i = 0; i < graph_.outputs.size(); ++i) {
     outputs[i] = std::move(registers[graph_.outputs[i]]).toTensor();
-  }
-  for (std::size_t id = 0; observations != nullptr && id < graph_.values.size(); ++id) {
-    const ir::NumberId number = graph_.values[id].number;
-    if (number != ir::kNoNumber) (*observations)[id].number = host.numbers[number];
   }
   return as_recorded;
 }

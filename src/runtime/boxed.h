@@ -8,8 +8,8 @@
 #include <vector>
 
 #include "ir/graph.h"
-#include "runtime/observations.h"
 #include "runtime/program.h"
+#include "runtime/specialisation.h"
 
 namespace slipstream::runtime {
 

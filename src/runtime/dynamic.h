@@ -1,27 +1,32 @@
-// Runs a graph whose sizes or numbers change between calls.
+// Runs a graph whose sizes change between calls, as a chain of pieces that are planned apart.
 #pragma once
 
-#include <functional>
+#include <cstddef>
+#include <cstdint>
 #include <memory>
-#include <utility>
 #include <vector>
 
-#include "runtime/observations.h"
 #include "runtime/program.h"
+#include "runtime/variants.h"
 
 namespace slipstream::runtime {
 
-// A program for the calls that are as some observations have them, where those do not vary.
-struct Specialisation {
-  std::unique_ptr<Program> plan;  // null if it has failed for no reason that they show
-  std::vector<std::pair<ir::NumberId, ir::Number>> presets;  // numbers that it does not compute
-  bool mostly_fixed = false;  // most of its nodes have operands that do not vary
+struct Chain {
+  struct Link {
+    std::size_t graph = 0;              // pieces that are alike, as a model's layers are, share one
+    std::vector<std::int32_t> inputs;   // registers
+    std::int32_t first_output = 0;      // its outputs are consecutive registers
+    std::vector<std::int32_t> retired;  // registers that nothing reads after it
+    std::vector<ir::NumberId> numbers;  // for each of its graph's own
+  };
+
+  std::vector<std::unique_ptr<Variants>> graphs;
+  std::vector<Link> links;
+  std::size_t inputs = 0;  // they take the first registers
+  std::size_t registers = 0;
+  std::vector<std::int32_t> outputs;
 };
 
-using Specialiser = std::function<Specialisation(const ir::Graph&, const Observations&)>;
-
-// It starts with boxed calls, and asks for plans for what it sees recur: whole sets of sizes and
-// numbers, or the part of them that stays the same from one call to the next.
-std::unique_ptr<Program> make_dynamic(ir::Graph graph, Specialiser specialiser);
+std::unique_ptr<Program> make_program(Chain chain);
 
 }  // namespace slipstream::runtime

@@ -142,7 +142,7 @@ struct Plan {
   std::vector<std::pair<std::int32_t, at::Tensor>> constant_bases;
   std::size_t bases = kFirstTensorBase;
   std::size_t arena_bytes = 0;
-  bool is_long = false;  // whether other Python threads should run meanwhile
+  std::int64_t work = 0;
 };
 
 // One line for each step.

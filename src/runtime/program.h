@@ -13,6 +13,10 @@
 
 namespace slipstream::runtime {
 
+// Work is counted as in kernels::OpInfo::cost: about ten units to the nanosecond. This much is
+// worth letting other Python threads run.
+inline constexpr std::int64_t kLongWork = std::int64_t{1} << 20;
+
 // What a running program needs from its caller.
 class Host {
  public:
@@ -20,6 +24,8 @@ class Host {
   ir::SiteId site = 0;
   ir::Number* numbers = nullptr;
   bool mistyped = false;  // a result has had other sizes than the recorded ones
+  bool misfit = false;    // sizes alone have made a program fail, before it did any work
+  bool released = false;  // other Python threads may be running
   // Those that a program caught itself, and turned into a failure.
   int exceptions = 0;
   bool profiled = false;
@@ -66,6 +72,9 @@ class Program {
 
   // If not, it gives no warning and leaves grad mode alone.
   bool calls_operators = true;
+  // Roughly, for a plan: what one run takes, and the memory that the program itself holds.
+  std::int64_t work = 0;
+  std::size_t bytes = 0;
 };
 
 // One boxed dispatcher call per node, right for any graph. If the graph has an

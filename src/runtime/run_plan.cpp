@@ -35,7 +35,7 @@ class Run {
     for (const Binding& binding : plan_.input_bindings) {
       if (!bind(binding, *inputs[binding.source])) return false;
     }
-    if (!plan_.is_long) return true;
+    if (plan_.work < kLongWork && !host_.released) return true;
     pinned_.reserve(plan_.input_bindings.size());
     for (const Binding& binding : plan_.input_bindings) {
       pinned_.push_back(inputs[binding.source]->storage());
@@ -132,10 +132,44 @@ class Run {
   torch::jit::Stack stack_;
 };
 
+template <class Item>
+std::size_t bytes_of(const std::vector<Item>& items) {
+  return items.capacity() * sizeof(Item);
+}
+
+std::size_t bytes_of(const BoundLoop& bound) {
+  const kernels::Loop& loop = bound.loop;
+  return bytes_of(bound.streams) + bytes_of(loop.nest().streams) +
+         bytes_of(loop.code().instructions) + bytes_of(loop.code().constants);
+}
+
+std::size_t bytes_of(const Plan& plan) {
+  std::size_t bytes = sizeof(Plan) + bytes_of(plan.steps) + bytes_of(plan.labels) +
+                      bytes_of(plan.input_bindings) + bytes_of(plan.calls.values) +
+                      bytes_of(plan.calls.nodes);
+  for (const Label& label : plan.labels)
+    bytes += bytes_of(label.operators) + bytes_of(label.inputs);
+  for (const auto& [base, constant] : plan.constant_bases) bytes += constant.storage().nbytes();
+  for (const ir::Value& value : plan.calls.values) {
+    if (value.storage >= 0 && value.constant.isTensor()) bytes += value.type.span_in_bytes();
+  }
+  for (const Step& step : plan.steps) {
+    const auto* band = std::get_if<BandStep>(&step);
+    if (band == nullptr) continue;
+    bytes += bytes_of(band->members);
+    for (const auto& member : band->members) {
+      if (const auto* loop = std::get_if<BoundLoop>(&member)) bytes += bytes_of(*loop);
+    }
+  }
+  return bytes;
+}
+
 class PlanProgram final : public Program {
  public:
   explicit PlanProgram(Plan plan) : plan_(std::move(plan)) {
     calls_operators = !plan_.calls.nodes.empty();
+    work = plan_.work;
+    bytes = bytes_of(plan_);
   }
 
   bool run(const at::Tensor* const* inputs, at::Tensor* outputs, Host& host) const override {

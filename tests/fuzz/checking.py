@@ -43,6 +43,8 @@ def explanation(program, difference):
         return None
     if is_rounding(program, want, difference):
         return "rounding"
+    if difference.excess is None and excuses.overflow_decides_path(program, want, difference):
+        return "excused (a variance or a sum that overflows)"
     for name, excused in excuses.BY_ELEMENT.items() if difference.excess is not None else ():
         rest = difference.excess.masked_fill(excused(program, want, difference), 0)
         if not rest.any() or is_rounding(program, want, difference._replace(excess=rest)):

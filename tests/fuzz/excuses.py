@@ -4,14 +4,15 @@
 """
 
 import re
+from functools import partial
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from fuzz.inputs import NAN
-from fuzz.outcomes import distance
-from fuzz.rounding import last_in_eager
+from fuzz.outcomes import differences, distance
+from fuzz.rounding import has_floats, last_in_eager
 
 OVERFLOWING = r"(-?inf|nan|-?[\d.]+e\+3[678])"  # or so large that a partial sum may overflow
 NAN_BITS = r"(2143289344|-4194304|-1)"  # those that arithmetic and reductions give, as int32
@@ -51,7 +52,7 @@ def converted(tree, dtype):
 
 
 class Otherwise(TorchDispatchMode):
-    """Asks eager in another way for each norm, variance or sum that may overflow on its way."""
+    """Asks eager in another way for each norm, variance, sum or product that may overflow."""
 
     def __init__(self, ask):
         super().__init__()
@@ -59,11 +60,14 @@ class Otherwise(TorchDispatchMode):
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         kwargs = kwargs or {}
-        squares = re.search(r"_norm\.|^(var|std)", op.__name__)
-        x = args[0] if squares or re.match(r"sum|mean", op.__name__) else None
-        if x is not None and x.is_floating_point():
-            if (x.isfinite() & (x.abs() > (1e18 if squares else 1e38))).any():
-                return self.ask(op, args, kwargs)
+        multiplies = re.search(r"_norm\.|^(var|std)|mm\.", op.__name__)
+        if "_mean." in op.__name__ and args[0].isinf().any():
+            return self.ask(op, args, kwargs)
+        if multiplies or re.match(r"sum|mean", op.__name__):
+            limit = 1e18 if multiplies else 1e38
+            for x in filter(has_floats, args if "mm." in op.__name__ else args[:1]):
+                if (x.isfinite() & (x.abs() > limit)).any():
+                    return self.ask(op, args, kwargs)
         return op(*args, **kwargs)
 
 
@@ -76,6 +80,11 @@ def contiguous(op, args, kwargs):
 
 
 def by_sign(op, args, kwargs):
+    if "_mean." in op.__name__:  # a running mean turns an infinity into NaN, unless that comes last
+        spread, mean = op(*args, **kwargs)
+        return spread, mean.copy_(
+            args[0].mean(*args[1:2], keepdim=True).reshape(mean.shape)
+        ) if args[1:] else mean.copy_(args[0].mean())
     if not re.match(r"sum|mean", op.__name__):
         return op(*args, **kwargs)
     halves = args[0].clamp(max=0), args[0].clamp(min=0)
@@ -91,10 +100,20 @@ def as_nan(op, args, kwargs):
     return results
 
 
+ASKS = (in_float64, contiguous, by_sign, as_nan)
+
+
+def overflow_decides_path(program, want, difference):
+    """Whether an overflow decides a fact of eager's last outcome, such as a result's size."""
+    others = (last_in_eager(program, Otherwise(ask)) for ask in ASKS)
+    found = (each[:2] for other in others for each in differences(other, want))
+    return difference[:2] in found
+
+
 def decided_by_overflow(program, want, difference):
     """The elements of eager's last outcome that an overflow decides."""
     decided = torch.zeros_like(difference.excess, dtype=torch.bool)
-    for ask in (in_float64, contiguous, by_sign, as_nan):
+    for ask in ASKS:
         other = last_in_eager(program, Otherwise(ask)).values.get(difference.name)
         if not torch.is_tensor(other) or other.shape != difference.excess.shape:
             continue
@@ -122,9 +141,17 @@ class TwoPasses(TorchDispatchMode):
         return result.copy_(variance.sqrt() if op.__name__.startswith("std") else variance)
 
 
-def within_drift(program, want, difference):
-    """The elements whose difference eager's own error in a variance accounts for."""
-    exact = last_in_eager(program, TwoPasses()).values.get(difference.name)
+class DenseGradients(TorchDispatchMode):
+    """Gives a batch norm's backward a contiguous gradient, which eager is sure to read rightly."""
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        is_norm = op.__name__ == "native_batch_norm_backward.default"
+        return contiguous(op, args, kwargs or {}) if is_norm else op(*args, **(kwargs or {}))
+
+
+def within_error(mode, program, want, difference):
+    """The elements whose difference is no more than the error of eager's that `mode` takes away."""
+    exact = last_in_eager(program, mode()).values.get(difference.name)
     if not torch.is_tensor(exact) or exact.shape != difference.excess.shape:
         return torch.zeros_like(difference.excess, dtype=torch.bool)
     return difference.excess <= 2 * distance(exact, want.values[difference.name])
@@ -133,5 +160,6 @@ def within_drift(program, want, difference):
 # Each gives the elements that it excuses.
 BY_ELEMENT = {
     "a variance or a sum that overflows": decided_by_overflow,
-    "the drift of a variance": within_drift,
+    "the drift of a variance": partial(within_error, TwoPasses),
+    "the strides of a batch norm's gradient": partial(within_error, DenseGradients),
 }

@@ -87,6 +87,22 @@ def test_eager_gives_infinity_or_nan_for_gelu_by_the_strides():
     assert strided == INF
 
 
+def test_eager_gives_infinity_or_nan_for_a_running_mean_by_the_order():
+    terms = torch.tensor([1, 2, INF])
+    assert {str(torch.var_mean(terms.roll(by))[1].item()) for by in range(3)} == {"nan", "inf"}
+
+
+def test_eager_gives_a_batch_norm_another_gradient_by_the_strides():
+    x, seed = torch.randn(1, 4, 5, 1, requires_grad=True), torch.randn(1, 4, 5, 1)
+    strided = torch.empty_strided(seed.shape, (4, 1, 4, 1)).copy_(seed)
+    first, second = (
+        torch.autograd.grad(F.instance_norm(x), x, each)[0] for each in (seed, strided)
+    )
+    if torch.allclose(first, second, atol=1e-4):
+        pytest.skip("this PyTorch reads both rightly")
+    assert (first - second).abs().max() > 0.1
+
+
 def test_eager_gives_a_nan_other_bits_by_the_length():
     assert len({torch.full((n,), NAN).max().view(torch.int32).item() for n in (1, 64)}) == 2
 

@@ -59,6 +59,16 @@ def run_layers():
         train(lambda: F.scaled_dot_product_attention(query, key, key, enable_gqa=True))
 
 
+@torch.no_grad()
+def run_transformers():
+    x, padding = torch.rand(2, 5, 8), torch.arange(10).view(2, 5) > 7
+    attention = nn.MultiheadAttention(8, 2, batch_first=True).eval()
+    for index, masks in enumerate([(None, None), (None, padding), (torch.eye(5) > 0, padding)]):
+        options = {"activation": "gelu", "norm_first": True} if index % 2 else {}
+        nn.TransformerEncoderLayer(8, 2, 12, batch_first=True, **options).eval()(x, *masks)
+        attention(x, x, x, masks[1], index > 0, masks[0], index > 1)
+
+
 def run_others():
     image = torch.rand(2, 3, 4, 5, requires_grad=True)
     torch.clip(image, 0, 1), torch.clip(image, max=image), image.detach().clone().clip_(min=0)
@@ -80,5 +90,6 @@ def run_others():
 def run_seeds():
     call_by_schema()
     run_layers()
+    run_transformers()
     run_others()
     checks.settle("an error in a seed")

@@ -1,11 +1,14 @@
 """Libraries and parts of PyTorch that programs use now and then."""
 
+import collections
 import itertools
+import types
 
 import einops
 import einops.layers.torch
 import pytest
 import torch
+import transformers
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -177,3 +180,36 @@ def test_a_while_loop_with_a_large_body_leaves_it_to_the_callees():
     whole(torch.ones(2))
     with replaying(whole):
         assert_same(whole(torch.ones(2)), settle(torch.ones(2)))
+
+
+class Pair(collections.abc.Mapping):
+    def __init__(self, x):
+        self.x = x
+
+    def __len__(self):
+        raise AssertionError("unpacking asks for no length")
+
+    def __iter__(self):
+        return iter(("x", "y"))
+
+    def __getitem__(self, key):
+        return self.x + len(key)
+
+
+MAPPINGS = {
+    "user dict": lambda x: collections.UserDict(x=x, y=x + 1),
+    "mapping": Pair,
+    "proxy": lambda x: types.MappingProxyType({"x": x, "y": x}),
+    "chain": lambda x: collections.ChainMap({"x": x}, {"y": x + 1}),
+    "tokenised": lambda x: transformers.BatchEncoding({"x": x, "y": x + 1}),
+}
+
+
+@pytest.mark.parametrize("name", MAPPINGS)
+def test_any_mapping_is_unpacked(name):
+    def run(inputs):
+        ordered = collections.OrderedDict()
+        ordered.update(inputs)
+        return (lambda x, y: x * y)(**inputs), {**inputs, "z": 1}, dict(inputs), ordered
+
+    assert_replays_like_eager(run, lambda: (MAPPINGS[name](torch.randn(3)),))

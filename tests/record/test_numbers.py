@@ -163,6 +163,11 @@ FUNCTIONS = {
     "pow": lambda a, b: a ** max(min(b, 70), -70),
     "unary": lambda a, b: (-a, abs(b), +a, bool(b), float(a)),
     "rounding": lambda a, b: (int(a), math.floor(b), math.ceil(a)),
+    "round": lambda a, b: (round(a), round(b / 2)),
+    "divmod": divmod,
+    "bits": lambda a, b: (int(a) & int(b), int(a) | 5, 3 ^ int(b), ~int(a)),
+    "shifts": lambda a, b: (int(a) << min(int(b), 70), int(a) >> min(int(b), 70)),
+    "log2": lambda a, b: math.log2(abs(a) + abs(b)),
     "functions": lambda a, b: (math.sin(a), math.cos(b), math.exp(a), math.log(b), math.sqrt(b)),
     "text": lambda a, b: "{} {:>4}".format(a, b) + str(a) + "%d" % b,
 }

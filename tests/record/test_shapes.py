@@ -41,6 +41,10 @@ PROGRAMS = {
     ),
     "arange": lambda x: x + torch.arange(1, x.size(1) + 1) / x.size(0),
     "scale": lambda x: (x @ x.T) * x.size(-1) ** -0.5 - x.shape.numel(),
+    "rounding": lambda x: x[: divmod(len(x), 2)[0], : round(x.size(1) / 3)] + divmod(len(x), 3)[1],
+    "padding to a multiple": lambda x: F.pad(
+        x, (0, ((x.size(1) + 7) & ~7) - x.size(1), len(x) >> 1, 0)
+    ),
     "slices": lambda x: (x[: x.size(0) - 1, 1:], x[..., :: x.size(0) - 1], x[x.size(0) // 2, None]),
     "whole slice": lambda x: x[:, : x.size(1)] + x[0 : x.size(0)],
     "index": lambda x: x[torch.arange(x.size(0)), x.argmax(1)] + x[[0, 2], x.size(1) - 1].sum(),
@@ -72,7 +76,7 @@ def test_one_trace_serves_every_shape(name):
     compiled = slipstream.compile(PROGRAMS[name], dynamic=True, fullgraph=True)
     check(compiled, PROGRAMS[name], SHAPES[0])
     with replaying(compiled):
-        for seed in range(4):  # from the second round on, each shape has a plan
+        for seed in range(4):
             for shape in SHAPES:
                 check(compiled, PROGRAMS[name], shape, seed)
 
@@ -139,28 +143,9 @@ def test_gradients_with_changing_shapes():
     assert slipstream.stats(compiled).replays == 5
 
 
-@torch.no_grad()
-def test_a_growing_cache_leaves_the_rest_on_the_fast_tier():
-    project = nn.Linear(8, 8)
-
-    def step(x, cache):
-        cache = torch.cat([cache, project(x).tanh()])
-        return torch.sigmoid(project(cache.mean(0, keepdim=True))) * 2, cache
-
-    compiled = slipstream.compile(step)
-    x, cache = torch.randn(1, 8), torch.randn(2, 8)
-    for _ in range(12):
-        want = step(x, cache)
-        x, cache = got = compiled(x, cache)
-        assert_same(got, want)
-    assert slipstream.stats(compiled).recordings == 2
-    kernels = slipstream.explain(compiled).traces[-1].kernels
-    assert sum("matmul" in kernel for kernel in kernels) == 2
-
-
 @pytest.mark.parametrize("data", [[], [[1.0, 2.0, 3.0, 4.0]]])
 @torch.no_grad()
-def test_a_tensor_made_from_a_list_leaves_the_rest_on_the_fast_tier(data):
+def test_a_tensor_made_from_a_list_leaves_the_rest_fused(data):
     def start(x):
         cache = torch.tensor(data)
         return cache, torch.cat([cache, x.tanh()])
@@ -183,12 +168,3 @@ def test_a_reshape_in_place_follows_the_sizes_of_each_call():
         x = torch.randn(rows, 4)
         assert_same(compiled(x), squeezes(x))
     assert slipstream.stats(compiled).replays >= 4
-
-
-@torch.no_grad()
-def test_the_plans_of_one_trace_are_bounded():
-    compiled = slipstream.compile(lambda x: x * 2 + 1, dynamic=True)
-    for size in range(1, 200):
-        for _ in range(3):
-            assert_same(compiled(torch.ones(size)), torch.full((size,), 3.0))
-    assert 16 < len(steps(compiled, "loop")) <= 32

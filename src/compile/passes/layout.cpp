@@ -11,11 +11,10 @@
 namespace slipstream::compile {
 namespace {
 
-// Work is counted as in kernels::OpInfo::cost: about ten units to the nanosecond.
+// Work is counted as for runtime::kLongWork.
 constexpr std::int64_t kWorkForAThread = std::int64_t{1} << 17;
 constexpr std::int64_t kWorkForASlice = std::int64_t{1} << 27;
 constexpr std::int64_t kFewestSliceRows = 64;  // so that threads can still share one
-constexpr std::int64_t kLongWork = std::int64_t{1} << 20;
 constexpr std::int64_t kBoxedWorkPerElement = 16;
 
 // Of the largest kernel in a band. A few such blocks fit the first-level cache.
@@ -71,7 +70,7 @@ class Layout {
     for (now_ = 0; now_ < std::ssize(groups_); ++now_) add_group(groups_[now_]);
     for (const ir::ValueId id : graph.outputs) allocate(id);
     plan_.arena_bytes = arena_.peak();
-    plan_.is_long |= work_ >= kLongWork;
+    plan_.work = work_;
     return std::move(plan_);
   }
 
@@ -245,7 +244,7 @@ class Layout {
       });
     }
     // A custom operator may wait for a thread that needs the interpreter.
-    plan_.is_long |= node.effect == ir::Effect::Custom;
+    if (node.effect == ir::Effect::Custom) work_ += runtime::kLongWork;
     plan_.steps.emplace_back(std::move(step));
   }
 

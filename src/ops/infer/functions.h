@@ -68,6 +68,9 @@ TypeFunction sum, mean, extreme, max, argmax, any, count_nonzero, logsumexp, var
     vector_norm, linalg_norm, cosine_similarity, scan, softmax, softmax_kernel, softmax_backward,
     sort, argsort, topk, histc, item, first_item, is_nonzero, equal;
 
+// transformers.cpp
+TypeFunction multi_head_attention, encoder_layer;
+
 // views.cpp
 TypeFunction alias, itself, lift_fresh, itself_if_real, detach, data, view, unsafe_view, view_as,
     reshape, reshape_as, ravel, flatten, unflatten, as_strided, expand, expand_as,

@@ -252,10 +252,21 @@ Coroutine update_dict(Recorder& r, Value* dict, Value* source, bool unique) {
   Value* keys = co_await find_attribute(r, source, SLIPSTREAM_NAME("keys"));
   if (keys == r.nothing()) co_return co_await insert_pairs(r, dict, source);
   keys = co_await call(r, keys, args());
-  keys = co_await collect(r, keys);
-  for (Py_ssize_t index = 0; index < r.size(keys); ++index) {
-    Value* value = co_await get_item(r, source, r.item(keys, index));
-    co_await insert(r, dict, r.item(keys, index), value);
+  // A plain dict lists the keys first, and so asks only their iterator for a length.
+  if (!dict->is_ordered_dict() && keys->type != &PyList_Type) {
+    keys = co_await get_iterator(r, keys);
+    keys = co_await collect(r, keys);
+  }
+  Value* iterator = co_await get_iterator(r, keys);
+  while (true) {
+    Value* key = co_await next_item(r, iterator);
+    if (key == r.nothing()) break;
+    if (unique) {
+      Value* earlier = co_await look_up(r, dict, key);
+      if (earlier != r.nothing()) co_return r.raise(PyExc_TypeError);
+    }
+    Value* value = co_await get_item(r, source, key);
+    co_await insert(r, dict, key, value);
   }
   co_return r.none();
 }

@@ -30,7 +30,9 @@ constexpr Operation kOfOne[] = {
     {"__floor__", Compute::Floor},
     {"__index__", Compute::Truncate},
     {"__int__", Compute::Truncate},
+    {"__invert__", Compute::Invert},
     {"__neg__", Compute::Negate},
+    {"__round__", Compute::Round},
     {"__trunc__", Compute::Truncate},
     {"ceil", Compute::Ceil},
     {"cos", Compute::Cos},
@@ -39,6 +41,7 @@ constexpr Operation kOfOne[] = {
     {"floor", Compute::Floor},
     {"int", Compute::Truncate},
     {"log", Compute::Log},
+    {"log2", Compute::Log2},
     {"sin", Compute::Sin},
     {"sqrt", Compute::Sqrt},
     {"trunc", Compute::Truncate},
@@ -59,6 +62,16 @@ constexpr Operation kOfTwo[] = {
     {"__rmod__", Compute::Remainder, true},
     {"__pow__", Compute::Power},
     {"__rpow__", Compute::Power, true},
+    {"__lshift__", Compute::ShiftLeft},
+    {"__rlshift__", Compute::ShiftLeft, true},
+    {"__rshift__", Compute::ShiftRight},
+    {"__rrshift__", Compute::ShiftRight, true},
+    {"__and__", Compute::And},
+    {"__rand__", Compute::And, true},
+    {"__or__", Compute::Or},
+    {"__ror__", Compute::Or, true},
+    {"__xor__", Compute::Xor},
+    {"__rxor__", Compute::Xor, true},
     {"__lt__", Compute::Less},
     {"__gt__", Compute::Less, true},
     {"__le__", Compute::LessEqual},
@@ -167,9 +180,23 @@ Value* text(Recorder& r, Args a, std::string_view name) {
   return is_safe ? r.derive(now, a.callee, std::move(a.positional)) : nullptr;
 }
 
+Value* quotient_and_remainder(Recorder& r, const Args& a) {
+  const std::optional<Term> first = r.term(a[0]);
+  const std::optional<Term> second = r.term(a[1]);
+  Values both;
+  for (const Compute op : {Compute::FloorDivide, Compute::Remainder}) {
+    const std::optional<Term> part =
+        first && second ? r.compute(op, *first, *second) : std::nullopt;
+    if (!part) return nullptr;
+    both.push_back(r.number(*part));
+  }
+  return r.make_tuple(std::move(both));
+}
+
 Value* function(Recorder& r, const Args& a, std::string_view name) {
   if (a.size() == 1 && name == "torch.Size") return as_size(r, a[0]);
   if (a.size() == 1 && name == "prod") return combined(r, Compute::Multiply, r.integer(1), a[0]);
+  if (a.size() == 2 && name == "divmod") return quotient_and_remainder(r, a);
   if (a.size() == 2 && name == "sum") return combined(r, Compute::Add, a[1], a[0]);
   return a.size() == 1 ? arithmetic(r, a, name) : nullptr;
 }

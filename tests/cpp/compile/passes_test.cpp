@@ -2,8 +2,8 @@
 #include <string>
 #include <vector>
 
+#include "compile/dynamic/specialise.h"
 #include "compile/passes.h"
-#include "compile/passes/specialise.h"
 #include "schedule_text.h"
 #include "testing.h"
 #include "tracer.h"
@@ -395,7 +395,7 @@ plan(baseline, 0 bytes of arena):
 
 // ---- specialise
 
-TEST(a_size_that_is_steady_becomes_a_constant_and_one_that_varies_stays) {
+TEST(a_size_becomes_a_constant_and_a_check_of_it_is_decided) {
   Tracer t;
   ir::Graph graph = t.graph({t("mul.Scalar", {t.input(ones({2})), 2})});
   for (ir::Value& value : graph.values) value.type.dynamic = value.kind == ir::ValueKind::Tensor;
@@ -404,11 +404,11 @@ TEST(a_size_that_is_steady_becomes_a_constant_and_one_that_varies_stays) {
   graph.nodes.insert(graph.nodes.begin(), {.kind = ir::NodeKind::Compute,
                                            .inputs = {graph.inputs[0], graph.add_constant(0)},
                                            .outputs = {size}});
-  const auto observed = [&](std::int64_t length) {
-    const ir::TensorType type = ir::TensorType::of(ones({length}));
-    runtime::Observations seen(graph.values.size(), {.type = type});
-    seen[size].number = ir::Number::of(length);
-    return seen;
+  graph.nodes[1].derivable = graph.nodes[1].varies = true;
+  const auto specialised = [&](std::int64_t length) {
+    const at::Tensor x = ones({length});
+    const runtime::Shape shape{x.sizes(), x.strides()};
+    return compile::specialise(graph, {.inputs = {&shape, 1}});
   };
   EXPECT_EQ(text(graph), R"(
 graph(%0: Float[2] or other sizes):
@@ -416,19 +416,14 @@ graph(%0: Float[2] or other sizes):
   %2: Float[2] or other sizes = aten::mul.Scalar(%0, %3)
   return (%2)
 )");
-  runtime::Observations seen = observed(5);
-  EXPECT_EQ(text(compile::specialise(graph, seen).graph), R"(
+  EXPECT_EQ(text(specialised(5).graph.value_or(ir::Graph())), R"(
 graph(%0: Float[5]):
   %2: Float[5] = aten::mul.Scalar(%0, 5)
   return (%2)
 )");
-  EXPECT(runtime::join(seen, observed(6)));
-  EXPECT_EQ(text(compile::specialise(graph, seen).graph), R"(
-graph(%0: Float[5] or other sizes):
-  %3 = size(%0, 0)
-  %2: Float[5] or other sizes = aten::mul.Scalar(%0, %3)
-  return (%2)
-)");
+  graph.nodes.push_back({.kind = ir::NodeKind::Check, .inputs = {size, graph.add_constant(5)}});
+  EXPECT(specialised(5).graph.has_value());
+  EXPECT(specialised(6).misfit.has_value());
 }
 
 }  // namespace

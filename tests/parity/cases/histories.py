@@ -209,3 +209,15 @@ def write_that_nothing_reads_spoils_what_was_saved(compile):
         return z
 
     return [attempt(f(T(), T(grad=True)).sum().backward) is None for _ in range(CALLS)]
+
+
+@case(replays=True)
+def second_pass_adds_to_a_gradient_that_was_saved(compile):
+    @compile
+    def f(w):
+        w.sum().backward()
+        y = w.grad * w
+        y.sum().backward(retain_graph=True)
+        return y
+
+    return [attempt(f(T(grad=True)).sum().backward) is None for _ in range(CALLS)]

@@ -1,0 +1,199 @@
+// PyTorch's own fused operators, written out as the operators that they stand for.
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <utility>
+
+#include "compile/passes.h"
+#include "ir/typing.h"
+
+namespace slipstream::compile {
+namespace {
+
+using ir::ValueId;
+using Ints = std::vector<std::int64_t>;
+
+// Adds the calls that replace one node. Once a type cannot be derived, it adds no more.
+class Expansion {
+ public:
+  Expansion(ir::Graph& graph, const ir::Node& node, std::int32_t& next_storage)
+      : graph_(graph), node_(node), next_storage_(next_storage) {
+    modes_.grad_enabled = false;
+  }
+
+  ValueId operator[](std::string_view name) const {
+    return node_.inputs[node_.op.value().schema().argumentIndexWithName(name).value()];
+  }
+  [[nodiscard]] const c10::IValue& constant(std::string_view name) const {
+    return graph_[(*this)[name]].constant;
+  }
+  [[nodiscard]] bool has(std::string_view name) const {
+    return graph_[(*this)[name]].kind == ir::ValueKind::Tensor;
+  }
+  [[nodiscard]] Ints sizes(ValueId id) const {
+    return {graph_[id].type.sizes.begin(), graph_[id].type.sizes.end()};
+  }
+  ValueId value(c10::IValue constant) { return graph_.add_constant(std::move(constant)); }
+
+  // The arguments that are left out take their defaults.
+  ValueId call(std::string_view name, std::vector<ValueId> inputs) {
+    if (failed_) return inputs[0];
+    ir::Node node{
+        .op = ops::Operator::named(name), .inputs = std::move(inputs), .site = node_.site};
+    for (const c10::Argument& rest :
+         std::span(node.op->schema().arguments()).subspan(node.inputs.size()))
+      node.inputs.push_back(value(rest.default_value().value_or(c10::IValue())));
+    failed_ = typing_.derive(graph_, node, modes_) != ops::Verdict::Known;
+    if (failed_) return node.inputs[0];
+    const ops::Result& result = typing_.results()[0];
+    if (result.kind == ops::Result::Kind::Same) return node.inputs[0];
+    const bool is_view = result.kind == ops::Result::Kind::View;
+    node.outputs = {
+        graph_.add({.kind = ir::ValueKind::Tensor,
+                    .lineage = result.lineage,
+                    .type = result.type,
+                    .storage = is_view ? graph_[node.inputs[0]].storage : next_storage_++,
+                    .offset = result.offset})};
+    return nodes_.emplace_back(std::move(node)).outputs[0];
+  }
+
+  // Makes a value that a call has given the node's result.
+  void give(std::size_t position, ValueId id) {
+    const ValueId wanted = node_.outputs[position];
+    failed_ = failed_ || graph_[id].type != graph_[wanted].type;
+    for (ir::Node& node : nodes_) {
+      std::ranges::replace(node.inputs, id, wanted);
+      std::ranges::replace(node.outputs, id, wanted);
+    }
+    results_.emplace_back(wanted, graph_[id].storage);
+  }
+
+  void finish() && {
+    if (failed_) return graph_.nodes.push_back(node_);
+    for (ir::Node& node : nodes_) {
+      for (const auto& [result, storage] : results_) {
+        ir::Value& made = graph_.values[node.outputs[0]];
+        if (made.storage == storage) made.storage = graph_[result].storage;
+      }
+      graph_.nodes.push_back(std::move(node));
+    }
+  }
+
+ private:
+  ir::Graph& graph_;
+  const ir::Node& node_;
+  std::int32_t& next_storage_;
+  ir::Typing typing_;
+  ops::Modes modes_ = ops::Modes::current();
+  std::vector<ir::Node> nodes_;
+  std::vector<std::pair<ValueId, std::int32_t>> results_;  // each with the storage that it had
+  bool failed_ = false;
+};
+
+struct Attended {
+  ValueId result;
+  ValueId weights = kNone;
+};
+
+// A mask hides each position at which it is not zero, and a row that it hides wholly gives NaN.
+Attended attend(Expansion& e, std::array<ValueId, 3> inputs, std::int64_t heads, bool weighs) {
+  const Ints sizes = e.sizes(inputs[0]);
+  const std::int64_t width = sizes[2];
+  std::array<ValueId, 3> parts = {};
+  for (std::int64_t index = 0; index < 3; ++index) {
+    const auto third = [&](std::string_view name) {
+      return e.call("narrow", {e[name], e.value(0), e.value(index * width), e.value(width)});
+    };
+    const ValueId flat = e.call("linear", {inputs[index], third("qkv_weight"), third("qkv_bias")});
+    const ValueId split = e.call("view", {flat, e.value(Ints{sizes[0], sizes[1], heads, -1})});
+    parts[index] = e.call("transpose.int", {split, e.value(1), e.value(2)});
+  }
+  const auto [query, key, value] = parts;
+  Attended attended;
+  if (weighs || e.has("mask")) {
+    const double scale = std::sqrt(static_cast<double>(heads) / static_cast<double>(width));
+    ValueId scores =
+        e.call("matmul", {e.call("mul.Scalar", {query, e.value(scale)}), e.call("mT", {key})});
+    if (e.has("mask")) {
+      ValueId hidden = e.call("ne.Scalar", {e["mask"], e.value(0)});
+      if (e.constant("mask_type").toInt() == 1)
+        hidden = e.call("reshape", {hidden, e.value(Ints{sizes[0], 1, 1, sizes[1]})});
+      scores = e.call("masked_fill.Scalar",
+                      {scores, hidden, e.value(-std::numeric_limits<double>::infinity())});
+    }
+    attended.weights = e.call("softmax.int", {scores, e.value(-1)});
+    attended.result = e.call("matmul", {attended.weights, value});
+  } else {
+    attended.result = e.call("scaled_dot_product_attention", {query, key, value});
+  }
+  const ValueId by_position = e.call("transpose.int", {attended.result, e.value(1), e.value(2)});
+  const ValueId joined = e.call("reshape", {by_position, e.value(sizes)});
+  attended.result = e.call("linear", {joined, e["proj_weight"], e["proj_bias"]});
+  return attended;
+}
+
+void multi_head_attention(Expansion& e) {
+  const bool weighs = e.constant("need_weights").toBool();
+  auto [result, weights] =
+      attend(e, {e["query"], e["key"], e["value"]}, e.constant("num_head").toInt(), weighs);
+  if (weighs && e.constant("average_attn_weights").toBool())
+    weights = e.call("mean.dim", {weights, e.value(Ints{1})});
+  e.give(0, result);
+  if (weighs) e.give(1, weights);
+}
+
+void encoder_layer(Expansion& e) {
+  const bool norm_first = e.constant("norm_first").toBool();
+  const auto residual = [&](ValueId x, const std::string& which, const auto& block) {
+    const auto norm = [&](ValueId y) {
+      return e.call("layer_norm", {y, e.value(Ints{e.sizes(x).back()}), e["norm_weight_" + which],
+                                   e["norm_bias_" + which], e["eps"]});
+    };
+    const ValueId sum = e.call("add.Tensor", {block(norm_first ? norm(x) : x), x});
+    return norm_first ? sum : norm(sum);
+  };
+  const ValueId attended = residual(e["src"], "1", [&](ValueId x) {
+    return attend(e, {x, x, x}, e.constant("num_heads").toInt(), false).result;
+  });
+  e.give(0, residual(attended, "2", [&](ValueId x) {
+           const ValueId wide = e.call("linear", {x, e["ffn_weight_1"], e["ffn_bias_1"]});
+           const ValueId active = e.call(e.constant("use_gelu").toBool() ? "gelu" : "relu", {wide});
+           return e.call("linear", {active, e["ffn_weight_2"], e["ffn_bias_2"]});
+         }));
+}
+
+using Expand = void (*)(Expansion&);
+
+// Null unless it is such an operator, on operands that its type function accepts.
+Expand expansion_of(const ir::Graph& graph, const ir::Node& node) {
+  static const ops::Row* const attention = ops::row_named("_native_multi_head_attention");
+  static const ops::Row* const layer = ops::row_named("_transformer_encoder_layer_fwd");
+  const ops::Row* row = node.op && node.derivable && !node.varies ? &node.op->row() : nullptr;
+  if (row != attention && row != layer) return nullptr;
+  bool is_fixed = node.effect == ir::Effect::Pure && graph[node.outputs[0]].type.is_plain() &&
+                  graph[node.outputs[0]].type.dtype == at::kFloat;
+  node.for_each_read(graph,
+                     [&](ValueId id) { is_fixed &= graph[id].kind != ir::ValueKind::Scalar; });
+  if (!is_fixed) return nullptr;
+  return row == attention ? multi_head_attention : encoder_layer;
+}
+
+}  // namespace
+
+void expand_fused(ir::Graph& graph) {
+  const auto expands = [&](const ir::Node& node) { return expansion_of(graph, node) != nullptr; };
+  if (std::ranges::none_of(graph.nodes, expands)) return;
+  std::int32_t next_storage =
+      std::ranges::max_element(graph.values, {}, &ir::Value::storage)->storage + 1;
+  for (ir::Node& node : std::exchange(graph.nodes, {})) {
+    if (const Expand expand = expansion_of(graph, node)) {
+      Expansion expansion(graph, node, next_storage);
+      expand(expansion);
+      std::move(expansion).finish();
+    } else {
+      graph.nodes.push_back(std::move(node));
+    }
+  }
+}
+
+}  // namespace slipstream::compile

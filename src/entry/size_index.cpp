@@ -1,0 +1,38 @@
+#include "entry/size_index.h"
+
+namespace slipstream::entry {
+namespace {
+
+constexpr std::size_t kMostSizes = 4096;
+
+}  // namespace
+
+std::optional<SizeIndex::Leaf> SizeIndex::find(std::uint64_t sizes) const {
+  const auto found = leaves_.find(sizes);
+  return found != leaves_.end() ? std::optional(found->second) : std::nullopt;
+}
+
+void SizeIndex::note(std::uint64_t sizes, Leaf leaf) {
+  if (leaves_.size() >= kMostSizes) leaves_.clear();
+  leaves_[sizes] = leaf;
+}
+
+void SizeIndex::forget_misses() {
+  std::erase_if(leaves_, [](const auto& entry) { return entry.second == guards::Tree::kNoLeaf; });
+}
+
+PyObject* const* SizeIndex::check(Leaf leaf, const guards::Program& guards,
+                                  const replay::Trace* trace, const guards::Call& call) {
+  if (leaf >= std::ssize(trees_)) trees_.resize(leaf + 1);
+  std::unique_ptr<guards::Tree>& tree = trees_[leaf];
+  if (!tree) {
+    tree = std::make_unique<guards::Tree>();
+    tree->insert(
+        guards,
+        trace != nullptr ? wanted_slots(trace->recording().epochs[0]) : std::vector<guards::Slot>(),
+        leaf, false);
+  }
+  return tree->find(call, {}) == leaf ? tree->slots() : nullptr;
+}
+
+}  // namespace slipstream::entry

@@ -1,0 +1,203 @@
+#include "runtime/variants.h"
+
+#include <pthread.h>
+
+#include <algorithm>
+#include <mutex>
+#include <numeric>
+#include <utility>
+
+#include "ir/hash.h"
+
+namespace slipstream::runtime {
+namespace {
+
+// An observed graph goes to a back end, which may take seconds. So its sizes must have come twice,
+// and twice as often again after each so many plans.
+constexpr std::uint64_t kPlansBeforeCaution = 32;
+constexpr std::uint64_t kMostCaution = 24;
+constexpr std::size_t kMostSightings = 4096;
+
+std::uint64_t hash_of(const Variant::Key& key) {
+  return std::accumulate(key.begin(), key.end(), std::uint64_t{1}, ir::mix);
+}
+
+}  // namespace
+
+struct Variants::Store {
+  std::mutex mutex;
+  std::list<Kept> kept;  // the most recently used first
+  std::size_t bytes = 0;
+
+  // It is never destroyed, since other threads may outlive `main`.
+  static Store& get() {
+    static Store* const store = [] {
+      const auto unlock = [] { get().mutex.unlock(); };
+      pthread_atfork([] { get().mutex.lock(); }, unlock, unlock);
+      return new Store;
+    }();
+    return *store;
+  }
+
+  // The caller destroys `dropped` once it has let go of the mutex.
+  void drop(std::list<Kept>::iterator place, std::list<Kept>& dropped) {
+    bytes -= place->bytes;
+    dropped.splice(dropped.end(), kept, place);
+  }
+};
+
+Variants::Variants(ir::Graph graph, std::vector<bool> decides_sizes, Specialiser specialiser,
+                   Foresight foresight)
+    : boxed_(std::move(graph), false),
+      decides_sizes_(std::move(decides_sizes)),
+      specialiser_(std::move(specialiser)),
+      foresight_(foresight),
+      unplanned_(std::make_shared<Variant>()),
+      to_observe_(std::make_shared<Variant>()),
+      free_(decides_sizes_.size()) {
+  const ir::Graph& own = boxed_.graph();
+  for (std::size_t position = 0; position < own.inputs.size(); ++position) {
+    if (own[own.inputs[position]].type.dynamic) dynamic_inputs_.push_back(position);
+  }
+  std::vector<bool> is_computed(decides_sizes_.size());
+  for (const ir::Node& node : own.nodes) {
+    for (const ir::ValueId id : node.outputs) {
+      if (own[id].number != ir::kNoNumber) is_computed[own[id].number] = true;
+    }
+  }
+  for (ir::NumberId number = 0; number < std::ssize(is_computed); ++number)
+    (is_computed[number] ? unplanned_->computed : older_).push_back(number);
+  to_observe_->computed = unplanned_->computed;
+  Store::get();  // while no other thread can be about to fork
+}
+
+Variants::~Variants() {
+  Store& store = Store::get();
+  std::list<Kept> dropped;
+  const std::scoped_lock lock(store.mutex);
+  for (const auto& [hash, place] : kept_) store.drop(place, dropped);
+}
+
+Variant::Key Variants::key_for(std::span<const Shape> inputs,
+                               std::span<const ir::Number> numbers) const {
+  Variant::Key key;
+  for (const std::size_t position : dynamic_inputs_) {
+    key.append(inputs[position].sizes.begin(), inputs[position].sizes.end());
+    key.append(inputs[position].strides.begin(), inputs[position].strides.end());
+  }
+  for (const ir::NumberId number : older_) {
+    key.push_back(static_cast<std::int64_t>(numbers[number].kind));
+    if (decides_sizes_[number]) key.push_back(numbers[number].bits);
+  }
+  return key;
+}
+
+std::shared_ptr<const Variant> Variants::find(const Variant::Key& key,
+                                              std::span<const ir::Number> numbers) {
+  const std::uint64_t hash = hash_of(key);
+  Store& store = Store::get();
+  const std::scoped_lock lock(store.mutex);
+  const auto found = kept_.find(hash);
+  if (found == kept_.end() || found->second->variant->key != key) return nullptr;
+  bool fits = true;
+  for (const auto& [number, value] : found->second->variant->assumed) {
+    if (numbers[number] == value) continue;
+    free_[number] = true;
+    fits = false;
+  }
+  store.kept.splice(store.kept.begin(), store.kept, found->second);
+  return fits ? found->second->variant : nullptr;
+}
+
+bool Variants::has_recurred(const Variant::Key& key) {
+  const std::scoped_lock lock(Store::get().mutex);
+  if (sightings_.size() >= kMostSightings) sightings_.clear();
+  const std::uint64_t caution = std::min(observed_ / kPlansBeforeCaution, kMostCaution);
+  if (++sightings_[hash_of(key)] < std::uint64_t{2} << caution) return false;
+  ++observed_;
+  return true;
+}
+
+std::shared_ptr<const Variant> Variants::choose(std::span<const Shape> inputs,
+                                                std::span<const ir::Number> numbers) {
+  if (!specialiser_) return unplanned_;
+  const Variant::Key key = key_for(inputs, numbers);
+  if (std::shared_ptr<const Variant> variant = find(key, numbers)) return variant;
+  if (foresight_ == Foresight::Derive) return make(inputs, numbers, nullptr);
+  return has_recurred(key) ? to_observe_ : unplanned_;
+}
+
+std::shared_ptr<const Variant> Variants::make(std::span<const Shape> inputs,
+                                              std::span<const ir::Number> numbers,
+                                              const Observations* seen) {
+  Given given{.inputs = inputs, .numbers = numbers, .seen = seen};
+  {
+    const std::scoped_lock lock(Store::get().mutex);
+    given.free = free_;
+  }
+  const auto variant = std::make_shared<Variant>(specialiser_(graph(), given));
+  if (variant->misfit) return variant;  // finding that again costs little
+  variant->key = key_for(inputs, numbers);
+  for (const ir::NumberId number : older_) {
+    if (!decides_sizes_[number] && !given.free[number])
+      variant->assumed.emplace_back(number, numbers[number]);
+  }
+  std::vector<bool> is_preset(decides_sizes_.size());
+  for (const auto& [number, value] : variant->presets) is_preset[number] = true;
+  std::ranges::copy_if(unplanned_->computed, std::back_inserter(variant->computed),
+                       [&](ir::NumberId number) { return !is_preset[number]; });
+  variant->is_settled = variant->plan && variant->computed.empty() &&
+                        std::ranges::none_of(variant->outputs, &ir::TensorType::dynamic);
+  keep(variant);
+  return variant;
+}
+
+void Variants::keep(std::shared_ptr<const Variant> variant) {
+  const std::uint64_t hash = hash_of(variant->key);
+  const std::size_t bytes = sizeof(Variant) + (variant->plan ? variant->plan->bytes : 0) +
+                            (variant->outputs.size() * sizeof(ir::TensorType)) +
+                            (variant->presets.size() * sizeof(variant->presets[0]));
+  Store& store = Store::get();
+  std::list<Kept> dropped;
+  const std::scoped_lock lock(store.mutex);
+  store.kept.push_front({this, hash, bytes, std::move(variant)});
+  store.bytes += bytes;
+  const auto [entry, is_new] = kept_.try_emplace(hash, store.kept.begin());
+  if (!is_new) store.drop(std::exchange(entry->second, store.kept.begin()), dropped);
+  while (store.bytes > kMostPlanBytes && store.kept.size() > 1) {
+    store.kept.back().owner->kept_.erase(store.kept.back().hash);
+    store.drop(std::prev(store.kept.end()), dropped);
+  }
+}
+
+bool Variants::run(const Variant& variant, std::span<const Shape> shapes,
+                   const at::Tensor* const* inputs, at::Tensor* outputs, Host& host) {
+  if (&variant == to_observe_.get()) {
+    Observations seen(graph().values.size());
+    if (!boxed_.observe(inputs, outputs, host, &seen)) return false;
+    make(shapes, {host.numbers, decides_sizes_.size()}, &seen);
+    return true;
+  }
+  if (!variant.plan) return boxed_.run(inputs, outputs, host);
+  if (variant.plan->run(inputs, outputs, host)) return true;
+  if (host.mistyped) {
+    // An operator has given other sizes than were foreseen, so these are left to boxed calls.
+    auto unplanned = std::make_shared<Variant>();
+    unplanned->key = variant.key;
+    unplanned->computed = unplanned_->computed;
+    keep(std::move(unplanned));
+  }
+  return false;
+}
+
+std::vector<std::shared_ptr<const Variant>> Variants::all() const {
+  std::vector<std::shared_ptr<const Variant>> own;
+  Store& store = Store::get();
+  const std::scoped_lock lock(store.mutex);
+  for (auto each = store.kept.begin(); own.size() < kept_.size(); ++each) {
+    if (each->owner == this) own.push_back(each->variant);
+  }
+  return own;
+}
+
+}  // namespace slipstream::runtime
