@@ -111,8 +111,9 @@ debug:
 bench: build $(HAS)-bench
 	$(RUN) benchmarks/race.py --csv build/race.csv --chart build/race.svg $(BENCH_ARGS)
 
-bench-jobs: build $(HAS)-jobs
-	$(RUN) benchmarks/jobs/run.py $(JOBS_ARGS)
+bench-jobs: build $(HAS)-jobs $(if $(findstring onnxruntime,$(JOBS_ARGS))$(findstring openvino,$(JOBS_ARGS)),$(HAS)-peers)
+	$(RUN) benchmarks/jobs/run.py --csv build/jobs.csv $(JOBS_ARGS)
+	$(RUN) benchmarks/chart.py build/jobs.csv build/jobs.svg
 
 bench-types: type-checks $(HAS)-jobs
 	$(RUN) benchmarks/type_functions.py
@@ -173,6 +174,6 @@ $(HAS)-gdb: | $(HAS)-torch-$(TORCH)
 	elif command -v micromamba >/dev/null; then $(CONDA_CREATE) "$(GDB_ENV)" gdb && touch $@; fi
 
 # One of the dependency groups in pyproject.toml.
-$(addprefix $(HAS)-,bench build demo jobs test lint): $(HAS)-%: pyproject.toml | $(HAS)-torch-$(TORCH)
+$(addprefix $(HAS)-,bench build demo jobs peers test lint): $(HAS)-%: pyproject.toml | $(HAS)-torch-$(TORCH)
 	$(PIP) --group $*
 	touch $@

@@ -1,4 +1,4 @@
-"""Draws the CSV of a race as an SVG: `python benchmarks/chart.py race.csv race.svg`."""
+"""Draws the CSV of a race or of whole jobs: `python benchmarks/chart.py race.csv race.svg`."""
 
 import csv
 import math
@@ -17,6 +17,8 @@ SERIES = {
     "slipstream": ("Slipstream", "#0072b2"),
     "inductor": ("torch.compile", "#e69f00"),
     "inductor-freeze": ("torch.compile, freezing", "#d55e00"),
+    "onnxruntime": ("ONNX Runtime", "#009e73"),
+    "openvino": ("OpenVINO", "#cc79a7"),
     "jit": ("TorchScript", "#9a9a9a"),
 }
 WIDTH, TOP, BAR, GAP, GROUP_GAP = 900, 78, 9, 7, 12
@@ -87,6 +89,9 @@ def draw(table: Path) -> str:
         Panel("Speed, relative to eager (higher is better)", "speedup", 150, 380, ratio, origin=1),
         Panel("Warm-up (lower is better)", "warmup_s", 600, 250, duration),
     ]
+    if "warmup_s" not in lines[0]:
+        title = "Speed of the whole job, relative to eager (higher is better)"
+        panels = [Panel(title, "speedup", 150, 700, ratio, origin=1)]
     for panel in panels:
         panel.fit(lines)
 

@@ -15,17 +15,17 @@ from torch import Tensor, nn
 
 import slipstream
 
-SENTENCES = [
+SENTENCES = [  # as real requests do, they differ in length
     "The weather in Lisbon is lovely in the",
-    "She opened the door and walked into the",
     "A good compiler stays out of your",
-    "My favourite thing to eat for breakfast is",
-    "The train to Edinburgh leaves at half past",
-    "Thank you very much for your",
-    "The cat fell asleep on top of the",
+    "She opened the door, took off her coat and walked into the",
+    "Thank you very",
+    "The cat that lives next door fell asleep on top of the car again, and so we had to take the",
+    "My favourite thing to eat for breakfast, on a cold day, is",
     "The President of the United",
+    "If you miss the train to Edinburgh that leaves at half past six, there is another one at "
+    "seven, but that stops at every station between here and the",
 ]
-LENGTH = 16  # every sentence is padded to this many tokens
 WARM_CALLS = 3
 ROUNDS = 9
 ROUND_SECONDS = 0.05
@@ -62,16 +62,14 @@ def load(name: str, kind: Any, config: Any) -> tuple[str, nn.Module, list[Inputs
         torch.manual_seed(0)
         inputs = [hash_words(sentence, config.vocab_size) for sentence in SENTENCES]
         return f"{name}, random weights", kind(config), inputs
-    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    padding = {"padding": "max_length", "max_length": LENGTH, "return_tensors": "pt"}
-    return name, model, [dict(tokenizer(sentence, **padding)) for sentence in SENTENCES]
+    return name, model, [dict(tokenizer(sentence, return_tensors="pt")) for sentence in SENTENCES]
 
 
 def hash_words(sentence: str, vocabulary: int) -> Inputs:
     """Does a tokenizer's job without its files."""
     words = [1 + zlib.crc32(word.encode()) % (vocabulary - 1) for word in sentence.split()]
-    ids = torch.tensor([words + [0] * (LENGTH - len(words))])
-    return {"input_ids": ids, "attention_mask": (ids != 0).long()}
+    ids = torch.tensor([words])
+    return {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
 
 
 def sentence_encoder() -> Job:
@@ -138,8 +136,8 @@ def run(job: Job) -> bool:
     seconds_for(compiled, seen)
     warm_up = time.perf_counter() - start
 
-    want = torch.cat([job.answer(eager(**arguments)) for arguments in unseen])
-    got = torch.cat([job.answer(compiled(**arguments)) for arguments in unseen])
+    want = torch.cat([job.answer(eager(**arguments)).flatten() for arguments in unseen])
+    got = torch.cat([job.answer(compiled(**arguments)).flatten() for arguments in unseen])
     error = ((got - want).abs().max() / want.abs().max()).item()
     agrees = error <= TOLERANCE
     slow, fast = seconds_per_call([eager, compiled], unseen)

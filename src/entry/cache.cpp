@@ -100,7 +100,7 @@ PyObject* Cache::call_with_care(const guards::Call& call) {
     }();
     if (leaf == guards::Tree::kNoLeaf) break;
     if (entries_[leaf].pins_sizes) return dispatch_by_sizes(call, leaf, left, profiled);
-    const Attempt attempt = try_entry(call, leaf, tree_.slots(), left, profiled);
+    const Attempt attempt = try_entry(call, leaf, left, profiled);
     if (attempt.is_over) return attempt.result;
   }
   return miss(call, left.size(), false);
@@ -108,8 +108,7 @@ PyObject* Cache::call_with_care(const guards::Call& call) {
 
 // If the call is not over, the leaf is added to `left`, or else marked as one that pins sizes.
 [[gnu::always_inline]] inline Cache::Attempt Cache::try_entry(const guards::Call& call, Leaf leaf,
-                                                              PyObject* const* slots, Leaves& left,
-                                                              bool profiled) {
+                                                              Leaves& left, bool profiled) {
   if (entries_[leaf].failure) {
     const std::size_t line = entries_[leaf].line;
     return {true, complain(line, fall_back(call, line))};
@@ -121,7 +120,7 @@ PyObject* Cache::call_with_care(const guards::Call& call) {
   std::optional<Kin> kin;
   if (entries_[leaf].has_kin) kin.emplace(*this, call, std::span(left.data(), left.size()), leaf);
   const replay::Outcome outcome =
-      trace.replay(call, slots, changes_, kin ? &*kin : nullptr, profiled);
+      trace.replay(call, tree_.slots(), changes_, kin ? &*kin : nullptr, profiled);
   if (kin) leaf = kin->leaf_of(outcome.trace);
   if (outcome.ending == Ending::Returned) {
     count(&Counts::replays);
@@ -148,27 +147,23 @@ PyObject* Cache::dispatch_by_sizes(const guards::Call& call, Leaf first, Leaves&
   const std::optional<Leaf> hint = by_sizes_.find(sizes);
   if (hint == guards::Tree::kNoLeaf && !policy_.affords_sizes())
     return miss(call, left.size(), true);
-  const auto try_leaf = [&](Leaf leaf) -> Attempt {
-    const Entry& entry = entries_[leaf];
-    if (entry.standing.is_retired() || left.size() >= kMaxExitsPerCall ||
-        std::ranges::find(left, leaf) != left.end())
+  const auto try_leaf = [&](Leaf leaf, Leaf passed) -> Attempt {
+    if (left.size() >= kMaxExitsPerCall || std::ranges::find(left, leaf) != left.end() ||
+        !tree_.passes(call, leaf, passed))
       return {};
-    const guards::Program& guards =
-        entry.trace ? entry.trace->recording().guards() : entry.failure->guards;
-    PyObject* const* slots = by_sizes_.check(leaf, guards, entry.trace.get(), call);
-    if (slots == nullptr) return {};
-    const Attempt attempt = try_entry(call, leaf, slots, left, profiled);
+    const Attempt attempt = try_entry(call, leaf, left, profiled);
     if (attempt.replayed) policy_.note_replay_by_sizes(entries_[leaf].trace->operators().size());
     if (attempt.replayed && leaf != hint) by_sizes_.note(sizes, leaf);
     return attempt;
   };
   if (hint && hint != guards::Tree::kNoLeaf) {
-    if (const Attempt attempt = try_leaf(*hint); attempt.is_over) return attempt.result;
+    if (const Attempt attempt = try_leaf(*hint, first); attempt.is_over) return attempt.result;
   }
   for (const bool wants_trace : {true, false}) {
     for (auto leaf = static_cast<Leaf>(entries_.size()); leaf-- > 0;) {
       if (leaf == hint || (entries_[leaf].trace != nullptr) != wants_trace) continue;
-      if (const Attempt attempt = try_leaf(leaf); attempt.is_over) return attempt.result;
+      if (const Attempt attempt = try_leaf(leaf, guards::Tree::kNoLeaf); attempt.is_over)
+        return attempt.result;
     }
   }
   if (left.empty()) by_sizes_.note(sizes, guards::Tree::kNoLeaf);
@@ -332,10 +327,12 @@ bool Cache::has_twin(const replay::Trace& trace) const {
 
 PyObject* Cache::record(const guards::Call& call, bool by_sizes) {
   const runtime::Event event("slipstream::record");
-  Entry entry = explain_miss(call);  // now, since the call may change what it has read
+  // Now, since the call may change what it has read.
+  Entry entry = by_sizes ? Entry{.cause = "a check failed", .place = place_of(last_exit_)}
+                         : explain_miss(call);
   const std::shared_ptr<const record::Failure> doubted = doubted_;
   const std::vector<Leaf> passing = possible_kin(call);
-  learn_changes(call);
+  if (!by_sizes) learn_changes(call);
   std::optional<Callees::Watch> rest_of_call;
   const auto watch_callees = [&](Reason reason) {
     if (Callees* callees = callees_for(reason))
@@ -435,7 +432,7 @@ PyObject* Cache::complain(std::size_t line, PyObject* result) const {
 void Cache::add(Entry entry) {
   const auto leaf = static_cast<Leaf>(entries_.size());
   if (entry.failure) {
-    tree_.insert(entry.failure->guards, {}, leaf, false);
+    tree_.insert(std::exchange(entry.failure->guards, {}), {}, leaf, false);
   } else {
     const trace::Recording& own = entry.trace->recording();
     tree_.insert(own.guards(), wanted_slots(own.epochs[0]), leaf, true);

@@ -106,8 +106,7 @@ class Cache {
   PyObject* watch_forwards(const guards::Call& call);
   void count_fallback(const guards::Call& call, std::size_t line);
   PyObject* dispatch(const guards::Call& call, bool profiled);
-  Attempt try_entry(const guards::Call& call, Leaf leaf, PyObject* const* slots, Leaves& left,
-                    bool profiled);
+  Attempt try_entry(const guards::Call& call, Leaf leaf, Leaves& left, bool profiled);
   PyObject* dispatch_by_sizes(const guards::Call& call, Leaf first, Leaves& left, bool profiled);
   PyObject* call_with_care(const guards::Call& call);
   void claim_exceptions();

@@ -21,18 +21,4 @@ void SizeIndex::forget_misses() {
   std::erase_if(leaves_, [](const auto& entry) { return entry.second == guards::Tree::kNoLeaf; });
 }
 
-PyObject* const* SizeIndex::check(Leaf leaf, const guards::Program& guards,
-                                  const replay::Trace* trace, const guards::Call& call) {
-  if (leaf >= std::ssize(trees_)) trees_.resize(leaf + 1);
-  std::unique_ptr<guards::Tree>& tree = trees_[leaf];
-  if (!tree) {
-    tree = std::make_unique<guards::Tree>();
-    tree->insert(
-        guards,
-        trace != nullptr ? wanted_slots(trace->recording().epochs[0]) : std::vector<guards::Slot>(),
-        leaf, false);
-  }
-  return tree->find(call, {}) == leaf ? tree->slots() : nullptr;
-}
-
 }  // namespace slipstream::entry

@@ -2,13 +2,10 @@
 #pragma once
 
 #include <cstdint>
-#include <memory>
 #include <optional>
 #include <unordered_map>
-#include <vector>
 
 #include "guards/tree.h"
-#include "replay/trace.h"
 
 namespace slipstream::entry {
 
@@ -22,14 +19,8 @@ class SizeIndex {
   void note(std::uint64_t sizes, Leaf leaf);
   void forget_misses();
 
-  // Runs the guards of one leaf alone. Gives their slots, or null if they fail. A refusal has no
-  // trace.
-  PyObject* const* check(Leaf leaf, const guards::Program& guards, const replay::Trace* trace,
-                         const guards::Call& call);
-
  private:
   std::unordered_map<std::uint64_t, Leaf> leaves_;
-  std::vector<std::unique_ptr<guards::Tree>> trees_;  // for each leaf, once it is needed
 };
 
 }  // namespace slipstream::entry

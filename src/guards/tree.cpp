@@ -11,6 +11,7 @@ Settings settings;
 void Tree::insert(const Program& program, std::span<const Slot> wanted, Leaf leaf, bool preferred) {
   // Sections point into the steps and the slots, which are about to move.
   arranged_for_.shortcut = false;
+  paths_.clear();
   arrange(root_);
   slots_.resize(std::max<std::size_t>(slots_.size(), program.slots));
   Node* parent = &root_;
@@ -38,27 +39,62 @@ void Tree::insert(const Program& program, std::span<const Slot> wanted, Leaf lea
   if (preferred) prefer(leaf);
 }
 
-void Tree::prefer(Leaf leaf) { prefer_below(root_, leaf); }
+void Tree::prefer(Leaf leaf) {
+  paths_.clear();
+  prefer_below(root_, leaf);
+}
 
-void Tree::remove(Leaf leaf) { remove_below(root_, leaf); }
+void Tree::remove(Leaf leaf) {
+  paths_.clear();
+  remove_below(root_, leaf);
+}
 
-Tree::Leaf Tree::find(const Call& call, std::span<const Leaf> skipped) {
+[[gnu::always_inline]] inline void Tree::follow_settings() {
   const Settings present{settings.shortcut && cpython::watchers_are_alive(), settings.max_tags};
   if (present != arranged_for_) [[unlikely]] {
     arranged_for_ = present;
     arrange(root_);
   }
+}
+
+[[gnu::always_inline]] inline bool Tree::passes(Node& node, const Call& call) {
+  const auto holds = [&](Section& section) { return section.passes(call, slots_.data()); };
+  return node.sections.empty() ? run(node.steps, call, slots_.data())
+                               : std::ranges::all_of(node.sections, holds);
+}
+
+Tree::Leaf Tree::find(const Call& call, std::span<const Leaf> skipped) {
+  follow_settings();
   return find_below(root_, call, skipped);
 }
 
+bool Tree::passes(const Call& call, Leaf leaf, Leaf passed) {
+  follow_settings();
+  if (std::vector<Node*> path; paths_.empty()) note_paths(root_, path);
+  if (leaf >= std::ssize(paths_) || paths_[leaf].empty()) return false;
+  const std::vector<Node*>& path = paths_[leaf];
+  // A search meets each leaf once, and so would gain nothing from a proof.
+  if (passed == kNoLeaf)
+    return std::ranges::all_of(path,
+                               [&](Node* node) { return run(node->steps, call, slots_.data()); });
+  const auto first = std::ranges::mismatch(path, paths_[passed]).in1;
+  return std::all_of(first, path.end(), [&](Node* node) { return passes(*node, call); });
+}
+
+void Tree::note_paths(Node& parent, std::vector<Node*>& path) {
+  if (parent.leaf >= std::ssize(paths_)) paths_.resize(parent.leaf + 1);
+  if (parent.leaf != kNoLeaf) paths_[parent.leaf] = path;
+  for (Node& child : parent.children) {
+    path.push_back(&child);
+    note_paths(child, path);
+    path.pop_back();
+  }
+}
+
 Tree::Leaf Tree::find_below(Node& parent, const Call& call, std::span<const Leaf> skipped) {
-  const auto passes = [&](Section& section) { return section.passes(call, slots_.data()); };
   for (Node& child : parent.children) {
     if (!skipped.empty() && std::ranges::find(skipped, child.leaf) != skipped.end()) continue;
-    if (child.sections.empty() ? !run(child.steps, call, slots_.data())
-                               : !std::ranges::all_of(child.sections, passes)) {
-      continue;
-    }
+    if (!passes(child, call)) continue;
     const Leaf leaf = child.leaf != kNoLeaf ? child.leaf : find_below(child, call, skipped);
     if (leaf != kNoLeaf) return leaf;
   }

@@ -34,6 +34,10 @@ class Tree {
   // The first leaf, apart from those in `skipped`, whose guards pass.
   Leaf find(const Call& call, std::span<const Leaf> skipped);
 
+  // Whether one leaf's guards pass. If `passed` is the last match, and no Python code has run
+  // since, the guards that the two share are not run again.
+  bool passes(const Call& call, Leaf leaf, Leaf passed = kNoLeaf);
+
   // The objects that the last match found. They are valid until any Python code runs.
   // Slots that no step fills must be filled here before `find`.
   [[nodiscard]] PyObject** slots() { return slots_.data(); }
@@ -49,6 +53,9 @@ class Tree {
     std::vector<Section> sections;  // of `steps`; none without the shortcut
   };
 
+  void follow_settings();
+  bool passes(Node& node, const Call& call);
+  void note_paths(Node& parent, std::vector<Node*>& path);
   Leaf find_below(Node& parent, const Call& call, std::span<const Leaf> skipped);
   // Cuts each node into sections, and gives the slots that it and those below it read.
   std::vector<bool> arrange(Node& node);
@@ -58,6 +65,7 @@ class Tree {
 
   Node root_;
   std::vector<PyObject*> slots_;
+  std::vector<std::vector<Node*>> paths_;  // to each leaf; empty once nodes have moved
   Settings arranged_for_{.shortcut = false};
 };
 

@@ -1,6 +1,7 @@
 #include "replay/segments.h"
 
 #include <algorithm>
+#include <map>
 #include <ranges>
 #include <stdexcept>
 #include <unordered_set>
@@ -9,6 +10,7 @@
 #include "backends/backend.h"
 #include "compile/pipeline.h"
 #include "compile/slicer.h"
+#include "ir/compute.h"
 #include "replay/transactions.h"
 #include "trace/operands.h"
 
@@ -121,6 +123,7 @@ class SegmentBuilder {
       }
     }
     ir::insist_on_soundness(graph);
+    if (ir::is_dynamic(graph)) merge_sites(graph);
     segment.barrier = range.barrier;
     segment.first_node = range.first;
     segment.end_node = range.end;
@@ -148,6 +151,13 @@ class SegmentBuilder {
             ? planner(std::move(graph))
             : compile::plan_tasks(std::move(graph), {trace_.recording_.outline.spans, range.marks},
                                   planner);
+  }
+
+  // Gives one site to the nodes of one instruction, so that a model's layers look alike.
+  void merge_sites(ir::Graph& graph) const {
+    std::map<Site, ir::SiteId> firsts;
+    for (ir::Node& node : graph.nodes)
+      node.site = firsts.try_emplace(trace_.recording_.sites[node.site], node.site).first->second;
   }
 
   // The checks past the first barrier that need only the numbers which the call began with. Made

@@ -37,6 +37,7 @@ struct Site {
   int user_unit = 0;
 
   [[nodiscard]] int line() const { return PyCode_Addr2Line(code, 2 * unit); }
+  auto operator<=>(const Site&) const = default;
 };
 
 // The operands of a cpython::WaitingFrame.

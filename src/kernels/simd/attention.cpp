@@ -281,7 +281,7 @@ void attend_few(const Band& band) {
   for (int64_t key = 0; key == 0 || key < band.keys; key += kKeysPerBlock) {
     const int64_t count = min(kKeysPerBlock, band.keys - key);
     multiply_dots({at.query, shape.query.row, at.key + key * shape.key.row, shape.key.row,
-                   shape.key_width, nullptr, scores, kKeysPerBlock},
+                   shape.key_width, nullptr, 0, scores, kKeysPerBlock},
                   band.queries, count);
     weigh_rows(band, key, count, read_mask(band, key, count, mask_space), scores, softmax);
     if (key > 0) scale_rows(band, softmax.decay[0]);

@@ -81,14 +81,15 @@ void multiply_band(const Dots& dots, int64_t row, int64_t column, int64_t end, L
     SLIPSTREAM_UNROLL
     for (int r = 0; r < Rows; ++r) {
       float* out = dots.out + (row + r) * dots.out_row + column;
+      const std::int64_t added = (row + r) * dots.addend_row + column;
       Quad total = totals[r];
       if (count == 4) {
-        if (dots.bias != nullptr) total += load_quad(dots.bias + column);
+        if (dots.addend != nullptr) total += load_quad(dots.addend + added);
         __builtin_memcpy(out, &total, sizeof total);
         continue;
       }
       for (int c = 0; c < count; ++c) {
-        out[c] = dots.bias != nullptr ? total[c] + dots.bias[column + c] : total[c];
+        out[c] = dots.addend != nullptr ? total[c] + dots.addend[added + c] : total[c];
       }
     }
   }
@@ -115,7 +116,8 @@ void multiply_quarters(const Dots& dots, int64_t row, int64_t rows, int64_t colu
       const int64_t at = column + i % 4 * quarter;
       const float total = totals[i / 4][i % 4];
       dots.out[(row + i / 4) * dots.out_row + at] =
-          dots.bias != nullptr ? total + dots.bias[at] : total;
+          dots.addend != nullptr ? total + dots.addend[(row + i / 4) * dots.addend_row + at]
+                                 : total;
     }
   }
   if constexpr (Rows > 1) multiply_quarters<Rows - 1>(dots, row, rows, column, quarter);

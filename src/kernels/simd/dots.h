@@ -8,14 +8,15 @@
 
 namespace slipstream::kernels::SLIPSTREAM_ISA {
 
-// out[r][c] = bias[c] + the dot product of left[r] and right[c], which have `depth` elements.
+// out[r][c] = addend[r][c] + the dot product of left[r] and right[c], which have `depth` elements.
 struct Dots {
   const float* left;
   std::int64_t left_row;
   const float* right;
   std::int64_t right_row;
   std::int64_t depth;
-  const float* bias;  // May be null.
+  const float* addend;  // May be null, or `out`.
+  std::int64_t addend_row;
   float* out;
   std::int64_t out_row;
 };

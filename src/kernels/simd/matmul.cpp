@@ -1,4 +1,4 @@
-// Three ways to multiply matrices, and the choice among them. Each streams B, usually a weight
+// The ways to multiply matrices, and the choice among them. Each streams B, usually a weight
 // that is not in cache, once for a band of rows, and prefetches what it will read next.
 #include "kernels/matmul.h"
 
@@ -49,7 +49,7 @@ void multiply_along_k(const MatmulShape& shape, const MatmulOperands& operands,
     const int64_t columns = min(kWidth, part.columns - column);
     const Destination to = destination(shape, at, 0, column);
     multiply_dots({at.a, shape.a.row, at.b + column * shape.b.column, shape.b.column, shape.k,
-                   to.addend, to.out, to.out_row},
+                   to.addend, to.addend_row, to.out, to.out_row},
                   part.rows, columns);
     finish(epilogue, part, column, columns);
   }
@@ -65,6 +65,24 @@ void multiply_small(const MatmulShape& shape, const MatmulOperands& operands,
   multiply_tiles({at.a, shape.a.row, shape.a.column, at.b, shape.b.row, shape.k, at.bias, 0, at.c,
                   shape.c_row_stride},
                  part.rows, part.columns, idle);
+  finish(epilogue, part, 0, part.columns);
+}
+
+// The same for a B that is stored in any other way. Each panel of it is transposed first.
+void multiply_small_copy(const MatmulShape& shape, const MatmulOperands& operands,
+                         const MatmulBlock& part, const MatmulEpilogue& epilogue) {
+  const MatmulOperands at = corner(shape, operands, part);
+  float* panel = scratch_floats(shape.k * kPanelColumns);
+  Prefetcher idle;
+  for (int64_t column = 0; column < part.columns; column += kPanelColumns) {
+    const int64_t columns = min<int64_t>(kPanelColumns, part.columns - column);
+    transpose_in(at.b + column * shape.b.column, {shape.b.column, shape.b.row}, columns, shape.k,
+                 panel);
+    const Destination to = destination(shape, at, 0, column);
+    multiply_tiles({at.a, shape.a.row, shape.a.column, panel, round_up(columns, kLanes), shape.k,
+                    to.addend, 0, to.out, to.out_row},
+                   part.rows, columns, idle);
+  }
   finish(epilogue, part, 0, part.columns);
 }
 
@@ -177,9 +195,22 @@ constexpr int64_t kAlongMRows = 128;
 constexpr int64_t kFewRowsDepth = 2048;
 constexpr int64_t kManyRowsDepth = 768;
 
+// What a row that is left over costs as dot products, in lanes.
+constexpr double kCostOfRest = 1.75;
+
+// The last rows, if they would leave most of a vector's lanes idle. They are dot products instead,
+// with each strip of B while that is in cache.
+int64_t rows_left_over(const MatmulShape& shape, int64_t rows) {
+  const int64_t rest = rows % kLanes;
+  const bool has_long_dots = shape.a.column == 1 && shape.b.row == 1 && shape.k >= 8 * kLanes;
+  return has_long_dots && rows > kLanes && kCostOfRest * static_cast<double>(rest) < kLanes ? rest
+                                                                                            : 0;
+}
+
 void multiply_along_m(const MatmulShape& shape, const MatmulOperands& operands,
                       const MatmulBlock& part, const MatmulEpilogue& epilogue) {
-  const int64_t rows = round_up(part.rows, kLanes);
+  const int64_t by_lanes = part.rows - rows_left_over(shape, part.rows);
+  const int64_t rows = round_up(by_lanes, kLanes);
   const bool prefetch = shape.b.row == 1 && shape.k * shape.n > kSmallMatrix;
   // One panel gains nothing from a strip of several tiles, and a narrow one starts sooner.
   const int64_t strip = prefetch && rows <= kPanelColumns ? tile_rows(rows) : kStripColumns;
@@ -191,9 +222,9 @@ void multiply_along_m(const MatmulShape& shape, const MatmulOperands& operands,
 
   for (int64_t k = 0; k < shape.k; k += slab_depth) {
     const Panels panels{transposed, rows, min(slab_depth, shape.k - k)};
-    for (int64_t row = 0; row < part.rows; row += kPanelColumns) {
+    for (int64_t row = 0; row < by_lanes; row += kPanelColumns) {
       transpose_in(at.a + row * shape.a.row + k * shape.a.column, shape.a,
-                   min<int64_t>(kPanelColumns, part.rows - row), panels.depth,
+                   min<int64_t>(kPanelColumns, by_lanes - row), panels.depth,
                    transposed + row * panels.depth);
     }
     const float* b = at.b + k * shape.b.row;
@@ -209,7 +240,15 @@ void multiply_along_m(const MatmulShape& shape, const MatmulOperands& operands,
         multiply_strip(panels, b + column * shape.b.column, shape.b, next - column,
                        sums + (column - group) * rows, ahead);
       }
-      transpose_out(sums, part.rows, end - group, destination(shape, at, k, group));
+      if (by_lanes < part.rows) {
+        const Destination to = destination(shape, at, k, group);
+        multiply_dots({at.a + by_lanes * shape.a.row + k, shape.a.row, b + group * shape.b.column,
+                       shape.b.column, panels.depth,
+                       to.addend == nullptr ? nullptr : to.addend + by_lanes * to.addend_row,
+                       to.addend_row, to.out + by_lanes * to.out_row, to.out_row},
+                      part.rows - by_lanes, end - group);
+      }
+      transpose_out(sums, by_lanes, end - group, destination(shape, at, k, group));
       const bool enough = end == part.columns || (end - finished) * rows >= kBlockElements;
       if (enough && k + panels.depth == shape.k) {
         finish(epilogue, part, finished, end - finished);
@@ -255,13 +294,20 @@ MatmulMethod choose_matmul_method(const MatmulShape& shape) {
   const auto k = static_cast<double>(shape.k);
   const auto vectors = [](int64_t size) { return static_cast<double>(divide_up(size, kLanes)); };
   MatmulMethod best = along_m;
-  double least = vectors(shape.m) * (n * k * (shape.b.row == 1 ? 1 : 2) + 6 * (n + k)) + 100;
+  const int64_t rest = rows_left_over(shape, shape.m);
+  const double row_vectors =
+      vectors(shape.m - rest) + kCostOfRest * static_cast<double>(rest) / kLanes;
+  double least = row_vectors * (n * k * (shape.b.row == 1 ? 1 : 2) + 6 * (n + k)) + 100;
   const auto consider = [&](const MatmulMethod& method, double cost) {
     if (cost >= least) return;
     best = method;
     least = cost;
   };
   if (shape.b.column == 1 || shape.n == 1) consider(along_n, m * vectors(shape.n) * k);
+  if (small && shape.b.row == 1) {
+    consider({multiply_small_copy, along_n.cell_rows, along_n.cell_columns},
+             vectors(shape.n) * k * (m + 6) + 50);
+  }
   if (both_along_k) {
     consider(along_k, m * static_cast<double>(round_up(shape.n, 4)) * (1.4 * vectors(shape.k) + 4));
   }

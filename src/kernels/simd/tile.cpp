@@ -48,7 +48,7 @@ SLIPSTREAM_INLINE void compute_tile(const Tile& tile, int64_t row, int64_t colum
     for (int r = 0; r < Rows; ++r) {
       const Vec scalar = broadcast(scalars[r][offset + ahead_by * scalar_step]);
       SLIPSTREAM_UNROLL
-      for (int v = 0; v < Vectors; ++v) sums[r][v] = fma(scalar, factors[v], sums[r][v]);
+      for (int v = 0; v < Vectors; ++v) accumulate(sums[r][v], scalar, factors[v]);
     }
   };
   const auto move = [&](int steps) __attribute__((always_inline)) {

@@ -1,7 +1,10 @@
 #include "record/tape/trimmer.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <cstdlib>
+#include <fstream>
 #include <utility>
 
 #if defined(__GLIBC__)
@@ -16,10 +19,20 @@ constexpr std::size_t kLargeBlock = std::size_t{16} << 10;
 constexpr std::size_t kFreeBytes = std::size_t{1} << 20;
 constexpr std::size_t kShare = 8;
 
+// Of the process, without the pages of files. Zero where that cannot be read.
+std::int64_t resident_bytes() {
+  std::int64_t mapped = 0;
+  std::int64_t resident = 0;
+  std::int64_t of_files = 0;
+  std::ifstream("/proc/self/statm") >> mapped >> resident >> of_files;
+  return (resident - of_files) * sysconf(_SC_PAGESIZE);
+}
+
 }  // namespace
 
 void Trimmer::note(const c10::Storage& storage) {
   if (storage.nbytes() < kLargeBlock || storage.device_type() != c10::kCPU) return;
+  if (!floor_) floor_ = resident_bytes();
   live_.push_back({storage.getWeakStorageImpl(), storage.nbytes()});
   made_ += storage.nbytes();
 }
@@ -37,9 +50,12 @@ void Trimmer::trim() {
   peak_ = std::max(peak_, alive);
   if (dead_ < allowed) return;
   dead_ = 0;
+  // Pages that are handed back must be faulted in again, so holes that were reused are left alone.
+  if (std::cmp_less_equal(resident_bytes() - floor_.value_or(0), peak_ + allowed)) return;
 #if defined(__GLIBC__)
   malloc_trim(0);
 #endif
+  floor_ = resident_bytes() - static_cast<std::int64_t>(alive);
 }
 
 }  // namespace slipstream::record

@@ -6,6 +6,8 @@
 #include <c10/core/Storage.h>
 
 #include <cstddef>
+#include <cstdint>
+#include <optional>
 #include <vector>
 
 namespace slipstream::record {
@@ -25,8 +27,9 @@ class Trimmer {
 
   std::vector<Block> live_;
   std::size_t made_ = 0;  // bytes, since the last look for dead blocks
-  std::size_t dead_ = 0;  // since the last trim
+  std::size_t dead_ = 0;  // since the last look at what is resident
   std::size_t peak_ = 0;
+  std::optional<std::int64_t> floor_;  // what was resident beside the live blocks, at the last trim
 };
 
 }  // namespace slipstream::record
