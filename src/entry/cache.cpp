@@ -194,7 +194,8 @@ void Cache::note_exit(const guards::Call& call, Leaf leaf, const replay::Outcome
   }
   if (outcome.ending != Ending::Resumed) return;
   count(&Counts::side_exits);
-  if (outcome.result != nullptr) policy_.note_resume();
+  if (outcome.result != nullptr)
+    policy_.note_resume(counts_.replays + counts_.recordings + counts_.fallbacks);
   count_fallback(call, journal_.line_for({Reason::SideExit, "", place_of(outcome.site)}));
 }
 

@@ -11,7 +11,11 @@ constexpr std::uint64_t kExitsPerReplay = 4;
 constexpr int kMaxNeverReplayed = 4;
 constexpr std::ptrdiff_t kMaxFixedTraining = 12;  // traces
 constexpr std::uint64_t kShortestSearch = 4;
-constexpr std::uint64_t kLongestSearch = 32;
+constexpr std::uint64_t kUsualSearch = 32;
+// A rarer branch gets a longer one, of at most this share of the calls. That ends once so many of
+// its usual gaps have been searched in vain.
+constexpr std::uint64_t kCallsPerSearched = 16;
+constexpr std::uint64_t kGapsSearched = 8;
 
 // Recording an operator takes about as long as so many calls of it in eager.
 constexpr double kCallsPerRecording = 8;
@@ -59,10 +63,18 @@ void Policy::note_replay_by_sizes(std::size_t operators) {
 
 void Policy::note_miss_by_sizes() { credit_ += last_price_ / kMissesPerRecording; }
 
-void Policy::note_resume() {
+void Policy::note_resume(std::uint64_t calls_so_far) {
+  const std::uint64_t gap = calls_so_far - std::exchange(last_resume_, calls_so_far);
+  const bool is_periodic = gap > 1 && gap == last_gap_;
+  last_gap_ = gap;
   if (++resumes_ < resumes_before_search_) return;
-  resumes_ = 0;
-  searches_left_ = std::min(kShortestSearch * resumes_before_search_, kLongestSearch);
+  const std::uint64_t calls = calls_so_far - std::exchange(last_search_, calls_so_far);
+  const std::uint64_t usual_gap = calls / std::exchange(resumes_, 0);
+  calls_before_search_ = is_periodic ? gap - 1 : 0;
+  searches_left_ = std::min(kShortestSearch * resumes_before_search_, kUsualSearch);
+  if (resumes_before_search_ > 1 && searched_ < kGapsSearched * usual_gap)
+    searches_left_ = std::max(searches_left_, calls / kCallsPerSearched);
+  searched_ += searches_left_;
   resumes_before_search_ *= 2;
 }
 
@@ -73,6 +85,7 @@ void Policy::note_retired(const Standing& standing) {
 void Policy::note_new_trace() {
   fruitless_ = 0;
   searches_left_ = 0;
+  searched_ = 0;
   resumes_before_search_ = 1;
 }
 

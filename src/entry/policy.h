@@ -43,8 +43,12 @@ class Standing {
 class Policy {
  public:
   // Only a whole recording can follow a branch that lies past a barrier. So after some resumes, the
-  // next few calls are recorded, until one takes a new way. This tells whether a call is one.
-  bool searches() { return searches_left_ > 0 && searches_left_-- > 0; }
+  // calls that are likely to take it are recorded, until one does. This tells whether a call is
+  // one.
+  bool searches() {
+    if (searches_left_ == 0) return false;
+    return calls_before_search_ > 0 ? calls_before_search_-- == 0 : searches_left_-- > 0;
+  }
   // Whether to let a miss pass, since the last recordings taught nothing.
   bool sits_out() { return pause_ > 0 && pause_-- > 0; }
   // Whether so many traces have been retired without one replay that no more are worth making.
@@ -62,7 +66,7 @@ class Policy {
   void note_trace_by_sizes(std::size_t operators);
   void note_replay_by_sizes(std::size_t operators);
   void note_miss_by_sizes();
-  void note_resume();
+  void note_resume(std::uint64_t calls_so_far);
   void note_retired(const Standing& standing);
   void note_new_trace();
   void note_new_refusal() { fruitless_ = 0; }
@@ -80,6 +84,12 @@ class Policy {
   std::uint64_t resumes_ = 0;
   std::uint64_t resumes_before_search_ = 1;
   std::uint64_t searches_left_ = 0;
+  std::uint64_t calls_before_search_ = 0;
+  // These count calls.
+  std::uint64_t last_resume_ = 0;
+  std::uint64_t last_gap_ = 0;  // between two resumes
+  std::uint64_t last_search_ = 0;
+  std::uint64_t searched_ = 0;  // since the last new trace
 };
 
 }  // namespace slipstream::entry

@@ -70,3 +70,22 @@ def test_a_side_exit_counts_as_a_recording_or_a_fallback_too():
         compiled(torch.ones(2)), compiled(-5 * torch.ones(2))
         counts = slipstream.stats(compiled)
         assert (counts.calls, counts.side_exits, counts.recordings) == (2, 1, recordings)
+
+
+@pytest.mark.parametrize("period", [3, 50, 200])
+@pytest.mark.parametrize("regular", [True, False])
+def test_a_rare_branch_that_comes_late_gets_its_trace(period, regular):
+    total, rng = torch.zeros(1), random.Random(0)
+
+    def add(x):
+        total.add_(x)
+        return x.exp() if x > 1 else x.sin()
+
+    compiled, usual, rare = slipstream.compile(add), torch.ones(1), torch.full((1,), 2.0)
+    for call in range(1000 + 80 * period):
+        is_due = call % period == 0 if regular else rng.randrange(period) == 0
+        compiled(rare if call >= 1000 and is_due else usual)
+    with replaying(compiled):
+        assert_same(compiled(rare), rare.exp())
+    stats = slipstream.stats(compiled)
+    assert stats.recordings < stats.calls / 16

@@ -158,8 +158,8 @@ SLIPSTREAM_INLINE Vec fma(Vec a, Vec b, Vec c) {
 #endif
 }
 
-// sum += a * b, in the register that `sum` has. With nearly all registers in use, the compiler's own
-// choice among the forms of that instruction moves sums about, and spills one.
+// sum += a * b, in the register that `sum` has. With nearly all registers in use, the compiler's
+// own choice among the forms of that instruction moves sums about, and spills one.
 SLIPSTREAM_INLINE void accumulate(Vec& sum, Vec a, Vec b) {
 #if SLIPSTREAM_LANES == 8
   asm("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
