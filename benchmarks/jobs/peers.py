@@ -6,6 +6,7 @@ library's code around it runs as in eager. The time that they take to export and
 
 import functools
 import importlib
+import inspect
 import os
 import tempfile
 from collections.abc import Callable
@@ -80,12 +81,13 @@ def exported(load: Callable[[Path], Session], target: Any) -> Any:
     if model is None or model.can_generate():
         raise Unsupported
     original, run = model.forward, None
+    names = inspect.signature(original).parameters
 
     @functools.wraps(original)
     def forward(*args: Tensor, **kwargs: Any) -> Any:
         nonlocal run
         given = kwargs | ({model.main_input_name: args[0]} if args else {})
-        tensors = {name: each for name, each in given.items() if isinstance(each, Tensor)}
+        tensors = {name: given[name] for name in names if isinstance(given.get(name), Tensor)}
         if run is None:
             with untimed(), torch.inference_mode(False), torch.no_grad():
                 del model.forward

@@ -125,6 +125,8 @@ Interceptor::Scope::Scope(Interceptor* interceptor, PyObject* exempt)
 
 Interceptor::Scope::~Scope() { FrameHook::choose(interpreter_, outer_); }
 
+bool Interceptor::is_in_use_here() { return current != nullptr; }
+
 void Interceptor::after_fork() {
   threads = current != nullptr ? 1 : 0;
   stand_down();

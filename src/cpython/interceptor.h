@@ -24,6 +24,7 @@ class Interceptor {
 
   // On any thread.
   static bool is_in_use() { return threads != 0; }
+  static bool is_in_use_here();
 
   // Ends every Scope early. For the child of a fork, which may never leave them.
   static void after_fork();

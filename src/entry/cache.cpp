@@ -20,6 +20,8 @@ using trace::Reason;
 
 Process process;
 
+constexpr std::size_t kMostHints = 4096;
+
 trace::Place place_of(const trace::Site* site) {
   if (site == nullptr || site->code == nullptr) return {};
   return {{cpython::Ref::borrow(cpython::as_object(site->code)), site->line()}};
@@ -144,29 +146,31 @@ PyObject* Cache::call_with_care(const guards::Call& call) {
 PyObject* Cache::dispatch_by_sizes(const guards::Call& call, Leaf first, Leaves& left,
                                    bool profiled) {
   const std::uint64_t sizes = entries_[first].trace->hash_sizes(tree_.slots());
-  const std::optional<Leaf> hint = by_sizes_.find(sizes);
-  if (hint == guards::Tree::kNoLeaf && !policy_.affords_sizes())
-    return miss(call, left.size(), true);
+  if (by_sizes_.size() >= kMostHints) by_sizes_.clear();
+  const Hint hint = by_sizes_[sizes];
   const auto try_leaf = [&](Leaf leaf, Leaf passed) -> Attempt {
     if (left.size() >= kMaxExitsPerCall || std::ranges::find(left, leaf) != left.end() ||
         !tree_.passes(call, leaf, passed))
       return {};
     const Attempt attempt = try_entry(call, leaf, left, profiled);
     if (attempt.replayed) policy_.note_replay_by_sizes(entries_[leaf].trace->operators().size());
-    if (attempt.replayed && leaf != hint) by_sizes_.note(sizes, leaf);
+    if (attempt.replayed && leaf != hint.leaf) by_sizes_[sizes] = {leaf};
     return attempt;
   };
-  if (hint && hint != guards::Tree::kNoLeaf) {
-    if (const Attempt attempt = try_leaf(*hint, first); attempt.is_over) return attempt.result;
+  if (hint.leaf != guards::Tree::kNoLeaf) {
+    if (const Attempt attempt = try_leaf(hint.leaf, first); attempt.is_over) return attempt.result;
   }
+  // Before a recording all are tried, since more than its sizes may have kept one from that call.
+  const Leaf oldest = policy_.affords_sizes() ? 0 : hint.tried;
+  const auto end = static_cast<Leaf>(entries_.size());
   for (const bool wants_trace : {true, false}) {
-    for (auto leaf = static_cast<Leaf>(entries_.size()); leaf-- > 0;) {
-      if (leaf == hint || (entries_[leaf].trace != nullptr) != wants_trace) continue;
+    for (Leaf leaf = end; leaf-- > oldest;) {
+      if (leaf == hint.leaf || (entries_[leaf].trace != nullptr) != wants_trace) continue;
       if (const Attempt attempt = try_leaf(leaf, guards::Tree::kNoLeaf); attempt.is_over)
         return attempt.result;
     }
   }
-  if (left.empty()) by_sizes_.note(sizes, guards::Tree::kNoLeaf);
+  if (left.empty()) by_sizes_[sizes] = {.tried = end};
   return miss(call, left.size(), left.empty());
 }
 
@@ -439,7 +443,6 @@ void Cache::add(Entry entry) {
     tree_.insert(own.guards(), wanted_slots(own.epochs[0]), leaf, true);
   }
   entries_.push_back(std::move(entry));
-  by_sizes_.forget_misses();
 }
 
 std::vector<Cache::Leaf> Cache::possible_kin(const guards::Call& call) const {

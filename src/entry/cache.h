@@ -9,11 +9,11 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <unordered_map>
 #include <vector>
 
 #include "entry/journal.h"
 #include "entry/policy.h"
-#include "entry/size_index.h"
 #include "guards/tree.h"
 #include "record/record.h"
 #include "replay/trace.h"
@@ -93,6 +93,10 @@ class Cache {
   using Leaf = guards::Tree::Leaf;
   using Leaves = c10::SmallVector<Leaf, kMaxExitsPerCall>;
   class Kin;
+  struct Hint {
+    Leaf leaf = guards::Tree::kNoLeaf;  // the trace that last served those sizes
+    Leaf tried = 0;                     // if there is none, how many entries have not
+  };
   struct Attempt {
     bool is_over = false;
     PyObject* result = nullptr;
@@ -141,7 +145,7 @@ class Cache {
   Counts counts_;
   std::vector<Entry> entries_;  // indexed by leaf; they own the constants that the tree borrows
   guards::Tree tree_;
-  SizeIndex by_sizes_;
+  std::unordered_map<std::uint64_t, Hint> by_sizes_;  // by the hash of a call's sizes
   guards::Changes changes_;
   Journal journal_;
   std::optional<std::size_t> last_refusal_;         // a line of the journal

@@ -17,10 +17,10 @@ constexpr std::uint64_t kUsualSearch = 32;
 constexpr std::uint64_t kCallsPerSearched = 16;
 constexpr std::uint64_t kGapsSearched = 8;
 
-// Recording an operator takes about as long as so many calls of it in eager.
-constexpr double kCallsPerRecording = 8;
+// So many replays save about what one recording costs.
+constexpr double kReplaysPerRecording = 12;
 // So that sizes which settle late are still recorded.
-constexpr double kMissesPerRecording = 64;
+constexpr double kMissesPerRecording = 256;
 constexpr double kOperatorsPerCall = 16;  // what the rest of a recording is counted as
 
 // After this many recordings in a row that teach nothing, each doubles the pause before the next.
@@ -58,14 +58,14 @@ void Policy::note_trace_by_sizes(std::size_t operators) {
 
 void Policy::note_replay_by_sizes(std::size_t operators) {
   const double price = static_cast<double>(operators) + kOperatorsPerCall;
-  credit_ = std::min(credit_ + (price / kCallsPerRecording), kMostCredit);
+  credit_ = std::min(credit_ + (price / kReplaysPerRecording), kMostCredit);
 }
 
 void Policy::note_miss_by_sizes() { credit_ += last_price_ / kMissesPerRecording; }
 
 void Policy::note_resume(std::uint64_t calls_so_far) {
   const std::uint64_t gap = calls_so_far - std::exchange(last_resume_, calls_so_far);
-  const bool is_periodic = gap > 1 && gap == last_gap_;
+  const bool is_periodic = gap > kShortestSearch && gap == last_gap_;
   last_gap_ = gap;
   if (++resumes_ < resumes_before_search_) return;
   const std::uint64_t calls = calls_so_far - std::exchange(last_search_, calls_so_far);

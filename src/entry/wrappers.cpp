@@ -66,6 +66,13 @@ PyObject* call_compiled(PyObject* self, PyObject* const* args, std::size_t count
   return result;
 }
 
+// A caller whose callees are being captured may take in all of the method.
+PyObject* call_method(PyObject* self, PyObject* const* args, std::size_t count, PyObject* names) {
+  return cpython::Interceptor::is_in_use_here()
+             ? PyObject_Vectorcall(as<Wrapper>(self)->target, args, count, names)
+             : call_compiled(self, args, count, names);
+}
+
 Wrapper* allocate(PyTypeObject* type, PyObject* target, vectorcallfunc vectorcall) {
   if (PyCallable_Check(target) == 0) {
     PyErr_Format(PyExc_TypeError, "expected a callable, not %s", Py_TYPE(target)->tp_name);
@@ -92,7 +99,7 @@ PyObject* new_compiled(PyTypeObject* type, PyObject* args, PyObject* keywords) {
                                   &only_forwards) == 0) {
     return nullptr;
   }
-  Wrapper* self = allocate(type, target, call_compiled);
+  Wrapper* self = allocate(type, target, only_forwards != 0 ? call_method : call_compiled);
   if (self == nullptr) return nullptr;
   Options options{.fullgraph = fullgraph != 0,
                   .only_forwards = only_forwards != 0,

@@ -58,7 +58,7 @@ def test_sizes_that_never_recur_stop_being_recorded_until_one_does():
     report = slipstream.explain(compiled)
     assert report.stats.recordings < 16
     assert [each.reason for each in report.fallbacks] == ["pinned-sizes"]
-    for _ in range(80):
+    for _ in range(300):
         compiled(torch.randn(1, 7, 2))
     with replaying(compiled):
         compiled(torch.randn(1, 7, 2))
