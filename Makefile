@@ -138,7 +138,7 @@ lint-cpp: $(HAS)-lint $(HAS)-build
 	$(CONFIGURE) -B $(BUILD)-tidy -DCMAKE_DISABLE_PRECOMPILE_HEADERS=ON --log-level=WARNING
 	ln -sf "$$($(CXX) -print-file-name=include/omp.h)" $(BUILD)-tidy/omp.h
 	"$(BIN)/python" "$(BIN)/run-clang-tidy.py" -clang-tidy-binary "$(BIN)/clang-tidy" \
-		-p $(BUILD)-tidy -j $(JOBS) -quiet -hide-progress \
+		-config-file .clang-tidy -p $(BUILD)-tidy -j $(JOBS) -quiet -hide-progress \
 		-extra-arg=-idirafter"$(abspath $(BUILD))-tidy"
 
 format: $(HAS)-lint

@@ -13,6 +13,14 @@ inline constexpr std::size_t kMaxExitsPerCall = 6;
 // So many traces that differ only in their sizes count as one, against the limit on recordings.
 inline constexpr std::size_t kSizesPerRecording = 4;
 
+// False once it has reached zero.
+template <class Count>
+bool count_down(Count& count) {
+  if (count == 0) return false;
+  --count;
+  return true;
+}
+
 // How one trace has fared.
 class Standing {
  public:
@@ -21,7 +29,7 @@ class Standing {
   [[nodiscard]] bool is_retired() const { return retired_; }
 
   // Whether to leave this call to CPython, because of clashes with other threads.
-  bool sits_out() { return pause_ > 0 && pause_-- > 0; }
+  bool sits_out() { return count_down(pause_); }
 
   void note_replay() {
     ++replays_;
@@ -46,11 +54,10 @@ class Policy {
   // calls that are likely to take it are recorded, until one does. This tells whether a call is
   // one.
   bool searches() {
-    if (searches_left_ == 0) return false;
-    return calls_before_search_ > 0 ? calls_before_search_-- == 0 : searches_left_-- > 0;
+    return searches_left_ != 0 && !count_down(calls_before_search_) && count_down(searches_left_);
   }
   // Whether to let a miss pass, since the last recordings taught nothing.
-  bool sits_out() { return pause_ > 0 && pause_-- > 0; }
+  bool sits_out() { return count_down(pause_); }
   // Whether so many traces have been retired without one replay that no more are worth making.
   [[nodiscard]] bool is_erratic() const;
   // Whether a refusal is to be kept, although tensors' data may have led to it.

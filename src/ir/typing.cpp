@@ -63,7 +63,8 @@ bool Typing::confirms(const Graph& graph, const Node& node, const ops::Modes& mo
   bool agrees = true;
   for_each_result(graph, node, [&](ValueId id) {
     agrees =
-        agrees && index < results_.size() && is_result(graph, node, graph[id], results_[index++]);
+        agrees && index < results_.size() && is_result(graph, node, graph[id], results_[index]);
+    ++index;
   });
   return agrees && index == results_.size();
 }

@@ -18,6 +18,11 @@ constexpr std::uint64_t kPlansBeforeCaution = 32;
 constexpr std::uint64_t kMostCaution = 24;
 constexpr std::size_t kMostSightings = 4096;
 
+// For every store.
+std::mutex keeping;
+[[maybe_unused]] const int guarding_forks =
+    pthread_atfork([] { keeping.lock(); }, [] { keeping.unlock(); }, [] { keeping.unlock(); });
+
 std::uint64_t hash_of(const Variant::Key& key) {
   return std::accumulate(key.begin(), key.end(), std::uint64_t{1}, ir::mix);
 }
@@ -25,18 +30,14 @@ std::uint64_t hash_of(const Variant::Key& key) {
 }  // namespace
 
 struct Variants::Store {
-  std::mutex mutex;
   std::list<Kept> kept;  // the most recently used first
   std::size_t bytes = 0;
 
-  // It is never destroyed, since other threads may outlive `main`.
-  static Store& get() {
-    static Store* const store = [] {
-      const auto unlock = [] { get().mutex.unlock(); };
-      pthread_atfork([] { get().mutex.lock(); }, unlock, unlock);
-      return new Store;
-    }();
-    return *store;
+  // A back end's plans are dear, and only a thread that has the GIL may end them. So they stay
+  // with their graph.
+  static std::shared_ptr<Store> to_suit(Foresight foresight) {
+    static const auto* const shared = new std::shared_ptr(std::make_shared<Store>());
+    return foresight == Foresight::Derive ? *shared : std::make_shared<Store>();
   }
 
   // The caller destroys `dropped` once it has let go of the mutex.
@@ -54,6 +55,7 @@ Variants::Variants(ir::Graph graph, std::vector<bool> decides_sizes, Specialiser
       foresight_(foresight),
       unplanned_(std::make_shared<Variant>()),
       to_observe_(std::make_shared<Variant>()),
+      store_(Store::to_suit(foresight)),
       free_(decides_sizes_.size()) {
   const ir::Graph& own = boxed_.graph();
   for (std::size_t position = 0; position < own.inputs.size(); ++position) {
@@ -68,14 +70,12 @@ Variants::Variants(ir::Graph graph, std::vector<bool> decides_sizes, Specialiser
   for (ir::NumberId number = 0; number < std::ssize(is_computed); ++number)
     (is_computed[number] ? unplanned_->computed : older_).push_back(number);
   to_observe_->computed = unplanned_->computed;
-  Store::get();  // while no other thread can be about to fork
 }
 
 Variants::~Variants() {
-  Store& store = Store::get();
   std::list<Kept> dropped;
-  const std::scoped_lock lock(store.mutex);
-  for (const auto& [hash, place] : kept_) store.drop(place, dropped);
+  const std::scoped_lock lock(keeping);
+  for (const auto& [hash, place] : kept_) store_->drop(place, dropped);
 }
 
 Variant::Key Variants::key_for(std::span<const Shape> inputs,
@@ -95,8 +95,7 @@ Variant::Key Variants::key_for(std::span<const Shape> inputs,
 std::shared_ptr<const Variant> Variants::find(const Variant::Key& key,
                                               std::span<const ir::Number> numbers) {
   const std::uint64_t hash = hash_of(key);
-  Store& store = Store::get();
-  const std::scoped_lock lock(store.mutex);
+  const std::scoped_lock lock(keeping);
   const auto found = kept_.find(hash);
   if (found == kept_.end() || found->second->variant->key != key) return nullptr;
   bool fits = true;
@@ -105,12 +104,12 @@ std::shared_ptr<const Variant> Variants::find(const Variant::Key& key,
     free_[number] = true;
     fits = false;
   }
-  store.kept.splice(store.kept.begin(), store.kept, found->second);
+  store_->kept.splice(store_->kept.begin(), store_->kept, found->second);
   return fits ? found->second->variant : nullptr;
 }
 
 bool Variants::has_recurred(const Variant::Key& key) {
-  const std::scoped_lock lock(Store::get().mutex);
+  const std::scoped_lock lock(keeping);
   if (sightings_.size() >= kMostSightings) sightings_.clear();
   const std::uint64_t caution = std::min(observed_ / kPlansBeforeCaution, kMostCaution);
   if (++sightings_[hash_of(key)] < std::uint64_t{2} << caution) return false;
@@ -132,7 +131,7 @@ std::shared_ptr<const Variant> Variants::make(std::span<const Shape> inputs,
                                               const Observations* seen) {
   Given given{.inputs = inputs, .numbers = numbers, .seen = seen};
   {
-    const std::scoped_lock lock(Store::get().mutex);
+    const std::scoped_lock lock(keeping);
     given.free = free_;
   }
   const auto variant = std::make_shared<Variant>(specialiser_(graph(), given));
@@ -157,16 +156,15 @@ void Variants::keep(std::shared_ptr<const Variant> variant) {
   const std::size_t bytes = sizeof(Variant) + (variant->plan ? variant->plan->bytes : 0) +
                             (variant->outputs.size() * sizeof(ir::TensorType)) +
                             (variant->presets.size() * sizeof(variant->presets[0]));
-  Store& store = Store::get();
   std::list<Kept> dropped;
-  const std::scoped_lock lock(store.mutex);
-  store.kept.push_front({this, hash, bytes, std::move(variant)});
-  store.bytes += bytes;
-  const auto [entry, is_new] = kept_.try_emplace(hash, store.kept.begin());
-  if (!is_new) store.drop(std::exchange(entry->second, store.kept.begin()), dropped);
-  while (store.bytes > kMostPlanBytes && store.kept.size() > 1) {
-    store.kept.back().owner->kept_.erase(store.kept.back().hash);
-    store.drop(std::prev(store.kept.end()), dropped);
+  const std::scoped_lock lock(keeping);
+  store_->kept.push_front({this, hash, bytes, std::move(variant)});
+  store_->bytes += bytes;
+  const auto [entry, is_new] = kept_.try_emplace(hash, store_->kept.begin());
+  if (!is_new) store_->drop(std::exchange(entry->second, store_->kept.begin()), dropped);
+  while (store_->bytes > kMostPlanBytes && store_->kept.size() > 1) {
+    store_->kept.back().owner->kept_.erase(store_->kept.back().hash);
+    store_->drop(std::prev(store_->kept.end()), dropped);
   }
 }
 
@@ -192,9 +190,8 @@ bool Variants::run(const Variant& variant, std::span<const Shape> shapes,
 
 std::vector<std::shared_ptr<const Variant>> Variants::all() const {
   std::vector<std::shared_ptr<const Variant>> own;
-  Store& store = Store::get();
-  const std::scoped_lock lock(store.mutex);
-  for (auto each = store.kept.begin(); own.size() < kept_.size(); ++each) {
+  const std::scoped_lock lock(keeping);
+  for (auto each = store_->kept.begin(); own.size() < kept_.size(); ++each) {
     if (each->owner == this) own.push_back(each->variant);
   }
   return own;

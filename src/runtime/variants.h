@@ -80,7 +80,8 @@ class Variants {
   std::shared_ptr<Variant> unplanned_;
   std::shared_ptr<Variant> to_observe_;
 
-  // The store's mutex guards the rest.
+  // One mutex guards the rest, for all graphs.
+  std::shared_ptr<Store> store_;
   std::unordered_map<std::uint64_t, std::list<Kept>::iterator> kept_;
   std::vector<bool> free_;  // for each number, whether it has been seen to change by itself
   std::unordered_map<std::uint64_t, std::uint64_t> sightings_;

@@ -9,6 +9,7 @@
 #include <functional>
 #include <numeric>
 #include <random>
+#include <ranges>
 
 #include "audit.h"
 
@@ -188,11 +189,11 @@ class Variation {
     const bool has_odd_ones = chance(25);
     Sizes strides(sizes.size());
     std::int64_t stride = 1;
-    for (auto dim = order.rbegin(); dim != order.rend(); ++dim) {
+    for (const std::int64_t dim : std::views::reverse(order)) {
       if (is_expanded && chance(40)) continue;
       if (has_gaps && chance(40)) stride = chance(50) ? stride * 2 : stride + 1;
-      strides[*dim] = has_odd_ones && sizes[*dim] == 1 ? below(2 * stride + 8) : stride;
-      stride *= std::max<std::int64_t>(sizes[*dim], 1);
+      strides[dim] = has_odd_ones && sizes[dim] == 1 ? below(2 * stride + 8) : stride;
+      stride *= std::max<std::int64_t>(sizes[dim], 1);
     }
     return strides;
   }

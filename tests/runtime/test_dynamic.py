@@ -1,6 +1,7 @@
 """A trace that takes any sizes is planned for each set at first sight."""
 
 import itertools
+import random
 import re
 
 import pytest
@@ -121,6 +122,36 @@ def test_no_cut_between_layers_parts_a_write_from_its_tensor():
     got, operators = dispatched(compiled, x)
     assert_same(got, total(x))
     assert not operators
+
+
+STEPS = [
+    "a = (a + b).tanh()",
+    "b = a.softmax(0) - b / len(a)",
+    "a, b = b.t().contiguous().t(), a",
+    "a = a @ weight",
+    "b = torch.cat([b, a])[1 : len(a) + 1]",
+    "a = a.reshape(-1).view_as(b).sin()",
+    "a = (a * 2).sub_(first).cos_()",
+    "b = b - b[b[:, 0] > 9].sum() * scale",
+    "kept.append(a[::2])",
+    "total += b",
+]
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_layers_that_repeat(seed):
+    rng = random.Random(seed)
+    body = rng.choices(rng.sample(STEPS, 7), k=24)
+    head = (
+        "def run(a, scale):\n b, first, kept, total = -a, a.exp(), [], a * 0\n for _ in range(4):"
+    )
+    scope = {"torch": torch, "weight": torch.randn(3, 3) / 3}
+    exec("\n  ".join([head, *body]) + "\n return a, b, kept, total", scope)
+    compiled = slipstream.compile(scope["run"], dynamic=True, fullgraph=True)
+    for turn, rows in enumerate([4, 5, 2, 9, 5, 1, 4]):
+        x = torch.randn(rows, 3)
+        assert_same(compiled(x, turn / 2), scope["run"](x, turn / 2), rtol=1e-3, atol=1e-3)
+    assert slipstream.stats(compiled).replays >= 5
 
 
 def test_a_growing_cache_runs_fused():

@@ -109,7 +109,7 @@ class Specialiser {
     numbers.reserve(value.items.size());
     for (const ValueId item : value.items)
       numbers.push_back(ir::to_ivalue(fates_[item].number.value_or(Number())));
-    return graph_.add_constant(std::move(numbers));
+    return graph_.add_constant(numbers);
   }
 
   ValueId operand(ValueId id) {
