@@ -101,7 +101,7 @@ class Variation {
   }
 
   c10::IValue any_number() {
-    return one_of<c10::IValue>({0, 1, 2, -1, 300, 0.5, -2.5, 1e6, 1e300, true, HUGE_VAL});
+    return one_of<c10::IValue>({0, 1, 2, -1, 300, 0.5, -2.5, 1e6, 1e300, 1e-50, true, HUGE_VAL});
   }
 
   Sizes changed_list(Sizes list) {

@@ -1,4 +1,4 @@
-"""A seeded slice of PyTorch's own samples. `make test-samples` runs them all."""
+"""A slice of PyTorch's own samples. `make test-samples` runs them all."""
 
 import re
 import subprocess
@@ -6,10 +6,17 @@ import sys
 
 from manual import ROOT
 
+SLICE = """
+    cat cumsum:gradients fft.ihfftn linalg.lu_solve:gradients logcumsumexp lu:gradients matmul
+    nn.LayerNorm nn.MaxPool1d nn.functional.hardsigmoid nn.functional.selu permute:gradients softmax
+    special.modified_bessel_k1 tensordot:gradients
+"""
+
 
 def test_operators_and_modules_match_eager():
-    script = ROOT / "tests" / "samples.py"
-    done = subprocess.run([sys.executable, script, "--pick", "20"], capture_output=True, text=True)
+    command = [sys.executable, ROOT / "tests" / "samples.py", *SLICE.split()]
+    done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     calls, replays = map(int, re.search(r"(\d+) calls, (\d+) replays", done.stdout).groups())
-    assert replays > 0.6 * calls  # the rest are the first calls with each rank, dtype or option
+    # Each sample is run three or four times, and only its first call may have to be recorded.
+    assert replays >= 2 / 3 * calls

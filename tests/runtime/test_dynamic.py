@@ -6,6 +6,7 @@ import re
 
 import pytest
 import torch
+import torch.nn.functional as F
 import transformers
 from torch import nn
 
@@ -211,6 +212,16 @@ def test_a_number_that_keeps_changing_needs_no_new_plan():
         assert_same(compiled(x, step / 7), scale(x, step / 7))
     assert _core.describe(compiled).count("plan(") == 2
     assert boxed_calls(compiled) == []
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_number_that_is_out_of_range_raises_as_in_eager(in_place):
+    compiled = slipstream.compile(lambda x, a: F.celu(x * 2, a, in_place), dynamic=True)
+    compiled(torch.ones(3), 2.0)
+    with replaying(compiled):
+        compiled(torch.ones(4), 3.0)
+    with pytest.raises(RuntimeError, match="without overflow"):
+        compiled(torch.ones(5), 1e-50)
 
 
 def test_empty_and_single_rows_follow_eager():

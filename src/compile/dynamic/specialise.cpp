@@ -226,7 +226,7 @@ class Specialiser {
     } else if (has_shapes && given_.seen != nullptr && !node.reads_data) {
       define_observed(*given_.seen);
     } else {
-      own.varies = node.varies;
+      own.varies = true;
       define_as_recorded(node);
     }
     for (ValueId& id : own.outputs) {

@@ -104,7 +104,9 @@ class Lowering {
       return give(node.outputs[0]);
     }
     if (takes_number_out(node)) return add_reading(node);
-    if (node.op && !node.outputs.empty() && is_transparent(node) && has_known_operands(node)) {
+    // Rules take it that the operator would not raise, which nothing has shown of one that varies.
+    if (node.op && !node.varies && !node.outputs.empty() && is_transparent(node) &&
+        has_known_operands(node)) {
       if (node.is(ops::View) && place_views(node)) {
         schedule_.kernels.push_back({BoxedWork{index, true}});
         return;

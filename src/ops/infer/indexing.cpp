@@ -223,7 +223,7 @@ void gather(Call& call) {
 void gather_backward(Call& call) {
   const Operand& self = call[1];
   const Operand& index = call[3];
-  call.expect(index.dtype, kIndices);
+  call.expect(index.dtype, set_of(c10::kLong));
   if (call.flag(4) || self.rank() == 0 || self.numel() == 0 || index.numel() == 0 ||
       !same_dims(call[0].sizes, index.sizes) || !lies_within(index, self, call.dim(2, self.rank())))
     return call.unknown();

@@ -136,7 +136,9 @@ void gelu(Call& call) {
 }
 
 void celu(Call& call) {
-  if (call.real(1) == 0) return call.raises();
+  const double alpha = call.real(1);
+  if (alpha == 0) return call.raises();
+  if (!fits_in(Operand::number(1 / alpha), call[0].dtype)) return call.unknown();
   unary_float(call);
 }
 
