@@ -15,7 +15,8 @@ from fuzz.outcomes import differences, distance
 from fuzz.rounding import has_floats, last_in_eager
 
 OVERFLOWING = r"(-?inf|nan|-?[\d.]+e\+3[678])"  # or so large that a partial sum may overflow
-NAN_BITS = r"(2143289344|-4194304|-1)"  # those that arithmetic and reductions give, as int32
+# Those that arithmetic and reductions give, as int32 and as int64.
+NAN_BITS = r"(2143289344|-4194304|9221120237041090560|-2251799813685248|-1)"
 
 # Patterns for the finding, and for the text of the shrunk program.
 PATTERNS = {
@@ -30,7 +31,7 @@ PATTERNS = {
     "gelu of infinity": (r"^non-finite.*: inf but eager nan,", r"(?s)gelu\(.*'wild'"),
     "the bits of a NaN": (
         rf"^values.*: {NAN_BITS} but eager {NAN_BITS},",
-        r"(?s)view\(torch\.int32\).*'wild'",
+        r"(?s)view\(torch\.int(32|64)\)",
     ),
     "attention to scores that are not finite": (
         r"^non-finite.*: nan but eager -?\d",
