@@ -51,8 +51,8 @@ void pin_layouts(Recorder& r, const Args& a);
 Given given(Recorder& r, Value* value);
 
 struct RealArgs {
-  Ref positional;
-  Ref keywords;
+  cpython::Ref positional;
+  cpython::Ref keywords;
 };
 
 // For the recorder's own use. It admits them first.
