@@ -34,13 +34,21 @@ SLIPSTREAM_OPERATOR(Floats, Floats, *)
 SLIPSTREAM_OPERATOR(Floats, Floats, /)
 SLIPSTREAM_OPERATOR(Ints, Floats, <)
 SLIPSTREAM_OPERATOR(Ints, Floats, ==)
-SLIPSTREAM_OPERATOR(Ints, Ints, +)
-SLIPSTREAM_OPERATOR(Ints, Ints, -)
 SLIPSTREAM_OPERATOR(Ints, Ints, &)
 SLIPSTREAM_OPERATOR(Ints, Ints, |)
 SLIPSTREAM_OPERATOR(Ints, Ints, ^)
 #undef SLIPSTREAM_OPERATOR
 
+// These two wrap around, since the bits of a NaN may be any number.
+using Unsigned = std::uint32_t __attribute__((vector_size(sizeof(IntVec))));
+SLIPSTREAM_INLINE Ints operator+(const Ints& a, const Ints& b) {
+  SLIPSTREAM_EACH(Ints, reinterpret_cast<IntVec>(reinterpret_cast<Unsigned>(a.v[i]) +
+                                                 reinterpret_cast<Unsigned>(b.v[i])));
+}
+SLIPSTREAM_INLINE Ints operator-(const Ints& a, const Ints& b) {
+  SLIPSTREAM_EACH(Ints, reinterpret_cast<IntVec>(reinterpret_cast<Unsigned>(a.v[i]) -
+                                                 reinterpret_cast<Unsigned>(b.v[i])));
+}
 SLIPSTREAM_INLINE Ints operator<<(const Ints& a, int by) { SLIPSTREAM_EACH(Ints, a.v[i] << by); }
 SLIPSTREAM_INLINE Ints operator>>(const Ints& a, int by) { SLIPSTREAM_EACH(Ints, a.v[i] >> by); }
 SLIPSTREAM_INLINE Floats operator-(const Floats& a) { SLIPSTREAM_EACH(Floats, -a.v[i]); }
