@@ -1,6 +1,7 @@
 """Differences that are no faults, because eager's own result is arbitrary.
 
-`test_fuzz.py` shows for each that eager gives two answers to one question.
+`test_fuzz.py` shows for each that eager gives two answers to one question. A lack of memory needs
+no such test, as it depends on the machine.
 """
 
 import re
@@ -27,6 +28,10 @@ PATTERNS = {
     "NaN from a position that a causal mask hides": (
         r"^non-finite.* but eager nan,",
         r"(?s)attend\([^\n]*'causal'.*'wild'",
+    ),
+    "no memory for a result that nothing reads": (
+        r"^exception.*None but eager.*can't allocate",
+        "",
     ),
     "gelu of infinity": (r"^non-finite.*: inf but eager nan,", r"(?s)gelu\(.*'wild'"),
     "the bits of a NaN": (

@@ -18,6 +18,8 @@ namespace {
 
 using Sizes = std::vector<std::int64_t>;
 
+constexpr std::int64_t kMostElements = std::int64_t{1} << 22;
+
 struct Sketch {
   Sizes sizes;
   c10::ScalarType dtype;
@@ -45,6 +47,7 @@ class Variation {
 
   bool chance(int percent) { return below(100) < percent; }
 
+  // Empty if it would be too large.
   torch::jit::Stack of(torch::jit::Stack stack) {
     const bool is_gentle = chance(40);  // it keeps the operands valid, or is likely to
     if (!stack.empty() && !is_gentle && chance(55)) {
@@ -59,6 +62,10 @@ class Variation {
     if (!is_gentle && chance(35)) change_shape(pick(sketches_).sizes);
     if (!is_gentle && chance(45)) replace_dtype(sketches_[0].dtype, any_dtype());
     if (!is_gentle && chance(25)) pick(sketches_).dtype = any_dtype();
+    const auto is_huge = [](const Sketch& each) {
+      return ops::Strided{each.sizes}.numel() > kMostElements;
+    };
+    if (std::ranges::any_of(sketches_, is_huge)) return {};
     const int grad_percent = chance(50) ? 0 : 60;
     auto sketch = sketches_.begin();
     for_each_array(stack, [&](c10::IValue& value, std::size_t position) {
@@ -274,6 +281,7 @@ void run_variations(Account& account, std::int64_t seed, std::int64_t count) {
       const c10::InferenceMode mode(variation.chance(inference ? 60 : 3));
       stack = variation.of(account.examples[random() % account.examples.size()]);
     }
+    if (stack.empty()) continue;
     context.setUserEnabledMkldnn(variation.chance(75));
     context.setSDPUseFlash(variation.chance(80));
     c10::set_default_dtype(

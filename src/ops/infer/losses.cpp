@@ -90,8 +90,8 @@ void binary_cross_entropy(Call& call) {
 void binary_cross_entropy_with_logits(Call& call) {
   check_weight(call, 2);
   check_weight(call, 3);
-  // In 16 bits, a single element may get other strides.
-  if (call[0].numel() == 1) call.expect(call[0].dtype, kWideFloats);
+  // A single element that is not reduced may keep the strides of its target.
+  if (call[0].numel() == 1 && call.integer(4) == 0) return call.unknown();
   if (check_pair(call, call[0], call[1]))
     give_loss(call, 4, iterated(call[0].dtype, {Strided{}, call[1]}));
 }
