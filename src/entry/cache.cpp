@@ -68,15 +68,9 @@ PyObject* Cache::call(const guards::Call& call) {
   return is_plain_ && !runtime::is_profiling() ? dispatch(call, false) : call_with_care(call);
 }
 
-PyObject* Cache::watch_forwards(const guards::Call& call) {
-  Callees* callees = callees_for(Reason::NoModel);
-  if (callees == nullptr) return call.run();
-  const Callees::Watch watch(*callees, call.target, true);
-  return call.run();
-}
-
 PyObject* Cache::call_with_care(const guards::Call& call) {
-  if (family_ == nullptr && options_.only_forwards) return watch_forwards(call);
+  if (family_ == nullptr && options_.only_forwards)
+    return run_watching_callees(call, Reason::NoModel);
   const bool profiled = runtime::is_profiling();
   const runtime::Event event =
       profiled ? runtime::Event(cpython::event_name(call.target)) : runtime::Event();
@@ -229,7 +223,11 @@ Callees* Cache::callees_for(Reason reason) {
 
 PyObject* Cache::fall_back(const guards::Call& call, std::size_t line) {
   count_fallback(call, line);
-  Callees* callees = callees_for(journal_.lines()[line].cause.reason);
+  return run_watching_callees(call, journal_.lines()[line].cause.reason);
+}
+
+PyObject* Cache::run_watching_callees(const guards::Call& call, Reason reason) {
+  Callees* callees = callees_for(reason);
   if (callees == nullptr) return call.run();
   const Callees::Watch watch(*callees, call.target, family_ == nullptr);
   return call.run();
@@ -285,6 +283,10 @@ PyObject* Cache::miss(const guards::Call& call, std::size_t exits, bool by_sizes
   return policy_.sits_out() ? fall_back(call, *last_refusal_) : record(call, by_sizes);
 }
 
+Cache::Entry Cache::explain_last_exit() const {
+  return {.cause = "a check failed", .place = place_of(last_exit_)};
+}
+
 Cache::Entry Cache::explain_miss(const guards::Call& call) const {
   std::vector<const guards::Program*> programs;
   for (const Entry& entry : entries_) {
@@ -293,7 +295,7 @@ Cache::Entry Cache::explain_miss(const guards::Call& call) const {
   if (programs.empty()) return {};
   Entry entry{.cause = guards::describe_miss(programs, call)};
   if (!entry.cause.empty()) return entry;
-  return {.cause = "a check failed", .place = place_of(last_exit_)};
+  return explain_last_exit();
 }
 
 void Cache::learn_changes(const guards::Call& call) {
@@ -333,8 +335,7 @@ bool Cache::has_twin(const replay::Trace& trace) const {
 PyObject* Cache::record(const guards::Call& call, bool by_sizes) {
   const runtime::Event event("slipstream::record");
   // Now, since the call may change what it has read.
-  Entry entry = by_sizes ? Entry{.cause = "a check failed", .place = place_of(last_exit_)}
-                         : explain_miss(call);
+  Entry entry = by_sizes ? explain_last_exit() : explain_miss(call);
   const std::shared_ptr<const record::Failure> doubted = doubted_;
   const std::vector<Leaf> passing = possible_kin(call);
   if (!by_sizes) learn_changes(call);

@@ -107,7 +107,6 @@ class Cache {
     ++(counts_.*which);
     if (family_ == nullptr || options_.only_forwards) ++(process.counts.*which);
   }
-  PyObject* watch_forwards(const guards::Call& call);
   void count_fallback(const guards::Call& call, std::size_t line);
   PyObject* dispatch(const guards::Call& call, bool profiled);
   Attempt try_entry(const guards::Call& call, Leaf leaf, Leaves& left, bool profiled);
@@ -116,6 +115,7 @@ class Cache {
   void claim_exceptions();
   // Null if a call that stays in CPython for this reason is best left alone.
   Callees* callees_for(trace::Reason reason);
+  PyObject* run_watching_callees(const guards::Call& call, trace::Reason reason);
   PyObject* fall_back(const guards::Call& call, std::size_t line);
   PyObject* fall_back(const guards::Call& call, trace::Reason reason);
   PyObject* yield_to_tool(const guards::Call& call, std::span<PyCodeObject* const> codes);
@@ -123,6 +123,7 @@ class Cache {
   PyObject* miss(const guards::Call& call, std::size_t exits, bool by_sizes);
   [[nodiscard]] std::optional<trace::Reason> why_not_record(bool by_sizes) const;
   PyObject* record(const guards::Call& call, bool by_sizes);
+  [[nodiscard]] Entry explain_last_exit() const;
   [[nodiscard]] Entry explain_miss(const guards::Call& call) const;
   void learn_changes(const guards::Call& call);
   [[nodiscard]] guards::Changes changes_to_allow() const;

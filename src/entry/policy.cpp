@@ -31,6 +31,10 @@ constexpr int kMaxPauseShift = 12;
 // it.
 constexpr int kMaxContention = 10;
 
+double price_of(std::size_t operators) {
+  return static_cast<double>(operators) + kOperatorsPerCall;
+}
+
 }  // namespace
 
 bool Standing::note_exit() {
@@ -52,13 +56,12 @@ bool Policy::keeps_sizes_fixed(std::ptrdiff_t training_traces) {
 
 void Policy::note_trace_by_sizes(std::size_t operators) {
   ++traces_by_sizes_;
-  last_price_ = static_cast<double>(operators) + kOperatorsPerCall;
+  last_price_ = price_of(operators);
   credit_ -= last_price_;
 }
 
 void Policy::note_replay_by_sizes(std::size_t operators) {
-  const double price = static_cast<double>(operators) + kOperatorsPerCall;
-  credit_ = std::min(credit_ + (price / kReplaysPerRecording), kMostCredit);
+  credit_ = std::min(credit_ + (price_of(operators) / kReplaysPerRecording), kMostCredit);
 }
 
 void Policy::note_miss_by_sizes() { credit_ += last_price_ / kMissesPerRecording; }

@@ -11,9 +11,7 @@ bool is_result(const Graph& graph, const Node& node, const Value& value,
   if (result.kind == Kind::Number) return value.kind == ValueKind::Scalar;
   if (result.kind == Kind::Undefined) return value.kind == ValueKind::Constant;
   if (value.kind != ValueKind::Tensor || value.offset != result.offset) return false;
-  TensorType type = value.type;
-  type.dynamic = false;
-  if (type != result.type) return false;
+  if (!result.type.admits(value.type)) return false;
   if (result.kind != Kind::Fresh)
     return graph[base_of(graph, node, result)].storage == value.storage;
   bool is_apart = true;
