@@ -12,6 +12,7 @@ from slipstream._config import config
 from slipstream._core import NotCaptured
 from slipstream._explain import Report, explain
 from slipstream._fork import Future, fork, wait
+from slipstream._stance import set_stance
 from slipstream._stats import Stats, stats
 
 __all__ = [
@@ -28,6 +29,7 @@ __all__ = [
     "explain",
     "fork",
     "reset",
+    "set_stance",
     "stats",
     "wait",
 ]

@@ -90,7 +90,7 @@ class Findings:
     traces: tuple[Trace, ...]
     fallbacks: tuple[Fallback, ...]
     callees: tuple[Self, ...] = field(repr=False)
-    """The functions that were tried on their own, since a call of theirs stayed in CPython."""
+    """The functions that were tried on their own: at a cut, or under a call in CPython."""
 
     def __str__(self) -> str:
         counts = self.stats

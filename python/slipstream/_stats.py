@@ -26,7 +26,7 @@ class Stats:
     fallbacks: int
     """Calls that ran in CPython, wholly or in part, and left no trace."""
     side_exits: int = 0
-    """Recordings and fallbacks that began as replays, and met what no trace had."""
+    """Traces that were tried and left midway, also by calls that then replayed another."""
     cpp_exceptions: int = 0
     """C++ exceptions that operators threw in replays and recordings, on any thread."""
 

@@ -12,7 +12,6 @@ namespace slipstream::cpython {
 namespace {
 
 constexpr int kMinor = PY_MINOR_VERSION;
-constexpr bool kNullAboveCallable = kMinor >= 13;
 constexpr bool kAttrCarriesMethodFlag = kMinor >= 12;
 constexpr bool kSendPopsDelegate = kMinor < 12;
 constexpr int kCompareShift = kMinor >= 13 ? 5 : kMinor == 12 ? 4 : 0;
@@ -380,7 +379,13 @@ void Bytecode::resolve_jumps() {
     }
     const bool local = jump.arg == Expander::kToNextButOne;
     jump.arg = local ? static_cast<int>(index) + 2 : index_of_unit_[jump.arg];
+    for (std::size_t inner = jump.arg; inner <= index; ++inner) instructions_[inner].in_loop = true;
   }
+}
+
+const Instruction& Bytecode::announced_from(int index) const {
+  return *std::find_if(instructions_.begin() + index, instructions_.end() - 1,
+                       [](const Instruction& each) { return each.announced; });
 }
 
 std::optional<Handler> Bytecode::handler_at(int unit) const {

@@ -12,6 +12,9 @@
 
 namespace slipstream::cpython {
 
+// Under a call's arguments lie a function and its receiver, or else a callable and a null.
+inline constexpr bool kNullAboveCallable = PY_MINOR_VERSION >= 13;
+
 // clang-format off
 enum class Op : std::uint8_t {
   Unsupported,  // `object` is the opcode's name
@@ -52,6 +55,7 @@ struct Instruction {
   bool announced = false;
   // It ends its opcode, and the real stack then holds the very result that it describes.
   bool last = false;
+  bool in_loop = false;  // a later instruction may jump back over it
   int arg = 0;
   PyObject* object = nullptr;  // a constant or a name, borrowed from the code
   int first_unit = 0;          // where its opcode starts, with any argument prefixes
@@ -71,6 +75,9 @@ class Bytecode {
 
   [[nodiscard]] PyCodeObject* code() const { return as<PyCodeObject>(code_.get()); }
   const Instruction& operator[](int index) const { return instructions_[index]; }
+  [[nodiscard]] int index_of(int unit) const { return index_of_unit_[unit]; }
+  // The first instruction from this one on that the interpreter reports.
+  [[nodiscard]] const Instruction& announced_from(int index) const;
   [[nodiscard]] std::optional<Handler> handler_at(int unit) const;
   // Whether this unit begins an `except` or `finally` block, or the exit of a `with`.
   [[nodiscard]] bool starts_handler(int unit) const {

@@ -21,15 +21,20 @@ unsigned own_tools = 0;
 
 // The interpreter's callbacks.
 struct Events {
-  static void report(int unit) {
+  // False, with an error set, if the frame is to be unwound.
+  static bool report(int unit) {
     FrameId frame = slipstream_current_frame(active->thread_);
     const Event event{.code = slipstream_frame_code(frame), .unit = unit, .frame = frame};
     if (active->ignored_frame_ != nullptr) {
       const bool replaces_it = frame == active->ignored_frame_ && event.starts_frame();
-      if (!replaces_it && active->is_looking_away()) return;
+      if (!replaces_it && active->is_looking_away()) return true;
       active->ignored_frame_ = nullptr;
     }
-    active->on_instruction(event);
+    Observer* const observer = active;
+    observer->on_instruction(event);
+    if (observer->unwound_code_ == nullptr) return true;
+    PyErr_SetNone(PyExc_GeneratorExit);
+    return false;
   }
 
   // Only before Python 3.12.
@@ -44,6 +49,23 @@ bool Observer::is_looking_away() const {
   FrameId frame = slipstream_current_frame(thread_);
   while (frame != nullptr && frame != ignored_frame_) frame = slipstream_frame_caller(frame);
   return frame != nullptr && as_object(slipstream_frame_code(frame)) == ignored_code_.get();
+}
+
+// The interpreter looks a handler up in the code's table only when it has an error.
+void Observer::unwind(const Event& event) {
+  stop();
+  no_finalisers_.emplace();
+  unwound_code_ = event.code;
+  handlers_ = Ref::steal(
+      std::exchange(event.code->co_exceptiontable, PyBytes_FromStringAndSize(nullptr, 0)));
+}
+
+void Observer::end_unwinding() {
+  if (unwound_code_ == nullptr) return;
+  Py_SETREF(unwound_code_->co_exceptiontable, handlers_.release());
+  unwound_code_ = nullptr;
+  no_finalisers_.reset();
+  PyErr_Clear();
 }
 
 #if PY_VERSION_HEX >= 0x030C0000
@@ -76,23 +98,26 @@ constexpr int kEntryEvents[] = {1 << 0, 1 << 1, 1 << (PY_VERSION_HEX >= 0x030E00
 
 // Events also fire on threads that are not recording.
 PyObject* on_monitored_instruction(PyObject* /*self*/, PyObject* const* args, Py_ssize_t count) {
-  if (active != nullptr && count == 2) Events::report(static_cast<int>(PyLong_AsLong(args[1]) / 2));
-  Py_RETURN_NONE;
+  if (active == nullptr || count != 2) Py_RETURN_NONE;
+  return Events::report(static_cast<int>(PyLong_AsLong(args[1]) / 2)) ? Py_NewRef(Py_None)
+                                                                      : nullptr;
 }
 
 // Instructions are asked for one code object at a time. Asking for those of all code would
 // instrument each before we could note which events the other tools had disabled in it.
-PyObject* on_monitored_entry(PyObject* /*self*/, PyObject* const* args, Py_ssize_t count) {
-  if (count < 2 || !PyCode_Check(args[0])) Py_RETURN_NONE;
-  auto* code = as<PyCodeObject>(args[0]);
-  if ((slipstream_local_tools(code) & own_tools) != 0) Py_RETURN_NONE;
+void subscribe(PyCodeObject* code) {
+  if ((slipstream_local_tools(code) & own_tools) != 0) return;
   if (active == nullptr) {
     slipstream_tabulate_watched_tools(code);
   } else if (slipstream_tabulate_tools(code) != 0) {
-    subscribed_codes().push_back(Ref::borrow(args[0]));
+    subscribed_codes().push_back(Ref::borrow(as_object(code)));
     // Were we not subscribed to LINE, a tool that disables a line would drop our instruction too.
     monitoring("set_local_events", "iOi", tool_id, code, kInstructionEvents | kLineEvents);
   }
+}
+
+PyObject* on_monitored_entry(PyObject* /*self*/, PyObject* const* args, Py_ssize_t count) {
+  if (count >= 2 && PyCode_Check(args[0])) subscribe(as<PyCodeObject>(args[0]));
   Py_RETURN_NONE;
 }
 
@@ -150,6 +175,11 @@ bool traced_by_another(PyThreadState* thread) { return thread->c_tracefunc != nu
 
 bool Observer::sees_current_frame() {
   return active != nullptr && !inside_tool(active->thread_) && !active->is_looking_away();
+}
+
+void Observer::watch_current_frame() {
+  if (active != nullptr)
+    subscribe(slipstream_frame_code(slipstream_current_frame(active->thread_)));
 }
 
 bool Observer::start() {
@@ -240,7 +270,8 @@ int Events::trace(PyObject* tracer, PyFrameObject* frame, int what, PyObject* ar
     leave(frame);
   } else if (status == 0 && observer->ignored_frame_ == nullptr) {
     trace_opcodes(frame, true);
-    if (what == PyTrace_OPCODE) report(slipstream_frame_unit(slipstream_frame_of(frame)));
+    if (what == PyTrace_OPCODE && !report(slipstream_frame_unit(slipstream_frame_of(frame))))
+      return -1;
   }
   return status;
 }
@@ -256,6 +287,10 @@ void Events::leave(PyFrameObject* frame) {
 bool Observer::sees_current_frame() {
   return active != nullptr && active->thread_->c_tracefunc == Events::trace &&
          !inside_tool(active->thread_) && !active->is_looking_away();
+}
+
+void Observer::watch_current_frame() {
+  if (active != nullptr) trace_opcodes_above(active->entry_frame_, true);
 }
 
 bool Observer::start() {

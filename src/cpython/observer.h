@@ -4,6 +4,7 @@
 #include <Python.h>
 
 #include <cstddef>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -41,6 +42,9 @@ class Observer {
   // Whether it is told of the Python code that this thread is in. It needs no GIL.
   static bool sees_current_frame();
 
+  // For a frame that was rebuilt in mid-call, and so is never seen to start.
+  static void watch_current_frame();
+
   // Ends all observing. For the child of a fork, which may never return from the observed call.
   static void after_fork();
 
@@ -59,6 +63,11 @@ class Observer {
   void stop();
   // From on_instruction: reports no more of the event's frame, nor anything that it calls.
   void look_away(const Event& event);
+  // From on_instruction: stops, and makes the event's frame end at once, with an error that none of
+  // its handlers sees. No Python code may run until whoever began it calls `end_unwinding`, so the
+  // caller must hold all that the frame does.
+  void unwind(const Event& event);
+  void end_unwinding();
 
  private:
   friend struct Events;
@@ -70,6 +79,9 @@ class Observer {
   Ref ignored_code_;
   Py_tracefunc outer_trace_ = nullptr;  // before Python 3.12: the trace function that we displace
   PyFrameObject* entry_frame_ = nullptr;
+  PyCodeObject* unwound_code_ = nullptr;
+  Ref handlers_;  // its table of them
+  std::optional<PausedCollector> no_finalisers_;
 };
 
 // Whether a trace function, a profile function or a monitoring tool other than ours is active.

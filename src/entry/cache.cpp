@@ -1,176 +1,247 @@
+// How a call finds its traces, and goes from each to the next.
 #include "entry/cache.h"
 
 #include <algorithm>
 
 #include "backends/backend.h"
-#include "bridge/exceptions.h"
-#include "cpython/errors.h"
 #include "cpython/names.h"
 #include "cpython/observer.h"
 #include "entry/callees.h"
-#include "entry/report.h"
-#include "guards/wording.h"
 #include "runtime/events.h"
 
 namespace slipstream::entry {
 
 using replay::Ending;
-using trace::Permanence;
 using trace::Reason;
 
 Process process;
 
+namespace {
+
 constexpr std::size_t kMostHints = 4096;
+// Other threads get their turn after so many junctions.
+constexpr std::uint64_t kJunctionsPerSwitch = 64;
+
+}  // namespace
 
 trace::Place place_of(const trace::Site* site) {
   if (site == nullptr || site->code == nullptr) return {};
   return {{cpython::Ref::borrow(cpython::as_object(site->code)), site->line()}};
 }
 
-class Cache::Kin final : public replay::Kin {
- public:
-  Kin(Cache& cache, const guards::Call& call, std::span<const Leaf> left, Leaf first)
-      : cache_(cache), call_(call), given_(left.begin(), left.end()) {
-    given_.push_back(first);
-  }
+Visit::Visit(Cache& own_cache, bool is_profiled)
+    : Owner(own_cache.changes_), cache(own_cache), profiled(is_profiled) {}
 
-  Match next() override {
-    while (true) {
-      const Leaf leaf = cache_.tree_.find(call_, {given_.data(), given_.size()});
-      if (leaf == guards::Tree::kNoLeaf) return {};
-      given_.push_back(leaf);
-      if (cache_.entries_[leaf].has_kin)
-        return {cache_.entries_[leaf].trace.get(), cache_.tree_.slots()};
-    }
-  }
+PyObject* Visit::call_part(PyObject* callee, PyObject* const* args, Py_ssize_t positional,
+                           PyObject* keyword_names) {
+  const guards::Call call{callee, args, positional, keyword_names, bridge::ThreadState::current()};
+  Cache* part = cache.family_.part_for(callee);
+  if (part == nullptr) return cache.run_watching_callees(call, *this, Reason::Cut);
+  part->changes_.sizes |= changes.sizes;
+  Visit inner(*part, profiled);
+  inner.is_under_hook = is_under_hook;
+  const std::uint64_t exits = part->counts_.side_exits;
+  PyObject* result = Callees::call_part(call, inner);
+  if (inner.way == Way::Recorded) note(Way::Recorded);
+  for (std::uint64_t exit = exits; exit < part->counts_.side_exits && !cache.options_.only_forwards;
+       ++exit)
+    cache.count(&Counts::side_exits);
+  eager += inner.eager;
+  saved += inner.saved;
+  cache.allowance_.trying.add(inner.saved);
+  return result;
+}
 
-  [[nodiscard]] Leaf leaf_of(const replay::Trace* trace) const {
-    return *std::ranges::find(given_, trace,
-                              [&](Leaf leaf) { return cache_.entries_[leaf].trace.get(); });
-  }
-
- private:
-  Cache& cache_;
-  const guards::Call& call_;
-  c10::SmallVector<Leaf, 8> given_;
-};
+void Visit::pause(const trace::Junction& junction, PyObject* result) {
+  frame.move_to(PyTuple_GET_ITEM(result, 0), junction.code, junction.unit);
+  frame.resize(junction.slots);
+  Py_ssize_t next = 1;
+  for (const std::size_t slot : junction.assigned)
+    frame.set(slot, Py_NewRef(PyTuple_GET_ITEM(result, next++)));
+  for (const std::size_t slot : junction.cleared) frame.set(slot, nullptr);
+  Py_DECREF(result);
+  is_paused = true;
+  if (!junction.heads_loop()) return;
+  std::optional<Callees::Watch> watch;
+  if (PyGen_Check(frame.slots.back()) && cache.watches_callees(Reason::Cut))
+    watch.emplace(cache.family_, nullptr);
+  frame.turn(junction.body_unit, junction.end_unit);
+}
 
 Cache::Cache(Options options, Callees* family)
     : options_(std::move(options)),
-      family_(family),
+      callees_(family == nullptr ? std::make_unique<Callees>(options_) : nullptr),
+      family_(family != nullptr ? *family : *callees_),
       is_plain_(!options_.backend && (family != nullptr || !options_.only_forwards)) {
   if (options_.backend) backend_ = std::make_shared<backends::Backend>(options_.backend);
 }
 
 Cache::~Cache() = default;
 
-PyObject* Cache::call(const guards::Call& call) {
-  return is_plain_ && !runtime::is_profiling() ? dispatch(call, false) : call_with_care(call);
+// If the call is not over, the leaf has been added to `left`, or marked as one that pins sizes.
+[[gnu::always_inline]] inline Cache::Attempt Cache::try_entry(Search& search, Leaf leaf) {
+  Entry& entry = search.anchor[leaf];
+  Visit& visit = search.visit;
+  if (entry.failure) {
+    const std::size_t line = entry.line;
+    allowance_.trying.spend(search.anchor.cost_of_miss());
+    return {true, complain(line, fall_back(search.call, visit, line))};
+  }
+  const trace::Recording& recording = entry.trace->recording();
+  if (process.yield_to_tracers && entry.trace->is_watched_locally(PyThreadState_Get()))
+    return {true, yield_to_tool(search.call, visit, recording.codes)};
+  const std::size_t known = changes_.count();
+  ++entry.running;
+  const replay::Outcome outcome =
+      entry.trace->replay(search.call, search.anchor.tree.slots(), visit, visit.profiled);
+  Attempt attempt{true, outcome.result};
+  if (outcome.ending == Ending::Returned) [[likely]] {
+    ++entry.replays;
+    visit.eager += recording.costs.eager;
+    note_saving(visit, recording.costs.saving - outcome.waste);
+    if (!search.left.empty()) search.anchor.tree.prefer(leaf);
+    if (recording.junction && outcome.result != nullptr)
+      visit.pause(*recording.junction, std::exchange(attempt.result, nullptr));
+  } else {
+    attempt = note_exit(search, leaf, entry, outcome, known);
+  }
+  --entry.running;
+  return attempt;
 }
 
-PyObject* Cache::call_with_care(const guards::Call& call) {
-  if (family_ == nullptr && options_.only_forwards)
-    return run_watching_callees(call, Reason::NoModel);
-  const bool profiled = runtime::is_profiling();
+[[gnu::always_inline]] inline void Cache::note_saving(Visit& visit, Time saving) {
+  visit.saved += saving;
+  allowance_.trying.add(saving);
+  if (saving > 0) [[likely]] {
+    allowance_.recording.add(saving / kShareReinvested);
+    family_.account.recording.add(saving / kShareReinvested);
+  } else if (!allowance_.trying.has()) {
+    last_fallback_ = journal_.line_for({Reason::NoGain});
+  }
+}
+
+[[gnu::always_inline]] inline PyObject* Cache::dispatch(Anchor& anchor, const guards::Call& call,
+                                                        Visit& visit) {
+  PyThreadState* thread = PyThreadState_Get();
+  if (cpython::inside_tool(thread)) return fall_back(call, visit, Reason::InsideTool);
+  if (process.yield_to_tracers && cpython::tool_is_watching(thread))
+    return yield_to_tool(call, visit, {});
+  if (!allowance_.trying.has() && !options_.fullgraph) [[unlikely]] {
+    return journal_.lines().empty() ? fall_back(call, visit, Reason::NoGain)
+                                    : fall_back(call, visit, last_fallback_);
+  }
+  Search search{anchor, call, visit};
+  while (search.left.size() < kMaxExits) {
+    const Leaf leaf = [&] {
+      const runtime::Event event =
+          visit.profiled ? runtime::Event("slipstream::guards") : runtime::Event();
+      return anchor.tree.find(call, {search.left.data(), search.left.size()});
+    }();
+    if (leaf == kNoLeaf) break;
+    if (anchor[leaf].pins_sizes) return dispatch_by_sizes(search, leaf);
+    const Attempt attempt = try_entry(search, leaf);
+    if (attempt.is_over) return attempt.result;
+  }
+  return miss(search);
+}
+
+[[gnu::always_inline]] inline PyObject* Cache::run(const guards::Call& call, Visit& visit) {
+  PyObject* result = dispatch(start_, call, visit);
+  if (visit.is_paused) [[unlikely]] {
+    result = go_on(visit);
+  }
+  if (visit.way != Visit::Way::FellBack || visit.eager > usual_eager_) usual_eager_ = visit.eager;
+  count(visit.way == Visit::Way::Replayed   ? &Counts::replays
+        : visit.way == Visit::Way::Recorded ? &Counts::recordings
+                                            : &Counts::fallbacks);
+  return result;
+}
+
+PyObject* Cache::call(const guards::Call& call) {
+  if (is_plain_ && !runtime::is_profiling()) [[likely]] {
+    Visit visit(*this, false);
+    return run(call, visit);
+  }
+  Visit visit(*this, runtime::is_profiling());
+  return this->call(call, visit);
+}
+
+PyObject* Cache::call(const guards::Call& call, Visit& visit) {
+  if (!is_callee() && options_.only_forwards)
+    return run_watching_callees(call, visit, Reason::NoModel);
   const runtime::Event event =
-      profiled ? runtime::Event(cpython::event_name(call.target)) : runtime::Event();
-  PyObject* result = dispatch(call, profiled);
+      visit.profiled ? runtime::Event(cpython::event_name(call.target)) : runtime::Event();
+  PyObject* result = run(call, visit);
   if (result == nullptr || !backend_ || !backend_->has_failed()) return result;
   Py_DECREF(result);
   backend_->raise_error();
   return nullptr;
 }
 
-// Each caller gets its own copy, in which `profiled` costs nothing.
-[[gnu::always_inline]] inline PyObject* Cache::dispatch(const guards::Call& call, bool profiled) {
-  PyThreadState* thread = PyThreadState_Get();
-  if (cpython::inside_tool(thread)) return fall_back(call, Reason::InsideTool);
-  if (process.yield_to_tracers && cpython::tool_is_watching(thread)) return yield_to_tool(call, {});
-  if (policy_.searches() && !why_not_record(false)) return record(call, false);
-  Leaves left;
-  while (left.size() < kMaxExitsPerCall) {
-    const Leaf leaf = [&] {
-      const runtime::Event event =
-          profiled ? runtime::Event("slipstream::guards") : runtime::Event();
-      return tree_.find(call, {left.data(), left.size()});
-    }();
-    if (leaf == guards::Tree::kNoLeaf) break;
-    if (entries_[leaf].pins_sizes) return dispatch_by_sizes(call, leaf, left, profiled);
-    const Attempt attempt = try_entry(call, leaf, left, profiled);
-    if (attempt.is_over) return attempt.result;
+PyObject* Cache::go_on(Visit& visit) {
+  cpython::PausedFrame& frame = visit.frame;
+  PyObject* result = nullptr;
+  for (std::uint64_t passed = 1; std::exchange(visit.is_paused, false); ++passed) {
+    const bool has_raised = PyErr_Occurred() != nullptr;
+    const bool goes_on = !has_raised && PyErr_CheckSignals() == 0 &&
+                         (passed % kJunctionsPerSwitch != 0 || cpython::let_interpreter_attend());
+    const guards::Call rest{.target = frame.function,
+                            .args = frame.slots.data(),
+                            .positional = std::ssize(frame.slots),
+                            .state = bridge::ThreadState::current(),
+                            .frame = &frame};
+    result = goes_on ? dispatch(anchor_at(frame.code, frame.unit), rest, visit)
+                     : fall_back(rest, visit, has_raised ? Reason::Raised : Reason::Signalled);
   }
-  return miss(call, left.size(), false);
+  frame.release();
+  return result;
 }
 
-// If the call is not over, the leaf is added to `left`, or else marked as one that pins sizes.
-[[gnu::always_inline]] inline Cache::Attempt Cache::try_entry(const guards::Call& call, Leaf leaf,
-                                                              Leaves& left, bool profiled) {
-  if (entries_[leaf].failure) {
-    const std::size_t line = entries_[leaf].line;
-    return {true, complain(line, fall_back(call, line))};
+Anchor& Cache::anchor_at(PyCodeObject* code, int unit) {
+  for (const std::unique_ptr<Anchor>& anchor : junctions_) {
+    if (anchor->unit == unit && anchor->code.get() == cpython::as_object(code)) return *anchor;
   }
-  const replay::Trace& trace = *entries_[leaf].trace;
-  if (process.yield_to_tracers && trace.is_watched_locally(PyThreadState_Get()))
-    return {true, yield_to_tool(call, trace.recording().codes)};
-  if (entries_[leaf].standing.sits_out()) return {true, fall_back(call, Reason::Contended)};
-  std::optional<Kin> kin;
-  if (entries_[leaf].has_kin) kin.emplace(*this, call, std::span(left.data(), left.size()), leaf);
-  const replay::Outcome outcome =
-      trace.replay(call, tree_.slots(), changes_, kin ? &*kin : nullptr, profiled);
-  if (kin) leaf = kin->leaf_of(outcome.trace);
-  if (outcome.ending == Ending::Returned) {
-    count(&Counts::replays);
-    entries_[leaf].standing.note_replay();
-    if (!left.empty() || outcome.trace != &trace) tree_.prefer(leaf);
-    return {true, outcome.result, true};
-  }
-  if (outcome.cause == replay::Cause::Sizes) {
-    entries_[leaf].pins_sizes = true;
-    last_exit_ = outcome.site;
-    return {};
-  }
-  if (outcome.cause != replay::Cause::Check) return {true, give_way(call, leaf, outcome)};
-  note_exit(call, leaf, outcome);
-  left.push_back(leaf);
-  return {outcome.ending == Ending::Resumed, outcome.result};
+  return *junctions_.emplace_back(std::make_unique<Anchor>(code, unit));
 }
 
 // Traces that differ only in the sizes that they pin all pass their guards. So the one that has
 // served these sizes before is tried first, and then each of the others.
-PyObject* Cache::dispatch_by_sizes(const guards::Call& call, Leaf first, Leaves& left,
-                                   bool profiled) {
-  const std::uint64_t sizes = entries_[first].trace->hash_sizes(tree_.slots());
-  if (by_sizes_.size() >= kMostHints) by_sizes_.clear();
-  const Hint hint = by_sizes_[sizes];
+PyObject* Cache::dispatch_by_sizes(Search& search, Leaf first) {
+  Anchor& anchor = search.anchor;
+  const std::uint64_t sizes = anchor[first].trace->hash_sizes(anchor.tree.slots());
+  if (anchor.by_sizes.size() >= kMostHints) anchor.by_sizes.clear();
+  const Anchor::Hint hint = anchor.by_sizes[sizes];
   const auto try_leaf = [&](Leaf leaf, Leaf passed) -> Attempt {
-    if (left.size() >= kMaxExitsPerCall || std::ranges::find(left, leaf) != left.end() ||
-        !tree_.passes(call, leaf, passed))
+    if (search.left.size() >= kMaxExits || std::ranges::count(search.left, leaf) != 0 ||
+        !anchor.tree.passes(search.call, leaf, passed))
       return {};
-    const Attempt attempt = try_entry(call, leaf, left, profiled);
-    if (attempt.replayed) policy_.note_replay_by_sizes(entries_[leaf].trace->operators().size());
-    if (attempt.replayed && leaf != hint.leaf) by_sizes_[sizes] = {leaf};
+    const Attempt attempt = try_entry(search, leaf);
+    if (attempt.is_over && leaf != hint.leaf && search.visit.way != Visit::Way::FellBack)
+      anchor.by_sizes[sizes] = {leaf};
     return attempt;
   };
-  if (hint.leaf != guards::Tree::kNoLeaf) {
+  if (hint.leaf != kNoLeaf) {
     if (const Attempt attempt = try_leaf(hint.leaf, first); attempt.is_over) return attempt.result;
   }
   // Before a recording all are tried, since more than its sizes may have kept one from that call.
-  const Leaf oldest = policy_.affords_sizes() ? 0 : hint.tried;
-  const auto end = static_cast<Leaf>(entries_.size());
+  const Leaf oldest = affords_recording(anchor) ? 0 : hint.tried;
+  const auto end = static_cast<Leaf>(anchor.entries().size());
   for (const bool wants_trace : {true, false}) {
     for (Leaf leaf = end; leaf-- > oldest;) {
-      if (leaf == hint.leaf || (entries_[leaf].trace != nullptr) != wants_trace) continue;
-      if (const Attempt attempt = try_leaf(leaf, guards::Tree::kNoLeaf); attempt.is_over)
-        return attempt.result;
+      if (leaf == hint.leaf || leaf >= std::ssize(anchor.entries()) ||
+          (anchor[leaf].trace != nullptr) != wants_trace)
+        continue;
+      if (const Attempt attempt = try_leaf(leaf, kNoLeaf); attempt.is_over) return attempt.result;
     }
   }
-  if (left.empty()) by_sizes_[sizes] = {.tried = end};
-  return miss(call, left.size(), left.empty());
+  search.by_sizes = search.left.empty();
+  if (search.by_sizes) anchor.by_sizes[sizes] = {.tried = end};
+  return miss(search);
 }
 
 Counts Cache::counts_for_user() const {
   Counts sum = counts_;
-  if (!options_.only_forwards || !callees_) return sum;
+  if (!options_.only_forwards || is_callee()) return sum;
   for (const Callees::Callee& callee : callees_->all()) {
     for (const auto which : {&Counts::replays, &Counts::recordings, &Counts::fallbacks,
                              &Counts::side_exits, &Counts::cpp_exceptions})
@@ -179,309 +250,51 @@ Counts Cache::counts_for_user() const {
   return sum;
 }
 
-void Cache::claim_exceptions() {
-  counts_.cpp_exceptions += std::exchange(bridge::unclaimed_exceptions, 0);
-}
-
-void Cache::note_exit(const guards::Call& call, Leaf leaf, const replay::Outcome& outcome) {
-  claim_exceptions();
-  last_exit_ = outcome.site;
-  if (Standing& standing = entries_[leaf].standing; standing.note_exit()) {
-    tree_.remove(leaf);
-    policy_.note_retired(standing);
-  }
-  if (outcome.ending != Ending::Resumed) return;
-  count(&Counts::side_exits);
-  if (outcome.result != nullptr)
-    policy_.note_resume(counts_.replays + counts_.recordings + counts_.fallbacks);
-  count_fallback(call, journal_.line_for({Reason::SideExit, "", place_of(outcome.site)}));
-}
-
-// The trace is not at fault, so this neither retires it nor sets off a recording.
-PyObject* Cache::give_way(const guards::Call& call, Leaf leaf, const replay::Outcome& outcome) {
-  claim_exceptions();
-  count(&Counts::side_exits);
-  const bool clashed = outcome.cause == replay::Cause::Thread;
-  if (clashed) entries_[leaf].standing.note_clash();
-  const std::size_t line = journal_.line_for({clashed ? Reason::Contended : Reason::Signalled});
-  if (outcome.ending == Ending::Restart) return fall_back(call, line);
-  count_fallback(call, line);
-  return outcome.result;
-}
-
-void Cache::count_fallback(const guards::Call& call, std::size_t line) {
-  count(&Counts::fallbacks);
-  if (journal_.count(line)) announce_fallback(call.target, journal_.lines()[line]);
-}
-
-Callees* Cache::callees_for(Reason reason) {
-  if (options_.fullgraph || !Callees::may_help(reason)) return nullptr;
-  if (family_ == nullptr && !callees_) callees_ = std::make_unique<Callees>(options_);
-  Callees* callees = family_ != nullptr ? family_ : callees_.get();
-  return callees->pays() ? callees : nullptr;
-}
-
-PyObject* Cache::fall_back(const guards::Call& call, std::size_t line) {
-  count_fallback(call, line);
-  return run_watching_callees(call, journal_.lines()[line].cause.reason);
-}
-
-PyObject* Cache::run_watching_callees(const guards::Call& call, Reason reason) {
-  Callees* callees = callees_for(reason);
-  if (callees == nullptr) return call.run();
-  const Callees::Watch watch(*callees, call.target, family_ == nullptr);
-  return call.run();
-}
-
-PyObject* Cache::fall_back(const guards::Call& call, Reason reason) {
-  return fall_back(call, journal_.line_for({reason}));
-}
-
-PyObject* Cache::yield_to_tool(const guards::Call& call, std::span<PyCodeObject* const> codes) {
-  if (!std::exchange(process.warned_of_tracer, true) &&
-      PyErr_WarnEx(PyExc_UserWarning,
-                   "a debugger, tracer, profiler or coverage tool is active, so code under "
-                   "slipstream.compile runs in CPython; set slipstream.config.yield_to_tracers = "
-                   "False to replay anyway",
-                   1) < 0) {
-    return nullptr;
-  }
-  const std::string culprit = cpython::tool_callbacks(PyThreadState_Get(), codes);
-  return fall_back(call, journal_.line_for({Reason::ToolActive, culprit}));
-}
-
-std::optional<Reason> Cache::why_not_record(bool by_sizes) const {
-  if (policy_.is_erratic()) return Reason::Erratic;
-  const std::size_t sized = policy_.traces_by_sizes();
-  if ((by_sizes ? sized / kSizesPerRecording : entries_.size() - sized) >= process.recompile_limit)
-    return Reason::TooManyRecordings;
-  return std::nullopt;
-}
-
-PyObject* Cache::miss(const guards::Call& call, std::size_t exits, bool by_sizes) {
-  if (exits != 0) count(&Counts::side_exits);
-  if (const std::optional<Reason> reason = why_not_record(by_sizes)) {
-    if (family_ == nullptr && !std::exchange(warned_of_limit_, true) &&
-        PyErr_WarnFormat(PyExc_UserWarning, 1,
-                         "slipstream has stopped recording a callable after %zu recordings: %s. "
-                         "Calls that match no recording run in CPython.",
-                         entries_.size(), std::string(info(*reason).what).c_str()) < 0) {
-      return nullptr;
-    }
-    return fall_back(call, *reason);
-  }
-  if (exits >= kMaxExitsPerCall) return fall_back(call, Reason::TooManyExits);
-  if (by_sizes && !policy_.affords_sizes()) {
-    policy_.note_miss_by_sizes();
-    return fall_back(call, journal_.line_for({Reason::PinnedSizes, "", place_of(last_exit_)}));
-  }
-  if (!last_refusal_) return record(call, by_sizes);
-  // Under fullgraph, a call that may have to raise must be watched.
-  if (options_.fullgraph && is_error(journal_.lines()[*last_refusal_].cause.reason)) {
-    return record(call, by_sizes);
-  }
-  return policy_.sits_out() ? fall_back(call, *last_refusal_) : record(call, by_sizes);
-}
-
-Cache::Entry Cache::explain_last_exit() const {
-  return {.cause = "a check failed", .place = place_of(last_exit_)};
-}
-
-Cache::Entry Cache::explain_miss(const guards::Call& call) const {
-  std::vector<const guards::Program*> programs;
-  for (const Entry& entry : entries_) {
-    if (entry.trace) programs.push_back(&entry.trace->recording().guards());
-  }
-  if (programs.empty()) return {};
-  Entry entry{.cause = guards::describe_miss(programs, call)};
-  if (!entry.cause.empty()) return entry;
-  return explain_last_exit();
-}
-
-void Cache::learn_changes(const guards::Call& call) {
-  if (options_.dynamic == true) changes_.expect(call);
-  std::vector<PyObject*> slots;
-  const auto learn = [&](const guards::Program& guards) {
-    slots.resize(guards.slots);
-    changes_.learn(guards, call, slots.data(), {});
+std::vector<const Entry*> Cache::entries() const {
+  std::vector<const Entry*> all;
+  const auto add = [&](const Anchor& anchor) {
+    for (const std::unique_ptr<Entry>& entry : anchor.entries()) all.push_back(entry.get());
   };
-  for (const Entry& entry : entries_) {
-    if (entry.trace) learn(entry.trace->recording().guards());
-  }
-  if (doubted_) learn(doubted_->guards);
+  add(start_);
+  for (const std::unique_ptr<Anchor>& anchor : junctions_) add(*anchor);
+  return all;
 }
 
-guards::Changes Cache::changes_to_allow() const {
-  guards::Changes allowed = options_.dynamic == false ? guards::Changes() : changes_;
-  const auto training = std::ranges::count_if(entries_, [](const Entry& entry) {
-    return entry.trace && entry.trace->recording().differentiates;
-  });
-  if (options_.dynamic != true && Policy::keeps_sizes_fixed(training)) allowed.sizes = false;
-  return allowed;
-}
-
-bool Cache::has_twin(const replay::Trace& trace) const {
-  const trace::Recording& own = trace.recording();
-  const auto same_guards = [](const trace::Epoch& a, const trace::Epoch& b) {
-    return a.state == b.state && a.guards.steps == b.guards.steps;
-  };
-  return own.digest != 0 && std::ranges::any_of(entries_, [&](const Entry& entry) {
-           return entry.trace && !entry.standing.is_retired() &&
-                  entry.trace->recording().digest == own.digest &&
-                  std::ranges::equal(entry.trace->recording().epochs, own.epochs, same_guards);
-         });
-}
-
-PyObject* Cache::record(const guards::Call& call, bool by_sizes) {
-  const runtime::Event event("slipstream::record");
-  // Now, since the call may change what it has read.
-  Entry entry = by_sizes ? explain_last_exit() : explain_miss(call);
-  const std::shared_ptr<const record::Failure> doubted = doubted_;
-  const std::vector<Leaf> passing = possible_kin(call);
-  if (!by_sizes) learn_changes(call);
-  std::optional<Callees::Watch> rest_of_call;
-  const auto watch_callees = [&](Reason reason) {
-    if (Callees* callees = callees_for(reason))
-      rest_of_call.emplace(*callees, call.target, family_ == nullptr);
-  };
-  record::Watched watched = record::watch(call, {.fullgraph = options_.fullgraph,
-                                                 .inlines_functions = inlines_functions_,
-                                                 .records_backward = records_backward_,
-                                                 .changes = changes_to_allow(),
-                                                 .doubted = doubted ? &doubted->guards : nullptr,
-                                                 .on_refusal = watch_callees});
-  rest_of_call.reset();
-  std::shared_ptr<replay::Trace> trace;
-  if (watched.recording) {
-    const cpython::SavedError pending;
-    trace = std::make_shared<replay::Trace>(*std::move(watched.recording));
-    watched.failure = compile(*trace);
-  }
-  claim_exceptions();
-  if (watched.failure) return failed(call, *std::move(watched.failure), watched.result);
-  count(&Counts::recordings);
-  refused_last_time_ = false;
-  const std::vector<guards::Route>& rewritten = trace->recording().rewritten;
-  changes_.numbers.insert(rewritten.begin(), rewritten.end());
-  if (has_twin(*trace)) {
-    const cpython::SavedError pending;
-    trace.reset();
-    return watched.result;
-  }
-  policy_.note_new_trace();
-  if (by_sizes) policy_.note_trace_by_sizes(trace->operators().size());
-  entry.pins_sizes = by_sizes;
-  entry.trace = std::move(trace);
-  add(std::move(entry));
-  link_kin(passing);
-  announce_trace(call.target, entries_.back());
-  return watched.result;
-}
-
-std::optional<record::Failure> Cache::compile(replay::Trace& trace) const {
-  const trace::Recording& recording = trace.recording();
-  trace::Refusal refusal{Reason::Interrupted, "an operator that it had called was deregistered"};
-  if (!recording.lost_an_operator()) {
-    try {
-      trace.compile(backend_.get());
-      return std::nullopt;
-    } catch (const std::exception& error) {
-      bridge::count_exceptions();
-      refusal = {Reason::Malformed, error.what()};
-    }
-  }
-  return record::Failure{.refusal = std::move(refusal),
-                         .guards = recording.guards(),
-                         .constants = recording.constants,
-                         .read_data = recording.read_data};
-}
-
-PyObject* Cache::failed(const guards::Call& call, record::Failure failure, PyObject* result) {
-  const std::size_t line = journal_.line_for(failure.refusal);
-  const Permanence permanence = info(failure.refusal.reason).permanence;
-  const bool repeats =
-      std::exchange(refused_last_time_, result != nullptr) && last_refusal_ == line;
-  last_refusal_ = line;
-  inlines_functions_ &= !failure.in_function;
-  records_backward_ &= !failure.in_backward;
-  bool lasts = false;
-  {
-    const cpython::SavedError pending;
-    // If the call changed what it had read, as an import or a lazy initialiser does, the next one
-    // may well take another path.
-    lasts = (permanence == Permanence::Lasting || permanence == Permanence::Excused) &&
-            failure.guards.passes(call);
-    if (failure.refusal.reason == Reason::Finaliser) {
-      doubted_ = std::make_shared<record::Failure>(failure);
-    }
-    if (lasts && (!failure.read_data || policy_.has_lost_hope())) {
-      policy_.note_new_refusal();
-      add({.failure = std::move(failure), .line = line});
-    } else {
-      policy_.note_fruitless_recording();
-    }
-  }
-  count_fallback(call, line);
-  return lasts || repeats ? complain(line, result) : result;
-}
-
-PyObject* Cache::complain(std::size_t line, PyObject* result) const {
-  if (!options_.fullgraph || result == nullptr) return result;
-  const trace::Refusal refusal = journal_.lines()[line].cause;
-  if (!is_error(refusal.reason)) return result;
-  Py_DECREF(result);
-  const std::string message = "the call ran, but could not be captured whole: " + refusal.message();
-  PyErr_SetString(process.not_captured, message.c_str());
-  return nullptr;
-}
-
-void Cache::add(Entry entry) {
-  const auto leaf = static_cast<Leaf>(entries_.size());
-  if (entry.failure) {
-    tree_.insert(std::exchange(entry.failure->guards, {}), {}, leaf, false);
-  } else {
-    const trace::Recording& own = entry.trace->recording();
-    tree_.insert(own.guards(), wanted_slots(own.epochs[0]), leaf, true);
-  }
-  entries_.push_back(std::move(entry));
-}
-
-std::vector<Cache::Leaf> Cache::possible_kin(const guards::Call& call) const {
-  std::vector<Leaf> found;
-  for (Leaf leaf = 0; leaf < std::ssize(entries_); ++leaf) {
-    const Entry& entry = entries_[leaf];
-    if (entry.trace && !entry.standing.is_retired() && !entry.trace->recording().barriers.empty() &&
-        entry.trace->recording().guards().passes(call))
-      found.push_back(leaf);
-  }
-  return found;
-}
-
-void Cache::link_kin(std::span<const Leaf> candidates) {
-  const auto first_digest = [](const Entry& entry) {
-    const bool has_one = entry.trace && !entry.trace->recording().barriers.empty();
-    return has_one ? std::optional(entry.trace->recording().barriers[0].digest) : std::nullopt;
-  };
-  const std::optional<std::uint64_t> own = first_digest(entries_.back());
-  for (const Leaf leaf : candidates) {
-    if (own && own == first_digest(entries_[leaf]))
-      entries_.back().has_kin = entries_[leaf].has_kin = true;
-  }
+bool Cache::is_idle() const {
+  if (counts_.replays != 0 || start_.entries().empty() || !start_.entries().back()->trace)
+    return false;
+  const trace::Recording& latest = start_.entries().back()->trace->recording();
+  const bool is_cut = std::ranges::count(latest.notes, Reason::Cut, &trace::Note::reason) != 0;
+  return !is_cut && (!latest.has_operators || latest.costs.saving <= trace::cost::kOfferedCall);
 }
 
 int Cache::traverse(visitproc visit, void* arg) const {
-  for (const Entry& entry : entries_) {
-    Py_VISIT((entry.failure ? entry.failure->constants : entry.trace->recording().constants).get());
+  const auto visit_place = [&](const trace::Place& place) {
+    for (const auto& [code, line] : place) Py_VISIT(code.get());
+    return 0;
+  };
+  const auto visit_anchor = [&](const Anchor& anchor) {
+    Py_VISIT(anchor.code.get());
+    if (anchor.doubted) Py_VISIT(anchor.doubted->constants.get());
+    for (const std::unique_ptr<Entry>& entry : anchor.entries()) {
+      Py_VISIT(entry->constants());
+      if (const int status =
+              visit_place(entry->failure ? entry->failure->refusal.place : entry->place))
+        return status;
+    }
+    return 0;
+  };
+  if (const int status = visit_anchor(start_)) return status;
+  for (const std::unique_ptr<Anchor>& anchor : junctions_) {
+    if (const int status = visit_anchor(*anchor)) return status;
   }
-  if (doubted_) Py_VISIT(doubted_->constants.get());
+  for (const Journal::Line& line : journal_.lines()) {
+    if (const int status = visit_place(line.cause.place)) return status;
+  }
   Py_VISIT(options_.backend.get());
   Py_VISIT(options_.reduce.get());
   if (const int status = backend_ ? backend_->traverse(visit, arg) : 0) return status;
-  if (!callees_) return 0;
-  for (const Callees::Callee& callee : callees_->all()) {
-    if (const int status = callee.cache->traverse(visit, arg)) return status;
-  }
-  return 0;
+  return callees_ ? callees_->traverse(visit, arg) : 0;
 }
 
 }  // namespace slipstream::entry

@@ -9,14 +9,11 @@
 #include <optional>
 #include <span>
 #include <string>
-#include <unordered_map>
 #include <vector>
 
+#include "entry/account.h"
+#include "entry/anchor.h"
 #include "entry/journal.h"
-#include "entry/policy.h"
-#include "guards/tree.h"
-#include "record/record.h"
-#include "replay/trace.h"
 
 namespace slipstream::entry {
 
@@ -41,7 +38,8 @@ struct Options {
 struct Process {
   Counts counts;
   bool yield_to_tracers = true;
-  std::size_t recompile_limit = 64;  // traces and lasting refusals of one callable, together
+  bool warm_up_is_over = false;
+  std::size_t recompile_limit = 64;  // traces and lasting refusals of one anchor, together
   bool warned_of_tracer = false;
   PyObject* not_captured = nullptr;  // the exception class
   PyObject* listener = nullptr;      // is told of each new trace, and each new cause of a fallback
@@ -51,25 +49,35 @@ extern Process process;
 // Empty for a null site, or one that is not in Python code.
 trace::Place place_of(const trace::Site* site);
 
+class Cache;
 class Callees;
 
+// One call of a cache, which may go through many traces.
+struct Visit final : replay::Owner {
+  enum class Way : std::uint8_t { Replayed, Recorded, FellBack };  // the last that applies counts
+
+  Visit(Cache& own_cache, bool is_profiled);
+
+  PyObject* call_part(PyObject* callee, PyObject* const* args, Py_ssize_t positional,
+                      PyObject* keyword_names) override;
+  void note(Way other) { way = std::max(way, other); }
+  // Takes over the frame that a trace has ended in. It steals the trace's result.
+  void pause(const trace::Junction& junction, PyObject* result);
+
+  Cache& cache;
+  const bool profiled;
+  bool is_under_hook = false;  // its caller runs in CPython
+  bool is_paused = false;      // `frame` is still to be run, with any error that is pending
+  Way way = Way::Replayed;
+  Time eager = 0;
+  Time saved = 0;
+  cpython::PausedFrame frame;
+};
+
 // A call may run any Python code, which may call it again or drop it. So callers share it, and
-// nothing here keeps a reference into it across such code.
+// nothing here keeps a reference into it across such code, but to an anchor or a running entry.
 class Cache {
  public:
-  struct Entry {
-    std::shared_ptr<replay::Trace> trace;
-    std::string cause;   // why the older traces would not do
-    trace::Place place;  // where the call left one of them, if that is why
-    Standing standing;
-    bool has_kin = false;  // another trace runs the same way up to a barrier
-    bool pins_sizes =
-        false;  // it has been seen to serve only some of the sizes that its guards admit
-    // If there is no trace.
-    std::optional<record::Failure> failure;
-    std::size_t line = 0;  // in the journal
-  };
-
   // With `family`, it is the cache of one of those callees.
   explicit Cache(Options options, Callees* family = nullptr);
   Cache(const Cache&) = delete;
@@ -77,87 +85,134 @@ class Cache {
   ~Cache();
 
   PyObject* call(const guards::Call& call);
+  // For a callee.
+  PyObject* call(const guards::Call& call, Visit& visit);
 
   [[nodiscard]] const Counts& counts() const { return counts_; }
   // With `only_forwards`, those of the callees.
   [[nodiscard]] Counts counts_for_user() const;
   [[nodiscard]] const Options& options() const { return options_; }
-  [[nodiscard]] std::span<const Entry> entries() const { return entries_; }
+  // Those of the call's start come first.
+  [[nodiscard]] std::vector<const Entry*> entries() const;
   [[nodiscard]] const Journal& journal() const { return journal_; }
-  [[nodiscard]] guards::Coverage coverage() const { return tree_.coverage(); }
-  // Null if no call has stayed in CPython.
+  [[nodiscard]] guards::Coverage coverage() const { return start_.tree.coverage(); }
+  // Null for a callee.
   [[nodiscard]] const Callees* callees() const { return callees_.get(); }
+  // Whether it has been recorded once, and would gain nothing from a replay.
+  [[nodiscard]] bool is_idle() const;
   int traverse(visitproc visit, void* arg) const;
 
  private:
-  using Leaf = guards::Tree::Leaf;
-  using Leaves = c10::SmallVector<Leaf, kMaxExitsPerCall>;
-  class Kin;
-  struct Hint {
-    Leaf leaf = guards::Tree::kNoLeaf;  // the trace that last served those sizes
-    Leaf tried = 0;                     // if there is none, how many entries have not
+  friend struct Visit;
+
+  // An exit wastes the work done before it.
+  static constexpr std::size_t kMaxExits = 6;
+
+  struct Exit {
+    ir::SiteId site = 0;
+    trace::Site place;
+    cpython::Ref constants;        // they own its code
+    bool splits_training = false;  // a backward pass follows
+  };
+  // The look for a trace at one anchor.
+  struct Search {
+    Anchor& anchor;
+    const guards::Call& call;
+    Visit& visit;
+    c10::SmallVector<Leaf, kMaxExits> left;
+    bool by_sizes = false;  // some traces passed their guards, and only pin other sizes
+    // Where it left the trace that it got furthest in.
+    std::optional<Exit> exit;
+
+    [[nodiscard]] trace::Place place_of_exit() const {
+      return place_of(exit ? &exit->place : nullptr);
+    }
   };
   struct Attempt {
     bool is_over = false;
     PyObject* result = nullptr;
-    bool replayed = false;
   };
+
+  // ---- Replaying (cache.cpp).
 
   void count(std::uint64_t Counts::* which) {
     ++(counts_.*which);
-    if (family_ == nullptr || options_.only_forwards) ++(process.counts.*which);
+    if (!is_callee() || options_.only_forwards) ++(process.counts.*which);
   }
-  void count_fallback(const guards::Call& call, std::size_t line);
-  PyObject* dispatch(const guards::Call& call, bool profiled);
-  Attempt try_entry(const guards::Call& call, Leaf leaf, Leaves& left, bool profiled);
-  PyObject* dispatch_by_sizes(const guards::Call& call, Leaf first, Leaves& left, bool profiled);
-  PyObject* call_with_care(const guards::Call& call);
+  [[nodiscard]] bool is_callee() const { return !callees_; }
+  PyObject* run(const guards::Call& call, Visit& visit);
+  // From junction to junction, until the frame returns.
+  PyObject* go_on(Visit& visit);
+  Anchor& anchor_at(PyCodeObject* code, int unit);
+  PyObject* dispatch(Anchor& anchor, const guards::Call& call, Visit& visit);
+  Attempt try_entry(Search& search, Leaf leaf);
+  PyObject* dispatch_by_sizes(Search& search, Leaf first);
+  void note_saving(Visit& visit, Time saving);
+
+  // ---- Staying in CPython (fallbacks.cpp).
+
+  void count_fallback(const guards::Call& call, Visit& visit, std::size_t line);
   void claim_exceptions();
-  // Null if a call that stays in CPython for this reason is best left alone.
-  Callees* callees_for(trace::Reason reason);
-  PyObject* run_watching_callees(const guards::Call& call, trace::Reason reason);
-  PyObject* fall_back(const guards::Call& call, std::size_t line);
-  PyObject* fall_back(const guards::Call& call, trace::Reason reason);
-  PyObject* yield_to_tool(const guards::Call& call, std::span<PyCodeObject* const> codes);
-  // With `by_sizes`, some traces passed their guards, and only pin other sizes.
-  PyObject* miss(const guards::Call& call, std::size_t exits, bool by_sizes);
-  [[nodiscard]] std::optional<trace::Reason> why_not_record(bool by_sizes) const;
-  PyObject* record(const guards::Call& call, bool by_sizes);
-  [[nodiscard]] Entry explain_last_exit() const;
-  [[nodiscard]] Entry explain_miss(const guards::Call& call) const;
-  void learn_changes(const guards::Call& call);
-  [[nodiscard]] guards::Changes changes_to_allow() const;
-  [[nodiscard]] bool has_twin(const replay::Trace& trace) const;
+  // Whether the callees of a call that stays in CPython for this reason are worth capturing.
+  [[nodiscard]] bool watches_callees(trace::Reason reason) const;
+  PyObject* run_watching_callees(const guards::Call& call, Visit& visit, trace::Reason reason);
+  PyObject* fall_back(const guards::Call& call, Visit& visit, std::size_t line);
+  PyObject* fall_back(const guards::Call& call, Visit& visit, trace::Reason reason);
+  PyObject* yield_to_tool(const guards::Call& call, Visit& visit,
+                          std::span<PyCodeObject* const> codes);
+  PyObject* give_way(Search& search, const Entry& entry, const replay::Outcome& outcome);
+  PyObject* complain(std::size_t line, PyObject* result) const;
+
+  // ---- Exits, and the cuts that they lead to (exits.cpp).
+
+  // `known` is the count of changes from before the replay.
+  Attempt note_exit(Search& search, Leaf leaf, Entry& entry, const replay::Outcome& outcome,
+                    std::size_t known);
+  static void note_place(Search& search, const Entry& entry, ir::SiteId site);
+  // Each makes the cut that the exit proposes, once not making it has cost more than it would.
+  void weigh_waste(Search& search, const Entry& entry, Time waste);
+  void weigh_recording(Search& search);
+  void make_cut(Anchor& anchor, const trace::Cut& cut);
+
+  // ---- Recording (recording.cpp).
+
+  [[nodiscard]] bool affords_recording(const Anchor& anchor) const;
+  PyObject* miss(Search& search);
+  bool make_room(Search& search);
+  PyObject* record(Search& search);
+  [[nodiscard]] Entry explain_miss(Search& search) const;
+  void learn_changes(const Anchor& anchor, const guards::Call& call);
+  [[nodiscard]] guards::Changes changes_to_allow(const Anchor& anchor) const;
   // Gives the failure, if it cannot be compiled.
   std::optional<record::Failure> compile(replay::Trace& trace) const;
-  PyObject* failed(const guards::Call& call, record::Failure failure, PyObject* result);
-  PyObject* complain(std::size_t line, PyObject* result) const;
-  void note_exit(const guards::Call& call, Leaf leaf, const replay::Outcome& outcome);
-  PyObject* give_way(const guards::Call& call, Leaf leaf, const replay::Outcome& outcome);
-  void add(Entry entry);
-  [[nodiscard]] std::vector<Leaf> possible_kin(const guards::Call& call) const;
-  // Of the newest entry.
-  void link_kin(std::span<const Leaf> candidates);
+  void pay_for_recording(Search& search, const trace::Costs& costs);
+  void drop_dead_traces(const Entry& newest);
+  // Gives its line, if `fullgraph` is to raise.
+  std::optional<std::size_t> note_failure(Search& search, record::Failure failure, bool returned);
 
   Options options_;
-  Callees* family_;
-  std::shared_ptr<backends::Backend> backend_;
   std::unique_ptr<Callees> callees_;
+  Callees& family_;
+  std::shared_ptr<backends::Backend> backend_;
   Counts counts_;
-  std::vector<Entry> entries_;  // indexed by leaf; they own the constants that the tree borrows
-  guards::Tree tree_;
-  std::unordered_map<std::uint64_t, Hint> by_sizes_;  // by the hash of a call's sizes
+  Allowance allowance_;
+  Anchor start_;
+  std::vector<std::unique_ptr<Anchor>> junctions_;
   guards::Changes changes_;
   Journal journal_;
-  std::optional<std::size_t> last_refusal_;         // a line of the journal
-  std::shared_ptr<const record::Failure> doubted_;  // the last one for Reason::Finaliser
-  const trace::Site* last_exit_ = nullptr;
-  bool is_plain_;  // it replays its own calls, on our own kernels
+  Time usual_eager_ = 0;      // of a whole call
+  Time last_recording_ = 0;   // what it cost
+  Time missed_at_limit_ = 0;  // eager's time, since that
+  // Lines of the journal.
+  std::size_t last_fallback_ = 0;
+  std::optional<std::size_t> last_refusal_;  // unless a recording has succeeded since
+  std::optional<std::size_t> unsettled_;
+  std::string last_cause_;  // of a recording
+  bool is_plain_;           // it replays its own calls, on our own kernels
   bool inlines_functions_ = true;
   bool records_backward_ = true;
   bool refused_last_time_ = false;
   bool warned_of_limit_ = false;
-  Policy policy_;
 };
 
 }  // namespace slipstream::entry

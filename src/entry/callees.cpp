@@ -6,6 +6,7 @@
 #include "bridge/origins.h"
 #include "bridge/torch_objects.h"
 #include "cpython/names.h"
+#include "runtime/events.h"
 
 namespace slipstream::entry {
 
@@ -14,79 +15,93 @@ using trace::Reason;
 namespace {
 
 constexpr std::size_t kMaxCallees = 512;
-constexpr int kMaxLosingCalls = 4;
-// A callee may miss this often, and once more for each two replays.
-constexpr std::uint64_t kFreeMisses = 8;
+// Each takes room on the C stack, which a recursion through a cut would use up.
+constexpr int kMaxNestedParts = 32;
+// With less, the hook would be given up before it came to a callee that gains.
+constexpr Time kLeastForHook = 200'000;
 
-// Rough times in nanoseconds.
-constexpr std::int64_t kFrameCost = 60;
-constexpr std::int64_t kCallCost = 500;
-constexpr std::int64_t kMaxLoss = 2'000'000;
+thread_local int nested_parts = 0;
+
+PyObject* function_of(PyObject* callable) {
+  return callable != nullptr && PyMethod_Check(callable) ? PyMethod_GET_FUNCTION(callable)
+                                                         : callable;
+}
 
 }  // namespace
 
-Callees::Watch::Watch(Callees& callees, PyObject* target, bool is_outermost)
-    : judged_(is_outermost ? &callees : nullptr),
-      scope_(&callees, PyMethod_Check(target) ? PyMethod_GET_FUNCTION(target) : target) {}
-
-Callees::Watch::~Watch() {
-  if (judged_ == nullptr) return;
-  judged_->losing_calls_ = std::exchange(judged_->balance_, 0) > 0 ? 0 : judged_->losing_calls_ + 1;
-}
+Callees::Watch::Watch(Callees& callees, PyObject* target) : scope_(&callees, function_of(target)) {}
 
 bool Callees::may_help(Reason reason) {
-  return info(reason).permanence != trace::Permanence::OneOff && reason != Reason::Hooked &&
-         reason != Reason::Raised && reason != Reason::Import && reason != Reason::TooDeep &&
-         reason != Reason::ToolActive && reason != Reason::InsideTool;
+  return (info(reason).permanence != trace::Permanence::OneOff || reason == Reason::NewLoop) &&
+         reason != Reason::Hooked && reason != Reason::Raised && reason != Reason::Import &&
+         reason != Reason::TooDeep && reason != Reason::ToolActive && reason != Reason::InsideTool;
 }
 
-bool Callees::pays() const { return losing_calls_ < kMaxLosingCalls && balance_ > -kMaxLoss; }
+bool Callees::affords_hook() const {
+  return account.hook.has(kLeastForHook) && nested_parts < kMaxNestedParts &&
+         !(process.warm_up_is_over && callees_.empty());
+}
+
+Cache* Callees::part_for(PyObject* callee) {
+  PyObject* function = function_of(callee);
+  if (!PyFunction_Check(function) || nested_parts >= kMaxNestedParts) return nullptr;
+  PyObject* code = PyFunction_GET_CODE(function);
+  if (const auto known = cache_of_code_.find(code); known != cache_of_code_.end())
+    return known->second;
+  if (callees_.size() >= kMaxCallees && !cuts.has_any(cpython::as<PyCodeObject>(code)))
+    return nullptr;
+  callees_.push_back({cpython::Ref::borrow(code), std::make_unique<Cache>(options_, this)});
+  return cache_of_code_[code] = callees_.back().cache.get();
+}
+
+// No C++ exception may pass through the interpreter's frames.
+PyObject* Callees::call_part(const guards::Call& call, Visit& visit) {
+  PyObject* result = nullptr;
+  ++nested_parts;
+  try {
+    result = visit.cache.call(call, visit);
+  } catch (const std::exception&) {
+    ++bridge::cpp_exceptions;
+    bridge::raise_in_python(std::current_exception());
+  }
+  --nested_parts;
+  return result;
+}
 
 bool Callees::wants(PyFunctionObject* function) {
-  balance_ -= kFrameCost;
-  if (!pays()) {
+  account.hook.spend(trace::cost::kHookedFrame);
+  if (!account.hook.has()) {
     stand_down();
     return false;
   }
   if (options_.only_forwards && function->func_name != SLIPSTREAM_NAME("forward")) return false;
-  const auto known = index_of_code_.find(function->func_code);
-  if (known == index_of_code_.end()) return callees_.size() < kMaxCallees;
-  return !callees_[known->second].dropped;
+  const auto known = cache_of_code_.find(function->func_code);
+  if (known != cache_of_code_.end()) return !known->second->is_idle();
+  return callees_.size() < kMaxCallees && !process.warm_up_is_over;
 }
 
 PyObject* Callees::call(PyObject* function, PyObject* const* args, Py_ssize_t positional,
                         PyObject* keyword_names) {
   const guards::Call call{function, args, positional, keyword_names,
                           bridge::ThreadState::current()};
-  if (call.state.hooked || bridge::is_hidden_from_dynamo(cpython::as<PyFunctionObject>(function)))
-    return call.run();
-  try {
-    PyObject* code = PyFunction_GET_CODE(function);
-    const auto [entry, is_new] = index_of_code_.try_emplace(code, callees_.size());
-    const std::size_t index = entry->second;  // the call may add callees
-    if (is_new)
-      callees_.push_back({cpython::Ref::borrow(code), std::make_unique<Cache>(options_, this)});
-    Cache& cache = *callees_[index].cache;
-    const std::uint64_t replays = cache.counts().replays;
-    PyObject* result = cache.call(call);
-    judge(callees_[index], cache.counts().replays != replays);
-    return result;
-  } catch (const std::exception&) {
-    ++bridge::cpp_exceptions;
-    bridge::raise_in_python(std::current_exception());
-    return nullptr;
-  }
+  const bool is_hidden = bridge::is_hidden_from_dynamo(cpython::as<PyFunctionObject>(function));
+  Cache* cache = call.state.hooked || is_hidden ? nullptr : part_for(function);
+  if (cache == nullptr) return call.run();
+  Visit visit(*cache, runtime::is_profiling());
+  visit.is_under_hook = true;
+  PyObject* result = call_part(call, visit);
+  account.hook.add(visit.saved - trace::cost::kOfferedCall);
+  eager_of_callees += visit.eager;
+  return result;
 }
 
-void Callees::judge(Callee& callee, bool replayed) {
-  const Counts& counts = callee.cache->counts();
-  const std::span<const Cache::Entry> entries = callee.cache->entries();
-  const replay::Trace* latest = entries.empty() ? nullptr : entries.back().trace.get();
-  const std::int64_t gain = latest != nullptr ? latest->recording().gain : 0;
-  balance_ += (replayed ? gain : 0) - kCallCost;
-  const bool is_idle = latest != nullptr && counts.replays == 0 && gain <= kCallCost;
-  callee.dropped |=
-      is_idle || counts.recordings + counts.fallbacks > kFreeMisses + (counts.replays / 2);
+int Callees::traverse(visitproc visit, void* arg) const {
+  for (const auto& [cut, entry] : cuts.all()) Py_VISIT(entry.code.get());
+  for (const Callee& callee : callees_) {
+    Py_VISIT(callee.code.get());
+    if (const int status = callee.cache->traverse(visit, arg)) return status;
+  }
+  return 0;
 }
 
 }  // namespace slipstream::entry

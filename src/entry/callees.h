@@ -1,10 +1,9 @@
-// A call that must stay in CPython, such as a generation loop, still has its callees captured. Each
-// function that it calls gets a cache of its own, for as long as that pays.
+// The functions of one compiled callable that have caches of their own: those at which its traces
+// are cut, and those that a call makes while it stays in CPython, as a generation loop does.
 #pragma once
 
 #include <Python.h>
 
-#include <cstdint>
 #include <memory>
 #include <unordered_map>
 #include <vector>
@@ -19,19 +18,14 @@ class Callees final : private cpython::Interceptor {
   struct Callee {
     cpython::Ref code;
     std::unique_ptr<Cache> cache;
-    bool dropped = false;  // it is no longer offered to its cache
   };
 
-  // While it lives, the callees of a call of `target` are captured.
+  // While it lives, the calls of Python functions are captured, but for the first of `target`.
   class Watch {
    public:
-    Watch(Callees& callees, PyObject* target, bool is_outermost);
-    Watch(const Watch&) = delete;
-    Watch& operator=(const Watch&) = delete;
-    ~Watch();
+    Watch(Callees& callees, PyObject* target);
 
    private:
-    Callees* judged_;
     Scope scope_;
   };
 
@@ -40,24 +34,28 @@ class Callees final : private cpython::Interceptor {
 
   // Whether a callee could be captured, where its caller was not for this reason.
   static bool may_help(trace::Reason reason);
-  // False for the rest of a call in which the hook has cost too much, and for good after several
-  // in which it cost more than it saved.
-  [[nodiscard]] bool pays() const;
+  [[nodiscard]] bool affords_hook() const;
+
+  // The cache of a function or a method. Null for any other callable, or if there is no room.
+  Cache* part_for(PyObject* callee);
+  static PyObject* call_part(const guards::Call& call, Visit& visit);
 
   // In the order of their first calls.
   [[nodiscard]] const std::vector<Callee>& all() const { return callees_; }
+  int traverse(visitproc visit, void* arg) const;
+
+  Account account;
+  trace::Cuts cuts;
+  Time eager_of_callees = 0;  // of all the calls that the hook has found
 
  private:
   bool wants(PyFunctionObject* function) override;
   PyObject* call(PyObject* function, PyObject* const* args, Py_ssize_t positional,
                  PyObject* keyword_names) override;
-  void judge(Callee& callee, bool replayed);
 
   const Options& options_;
   std::vector<Callee> callees_;
-  std::unordered_map<PyObject*, std::size_t> index_of_code_;
-  std::int64_t balance_ = 0;  // nanoseconds saved in the present outermost call, roughly
-  int losing_calls_ = 0;      // in a row
+  std::unordered_map<PyObject*, Cache*> cache_of_code_;
 };
 
 }  // namespace slipstream::entry

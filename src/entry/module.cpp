@@ -39,8 +39,8 @@ PyObject* contents(PyObject* /*module*/, PyObject* compiled) {
 PyObject* describe(PyObject* /*module*/, PyObject* compiled) {
   if (!expect_compiled(compiled)) return nullptr;
   std::string text;
-  for (const Cache::Entry& entry : cache_of(compiled)->entries()) {
-    if (entry.trace) text += entry.trace->describe();
+  for (const Entry* entry : cache_of(compiled)->entries()) {
+    if (entry->trace) text += entry->trace->describe();
   }
   return PyUnicode_FromString(text.c_str());
 }
@@ -100,6 +100,10 @@ PyObject* set_shortcut(PyObject* /*module*/, PyObject* value) {
   Py_RETURN_NONE;
 }
 
+PyObject* set_warm_up_over(PyObject* /*module*/, PyObject* value) {
+  return PyBool_FromLong(std::exchange(process.warm_up_is_over, value == Py_True) ? 1 : 0);
+}
+
 PyObject* set_yield_to_tracers(PyObject* /*module*/, PyObject* value) {
   process.yield_to_tracers = value == Py_True;
   Py_RETURN_NONE;
@@ -118,6 +122,7 @@ PyMethodDef functions[] = {
     {"set_max_tags", set_max_tags, METH_O, nullptr},
     {"set_recompile_limit", set_recompile_limit, METH_O, nullptr},
     {"set_shortcut", set_shortcut, METH_O, nullptr},
+    {"set_warm_up_over", set_warm_up_over, METH_O, nullptr},
     {"set_yield_to_tracers", set_yield_to_tracers, METH_O, nullptr},
     {"watch_support", watch_support, METH_NOARGS, nullptr},
     {},

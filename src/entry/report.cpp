@@ -89,8 +89,8 @@ void announce(const char* kind, PyObject* target, Data data) {
 
 }  // namespace
 
-Ref trace_data(const Cache::Entry& entry) {
-  const cpython::PausedCollector no_finalisers;  // one could call the callable, and move the entry
+Ref trace_data(const Entry& entry) {
+  const cpython::PausedCollector no_finalisers;  // one could call the callable, and drop the entry
   const replay::Trace& trace = *entry.trace;
   std::vector<trace::Note> notes = trace.recording().notes;
   if (const std::optional<replay::Obstacle>& obstacle = trace.unfused_backward())
@@ -98,13 +98,13 @@ Ref trace_data(const Cache::Entry& entry) {
   const auto note = [&](const trace::Note& each) { return note_data(each, trace.recording()); };
   const auto op = [&](const auto& each) { return operator_data(each, trace.recording()); };
   const auto kernel = [&](const auto& each) { return kernel_data(each, trace.recording()); };
-  return Ref::steal(Py_BuildValue(
-      "{sN sN sN sN sN sN sN sN sK sK}", "differentiates",
-      PyBool_FromLong(trace.recording().differentiates ? 1 : 0), "notes", list(notes, note),
-      "cause", str(entry.cause), "place", place_data(entry.place), "guards",
-      list(guard_lines(trace.recording()), str), "operators", list(trace.operators(), op),
-      "kernels", list(trace.kernels(), kernel), "ir", str(trace.describe()), "replays",
-      entry.standing.replays(), "exits", entry.standing.exits()));
+  return Ref::steal(
+      Py_BuildValue("{sN sN sN sN sN sN sN sN sK sK}", "differentiates",
+                    PyBool_FromLong(trace.recording().differentiates ? 1 : 0), "notes",
+                    list(notes, note), "cause", str(entry.cause), "place", place_data(entry.place),
+                    "guards", list(guard_lines(trace.recording()), str), "operators",
+                    list(trace.operators(), op), "kernels", list(trace.kernels(), kernel), "ir",
+                    str(trace.describe()), "replays", entry.replays, "exits", entry.exits));
 }
 
 Ref fallback_data(const Journal::Line& line) {
@@ -121,11 +121,9 @@ Ref counts_data(const Counts& counts) {
 
 Ref cache_data(const Cache& cache) {
   const cpython::PausedCollector no_finalisers;
-  std::vector<const Cache::Entry*> traces;
-  for (const Cache::Entry& entry : cache.entries()) {
-    if (entry.trace) traces.push_back(&entry);
-  }
-  const auto trace = [](const Cache::Entry* entry) { return trace_data(*entry).release(); };
+  std::vector<const Entry*> traces = cache.entries();
+  std::erase_if(traces, [](const Entry* entry) { return !entry->trace; });
+  const auto trace = [](const Entry* entry) { return trace_data(*entry).release(); };
   const auto fallback = [](const Journal::Line& line) { return fallback_data(line).release(); };
   const auto callee = [](const Callees::Callee& each) {
     return Py_BuildValue("ONN", each.code.get(), counts_data(each.cache->counts()).release(),
@@ -139,7 +137,7 @@ Ref cache_data(const Cache& cache) {
 
 Ref reasons_data() { return Ref::steal(list(trace::kReasons, reason_data)); }
 
-void announce_trace(PyObject* target, const Cache::Entry& entry) {
+void announce_trace(PyObject* target, const Entry& entry) {
   announce("trace", target, [&] { return trace_data(entry); });
 }
 

@@ -266,6 +266,10 @@ bool load_wrappers(record::Wrappers& wrappers) {
 
 std::shared_ptr<Cache> cache_of(PyObject* compiled) { return *as<Wrapper>(compiled)->cache; }
 
+void traverse_caches(visitproc visit, void* arg) {
+  for (const Wrapper* compiled : all_compiled()) (*compiled->cache)->traverse(visit, arg);
+}
+
 void reset_caches() {
   std::vector<std::shared_ptr<Cache>> retired;
   for (Wrapper* compiled : all_compiled()) retired.push_back(renew(compiled));

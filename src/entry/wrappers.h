@@ -23,5 +23,7 @@ std::shared_ptr<Cache> cache_of(PyObject* compiled);
 
 // Gives every compiled callable an empty cache.
 void reset_caches();
+// Visits what the caches of all compiled callables hold.
+void traverse_caches(visitproc visit, void* arg);
 
 }  // namespace slipstream::entry

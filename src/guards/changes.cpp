@@ -25,9 +25,9 @@ void Routes::follow(const Step& step) {
   if (step.test == Test::Signature) {
     const Py_ssize_t keywords = step.key != nullptr ? PyTuple_GET_SIZE(step.key) : 0;
     for (Slot slot = 0; slot <= step.count + keywords; ++slot) {
-      start(slot, mix(1, slot <= step.count
-                             ? slot
-                             : hash_of(PyTuple_GET_ITEM(step.key, slot - step.count - 1))));
+      start(slot, mix(1 + step.number, slot <= step.count ? slot
+                                                          : hash_of(PyTuple_GET_ITEM(
+                                                                step.key, slot - step.count - 1))));
     }
   } else if (step.test == Test::Entries) {
     for (Slot part = 0; part < 2 * step.count; ++part) {
@@ -46,33 +46,38 @@ void Changes::expect(const Call& call) {
   routes.follow({.test = Test::Signature,
                  .count = static_cast<int>(call.positional),
                  .key = call.keyword_names});
-  for (Slot slot = 1; slot <= call.size(); ++slot) {
+  for (Slot slot = 1; call.frame == nullptr && slot <= call.size(); ++slot) {
     if (is_number(call.args[slot - 1])) numbers.insert(routes[slot]);
   }
 }
 
-void Changes::learn(const Program& program, const Call& call, PyObject** slots, Routes routes) {
+Route Routes::to_frame_slot(std::size_t slot) { return mix(2, slot + 1); }
+
+const Step* Changes::learn(const Program& program, const Call& call, PyObject** slots,
+                           Routes routes) {
+  const Step* first = nullptr;
   std::unordered_set<Slot> resized;
   for (const Step& step : program.steps) {
     routes.follow(step);
     if (step.source == Source::Item && resized.contains(step.from) &&
-        step.number >= PyList_GET_SIZE(slots[step.from])) {
-      return;
-    }
+        step.number >= Py_SIZE(slots[step.from]))
+      break;
     if (run({&step, 1}, call, slots)) continue;
-    if (step.source != Source::Slot || step.from == kNoSlot) return;
-    PyObject* found = slots[step.from];
+    if (first == nullptr) first = &step;
+    PyObject* found =
+        step.source == Source::Slot && step.from != kNoSlot ? slots[step.from] : nullptr;
+    if (found == nullptr) break;
     if (step.test == Test::Tensor && bridge::differs_only_in_sizes(found, *step.detail->tensor)) {
       sizes = true;
-    } else if (step.test == Test::Equals && is_number(found)) {
-      numbers.insert(routes[step.from]);
-    } else if (step.test == Test::Length && PyList_CheckExact(found)) {
-      numbers.insert(routes[step.from]);
-      resized.insert(step.from);
-    } else {
-      return;
+      continue;
     }
+    const bool is_length =
+        step.test == Test::Length && (PyList_CheckExact(found) || PyTuple_CheckExact(found));
+    if (!is_length && !(step.test == Test::Equals && is_number(found))) break;
+    if (is_length) resized.insert(step.from);
+    if (!step.pins) numbers.insert(routes[step.from]);
   }
+  return first;
 }
 
 }  // namespace slipstream::guards

@@ -22,6 +22,7 @@ class Routes {
   // For a slot that no step fills.
   void start(Slot slot, Route route);
   void follow(const Step& step);
+  static Route to_frame_slot(std::size_t slot);
   Route operator[](Slot slot) const {
     return std::cmp_less(slot, routes_.size()) ? routes_[slot] : 0;
   }
@@ -32,14 +33,17 @@ class Routes {
 
 struct Changes {
   bool sizes = false;                 // of any tensor
-  std::unordered_set<Route> numbers;  // ints, floats and the lengths of lists
+  std::unordered_set<Route> numbers;  // ints, floats and the lengths of lists and tuples
+
+  // It grows with each thing that is learnt.
+  [[nodiscard]] std::size_t count() const { return numbers.size() + (sizes ? 1 : 0); }
 
   // Takes every size, and each number that is itself an argument, to be changing.
   void expect(const Call& call);
 
   // Runs the program for as long as only such things differ, and notes them. Slots that no step
-  // fills must be in place, and have their routes in `routes`.
-  void learn(const Program& program, const Call& call, PyObject** slots, Routes routes);
+  // fills must be in place, and have their routes in `routes`. Gives the first step that fails.
+  const Step* learn(const Program& program, const Call& call, PyObject** slots, Routes routes);
 };
 
 }  // namespace slipstream::guards

@@ -14,25 +14,29 @@
 #include "bridge/registrations.h"
 #include "bridge/thread_state.h"
 #include "bridge/torch_objects.h"
+#include "cpython/paused_frame.h"
 
 namespace slipstream::guards {
 
 using Slot = std::int32_t;
 inline constexpr Slot kNoSlot = -1;
 
-// One call of a compiled callable, in vectorcall form.
+// One call of a compiled callable, in vectorcall form, or the rest of one.
 struct Call {
   PyObject* target = nullptr;
   PyObject* const* args = nullptr;
   Py_ssize_t positional = 0;
   PyObject* keyword_names = nullptr;
   bridge::ThreadState state;
+  // For the rest of a call. The target is then its function, and the arguments are its slots.
+  cpython::PausedFrame* frame = nullptr;
 
   [[nodiscard]] Py_ssize_t size() const {
     return positional + (keyword_names != nullptr ? PyTuple_GET_SIZE(keyword_names) : 0);
   }
   [[nodiscard]] PyObject* run() const {
-    return PyObject_Vectorcall(target, args, positional, keyword_names);
+    return frame != nullptr ? frame->finish()
+                            : PyObject_Vectorcall(target, args, positional, keyword_names);
   }
 };
 
@@ -68,9 +72,9 @@ enum class Test : std::uint8_t {
   Contains,   // this set contains `key` if `count` is 1, and does not if it is 0
   Returns,    // this C function, given the tuple `key`, returns the same literal as `expected`
   // These three have no object.
-  Signature,   // `count` positional arguments, the keywords `key`, and the state in `detail`.
-               // Slot 0 takes the target, and the next ones the arguments
-  Distinct,    // no two of the slots in `detail` hold one object
+  Signature,  // `count` positional arguments, the keywords `key`, and the state in `detail`.
+              // Slot 0 takes the target, and the next ones the arguments. `number` is 1 for a frame
+  Distinct,   // no two of the slots in `detail` hold one object
   Registered,  // the dispatcher still has the operators and kernels in `detail`
 };
 
@@ -89,6 +93,8 @@ struct Step {
   Slot into = kNoSlot;  // where the object is kept for later steps, if they need it
   std::int32_t number = 0;
   std::int32_t count = 0;
+  std::int32_t site = 0;  // how many the recording had by then
+  bool pins = false;      // it fixes what is known to change, at the last of those sites
   // TypeAttribute: `found` is still the answer while the type has this version.
   mutable unsigned version = 0;
   mutable PyObject* found = nullptr;

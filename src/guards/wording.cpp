@@ -1,6 +1,7 @@
 #include "guards/wording.h"
 
 #include <cstddef>
+#include <optional>
 #include <unordered_map>
 
 #include "cpython/ref.h"
@@ -167,21 +168,22 @@ std::vector<std::string> describe(const Program& program) {
   return lines;
 }
 
-std::string describe_miss(std::span<const Program* const> programs, const Call& call) {
+Miss describe_miss(std::span<const Program* const> programs, const Call& call) {
   const cpython::PausedCollector no_finalisers;
-  const Program* closest = nullptr;
+  std::optional<std::size_t> closest;
   std::size_t furthest = 0;
   std::vector<PyObject*> slots;
-  for (const Program* program : programs) {
-    const std::size_t reached = progress(*program, call, slots);
-    if (reached == program->steps.size()) return "";
-    if (reached < furthest) continue;
-    closest = program;
+  for (std::size_t index = 0; index < programs.size(); ++index) {
+    const std::size_t reached = progress(*programs[index], call, slots);
+    if (reached == programs[index]->steps.size() || reached < furthest) continue;
+    closest = index;
     furthest = reached;
   }
-  if (closest == nullptr) return "";
-  progress(*closest, call, slots);
-  return violation(closest->steps[furthest], Paths(*closest, furthest), call, slots.data());
+  if (!closest) return {};
+  const Program& program = *programs[*closest];
+  progress(program, call, slots);
+  const Step& step = program.steps[furthest];
+  return {*closest, &step, violation(step, Paths(program, furthest), call, slots.data())};
 }
 
 }  // namespace slipstream::guards

@@ -12,8 +12,12 @@ namespace slipstream::guards {
 // One line for each step, such as `self.layers[3].active is False`.
 std::vector<std::string> describe(const Program& program);
 
-// What keeps the call from the program that it gets furthest in, the last of several such. For
-// example `self.layers[3].active: False -> True`. Empty if one of them passes, or there are none.
-std::string describe_miss(std::span<const Program* const> programs, const Call& call);
+// What keeps a call from the program that it gets furthest in, the last of several such.
+struct Miss {
+  std::size_t program = 0;
+  const Step* step = nullptr;  // null if all of them pass
+  std::string text;            // such as `self.layers[3].active: False -> True`
+};
+Miss describe_miss(std::span<const Program* const> programs, const Call& call);
 
 }  // namespace slipstream::guards

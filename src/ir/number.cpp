@@ -100,6 +100,12 @@ Result divided(Compute op, std::int64_t a, std::int64_t b) {
 
 Result evaluate(Compute op, Number a, Number b) {
   if (op < Compute::Add) b = a;
+  if (op == Compute::Min || op == Compute::Max) {
+    if (a.kind != b.kind) return {};
+    const Result replaces =
+        op == Compute::Min ? evaluate(Compute::Less, b, a) : evaluate(Compute::Less, a, b);
+    return replaces == Number::of(true) ? b : a;
+  }
   if (!a.is_float() && !b.is_float()) {
     std::int64_t result = 0;
     const auto unless = [&](bool overflow) { return overflow ? Result() : Number::of(result); };

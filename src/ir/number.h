@@ -41,6 +41,7 @@ enum class Compute : std::uint8_t {
   Negate, Abs, ToFloat, Truncate, Floor, Ceil, Round, Invert, Sqrt, Exp, Log, Log2, Sin, Cos,
   // Of two.
   Add, Subtract, Multiply, Divide, FloorDivide, Remainder, Power, ShiftLeft, ShiftRight, And, Or, Xor,
+  Min, Max,  // of two of one kind
   Less, LessEqual, Equal,
 };
 
@@ -50,7 +51,7 @@ inline constexpr auto kComputeNames = std::to_array<std::string_view>({
   "negate", "abs", "float", "truncate", "floor", "ceil", "round", "invert", "sqrt", "exp", "log",
   "log2", "sin", "cos",
   "add", "subtract", "multiply", "divide", "floor_divide", "remainder", "power", "shift_left",
-  "shift_right", "and", "or", "xor", "less", "less_equal", "equal",
+  "shift_right", "and", "or", "xor", "min", "max", "less", "less_equal", "equal",
 });
 // clang-format on
 static_assert(kComputeNames.size() == static_cast<std::size_t>(Compute::Equal) + 1);

@@ -24,12 +24,15 @@ struct Failure {
   bool in_function = false;  // it was in the forward of an `autograd.Function`
   bool in_backward = false;  // it was in a backward pass
   bool read_data = false;    // tensor data, which no guard sees, may have chosen its path
+  trace::Costs costs;
 };
 
 struct Watched {
   PyObject* result = nullptr;  // the call's own: owned, or null with an error set
   std::optional<trace::Recording> recording;
   std::optional<Failure> failure;  // if there is no recording
+  // If the call has been stopped at one. `result` is then as a trace that ends there gives it.
+  std::optional<trace::Junction> junction;
 };
 
 struct Options {
@@ -38,6 +41,7 @@ struct Options {
   bool records_backward = true;   // else each backward pass is one
 
   guards::Changes changes;
+  trace::Cuts* cuts = nullptr;  // the recorder adds to them; with none, it cuts nothing
   // The guards of the callable's last failure for Reason::Finaliser, if it has one.
   const guards::Program* doubted = nullptr;
   // Is told if the recording is given up while the call goes on. It must run no Python code.

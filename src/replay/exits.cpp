@@ -12,18 +12,24 @@ cpython::Ref Replay::evaluate(const trace::Expression& expression) {
   return value;
 }
 
-const Site* Replay::last_site() const {
-  return recording_.sites.empty() ? nullptr : &recording_.sites[site];
+Outcome Replay::leave() {
+  if (interrupted) return give_way();
+  if (!strayed) cause_ = Cause::Error;
+  if (passed_ != nullptr) return resume();
+  if (misfit) cause_ = Cause::Sizes;
+  Outcome outcome = restart();
+  if (!misfit && !recording_.progress.empty()) outcome.waste += recording_.progress[site];
+  return outcome;
 }
 
 Outcome Replay::restart() const {
   c10::GradMode::set_enabled(call_.state.grad_enabled);
-  return {Ending::Restart, nullptr, &trace_, last_site(), cause_};
+  return {nullptr, Ending::Restart, cause_, site, planning()};
 }
 
 Outcome Replay::fail() const {
   c10::GradMode::set_enabled(call_.state.grad_enabled);
-  return {Ending::Resumed, nullptr, &trace_};
+  return {nullptr, Ending::Resumed, Cause::Error};
 }
 
 bool Replay::rebuild(std::vector<cpython::WaitingFrame>& frames, bool to_run) {
@@ -63,11 +69,12 @@ Outcome Replay::resume() {
   for (const cpython::Edit& edit : std::exchange(edits_, {})) edit.apply(frames);
   c10::GradMode::set_enabled(passed_->call ? grad_after_call_ : passed_->grad_enabled);
   drop_objects();  // from here on, the frames decide how long each object lives
+  if (call_.frame != nullptr) call_.frame->resize(0);
   const auto innermost = [&] {
     error.reset();
     return result.release();
   };
-  return {Ending::Resumed, cpython::resume(frames, innermost), &trace_, last_site(), cause_};
+  return {cpython::resume(frames, innermost), Ending::Resumed, cause_, site, planning()};
 }
 
 }  // namespace slipstream::replay

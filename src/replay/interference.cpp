@@ -13,15 +13,9 @@ constexpr std::chrono::milliseconds kTimeToEnterTry{10};
 
 bool Replay::may_store() {
   if (cleared_) return true;
-  check_spares();
   if (!overtaken_ && witness_.holds()) return true;
   cause_ = Cause::Thread;
   return false;
-}
-
-void Replay::check_spares() {
-  for (std::unique_ptr<Replay>& spare : spares_)
-    spare->lost_ = spare->lost_ || !spare->witness_.holds();
 }
 
 std::optional<cpython::PausedCollector> Replay::pause_collector() const {
@@ -33,9 +27,7 @@ bool Replay::make_commit(const Barrier& barrier) {
   const bool has_stored = std::exchange(cleared_, false) || barrier.stores;
   overtaken_ = false;
   if (const auto undisturbed = pause_collector(); !script().run(barrier.commit)) return false;
-  if (!has_stored) return true;
-  for (std::unique_ptr<Replay>& spare : spares_) spare->witness_.refresh();
-  witness_.refresh();
+  if (has_stored) witness_.refresh();
   return true;
 }
 
@@ -61,7 +53,6 @@ bool Replay::attend() {
   if (interrupted || !handlers_.are_due()) return !interrupted;
   const bool was_released = released_ != nullptr;
   regain_interpreter();
-  spares_.clear();  // the handlers may change what only those have read
   interrupted = !handlers_.run(*epoch_, call_, held_.data());
   if (interrupted) {
     cause_ = Cause::Signal;
@@ -82,7 +73,7 @@ Outcome Replay::give_way() {
   outcome.ending = Ending::Resumed;
   end_events();
   drop_objects();
-  if (PyErr_Occurred() == nullptr) outcome.result = call_.run();
+  if (PyErr_Occurred() == nullptr || call_.frame != nullptr) outcome.result = call_.run();
   return outcome;
 }
 

@@ -19,7 +19,9 @@ bool Replay::run_program(const SegmentOrTransaction& part, at::Tensor* outputs,
   c10::SmallVector<const at::Tensor*, 32> inputs;
   for (const Operand& input : part.inputs) inputs.push_back(&tensor(input));
   for (std::size_t i = 0; i < part.input_types.size(); ++i) {
-    if (!part.input_types[i].matches(*inputs[i])) return false;
+    if (part.input_types[i].matches(*inputs[i])) continue;
+    strayed = true;
+    return false;
   }
   bool as_recorded = false;
   try {
@@ -34,15 +36,15 @@ bool Replay::run_program(const SegmentOrTransaction& part, at::Tensor* outputs,
   regain_interpreter();
   if (as_recorded) return true;
   bridge::count_exceptions(std::exchange(exceptions, 0));
-  changes_.sizes |= mistyped;
+  owner_.changes.sizes |= mistyped;
   return false;
 }
 
-Replay::Replay(const Trace& trace, const guards::Call& call, guards::Changes& changes)
+Replay::Replay(const Trace& trace, const guards::Call& call, Owner& owner)
     : trace_(trace),
       recording_(trace.recording_),
       call_(call),
-      changes_(changes),
+      owner_(owner),
       held_(recording_.held),
       tensors_(trace.tensor_of_register_.size()) {
   numbers_.resize_for_overwrite(recording_.numbers);
@@ -57,47 +59,58 @@ Replay::~Replay() {
   } else {
     witness_.abandon();
   }
-  for (std::unique_ptr<Replay>& spare : spares_) spare->released_ = released_;
 }
 
-Outcome Replay::run_profiled(std::size_t first_segment) {
+Outcome Replay::run_profiled() {
   open_events_.resize(recording_.outline.spans->size());
   events = open_events_;
   profiled = true;
-  const Outcome outcome = run(first_segment);
+  const Outcome outcome = run();
   end_events();
   return outcome;
 }
 
-Outcome Replay::run(std::size_t first_segment) {
-  if (first_segment == 0 && trace_.prelude_ && !trace_.prelude_->run(nullptr, nullptr, *this))
+Outcome Replay::run() {
+  if (trace_.prelude_ && !trace_.prelude_->run(nullptr, nullptr, *this))
     return interrupted ? give_way() : restart();
-  for (std::size_t next = first_segment; next < trace_.segments_.size(); ++next) {
+  for (std::size_t next = 0; next < trace_.segments_.size(); ++next) {
     const Segment& segment = trace_.segments_[next];
     if (segment.transaction) {
       if (take_transaction(*segment.transaction, next)) {
         next = segment.transaction->end_segment - 1;
         continue;
       }
-      if (interrupted) return give_way();
-      if (PyErr_Occurred() != nullptr) return fail();
+      if (PyErr_Occurred() != nullptr && !interrupted) return fail();
+      if (interrupted || can_choose_again()) return leave();
+      strayed = mistyped = false;
     }
     if (segment.barrier == nullptr) {
       if (run_stretch(segment)) continue;
-      if (interrupted) return give_way();
-      if (passed_ != nullptr) return branch();
-      if (misfit) cause_ = Cause::Sizes;
-      return restart();
+      return leave();
     }
     if (segment.barrier->stores && !may_store()) return give_way();
     if (!make_commit(*segment.barrier)) return fail();
     retire_before(next);
-    if (!cross(segment)) return resume();
+    if (!cross(segment)) return leave();
     if (passed_->epoch == 0 && !goes_on()) return give_way();
-    if (passed_->epoch != 0 && !follow_epoch()) return branch();
+    if (passed_->epoch != 0 && !enter_epoch()) return leave();
     retire_before(next + 1);
   }
   return finish();
+}
+
+bool Replay::enter_epoch() {
+  const Epoch& epoch = recording_.epochs[passed_->epoch];
+  guards::Tree& tree = trace_.guards_of(passed_->epoch);
+  for (const auto& [held, slot] : epoch.given) tree.slots()[slot] = held_[held];
+  const guards::Step* failed = nullptr;
+  if (bridge::ThreadState::current() == epoch.state) {
+    if (tree.find(call_, {}) != guards::Tree::kNoLeaf && take(epoch, tree.slots())) return true;
+    failed = owner_.changes.learn(epoch.guards, call_, tree.slots(), epoch.routes);
+  }
+  site = failed != nullptr && failed->pins ? failed->site - 1 : passed_->sequel;
+  strayed = true;
+  return false;
 }
 
 inline Outcome Replay::finish() {
@@ -107,10 +120,11 @@ inline Outcome Replay::finish() {
     c10::GradMode::set_enabled(recording_.grad_enabled);
   const trace::Expression& result = recording_.result;
   if (result.script.empty() && result.value.kind == Operand::Kind::Tensor) {
-    return {Ending::Returned, bridge::wrap(std::move(tensors_[result.value.index])), &trace_};
+    PyObject* tensor = bridge::wrap(std::move(tensors_[result.value.index]));
+    return {.result = tensor, .ending = Ending::Returned, .waste = planning()};
   }
   const auto undisturbed = pause_collector();
-  return {Ending::Returned, evaluate(result).release(), &trace_};
+  return {.result = evaluate(result).release(), .ending = Ending::Returned, .waste = planning()};
 }
 
 void Replay::retire_before(std::size_t segment) {
@@ -157,7 +171,7 @@ bool Replay::take_transaction(Transaction& transaction, std::size_t first_segmen
   locks_ = nullptr;
   if (!has_run) {
     if (thrown) bridge::raise_in_python(thrown);
-    if (interrupted) return false;
+    if (interrupted || can_choose_again()) return false;
     transaction.failures = std::min(transaction.failures + 1, kFreeFailures + kMaxPauseShift);
     if (transaction.failures > kFreeFailures)
       transaction.pause = 1 << (transaction.failures - kFreeFailures);
@@ -193,10 +207,7 @@ bool Replay::cross(const Segment& segment) {
   if (passed_->call) return call_out(*passed_->call);
   std::exception_ptr thrown;
   const bool as_recorded = run_program(segment, thrown);
-  if (passed_->differentiates) {
-    for (std::unique_ptr<Replay>& spare : spares_) spare->witness_.refresh_gradients();
-    witness_.refresh_gradients();
-  }
+  if (passed_->differentiates) witness_.refresh_gradients();
   const bool warned = warnings_.issue(recording_.sites);
   if (thrown) {
     PyErr_Clear();
@@ -207,7 +218,7 @@ bool Replay::cross(const Segment& segment) {
 
 bool Replay::call_out(const trace::RealCall& call) {
   c10::GradMode::set_enabled(passed_->grad_enabled);
-  const auto perform = [&] { return script().call(call.operands, call.keyword_names).release(); };
+  const auto perform = [&] { return script().call(call, owner_); };
   witness_.end();
   const bool was_watched = is_watched();
   std::vector<cpython::WaitingFrame> frames;
@@ -226,12 +237,11 @@ bool Replay::is_watched() const {
   return cpython::tool_is_watching(thread) || trace_.is_watched_locally(thread);
 }
 
-Outcome Trace::replay(const guards::Call& call, PyObject* const* slots, guards::Changes& changes,
-                      Kin* kin, bool profiled) const {
-  Replay replay(*this, call, changes);
-  if (!replay.take(recording_.epochs[0], slots)) return {Ending::Restart, nullptr, this};
-  if (kin != nullptr) replay.gather(*kin);
-  return profiled ? replay.run_profiled(0) : replay.run(0);
+Outcome Trace::replay(const guards::Call& call, PyObject* const* slots, Owner& owner,
+                      bool profiled) const {
+  Replay replay(*this, call, owner);
+  if (!replay.take(recording_.epochs[0], slots)) return {.cause = Cause::Error};
+  return profiled ? replay.run_profiled() : replay.run();
 }
 
 }  // namespace slipstream::replay

@@ -23,13 +23,13 @@ namespace slipstream::replay {
 
 class Replay final : private runtime::Host {
  public:
-  Replay(const Trace& trace, const guards::Call& call, guards::Changes& changes);
+  Replay(const Trace& trace, const guards::Call& call, Owner& owner);
   Replay(const Replay&) = delete;
   Replay& operator=(const Replay&) = delete;
   ~Replay();
   // Takes what the trace needs of the objects that an epoch's guards have just found.
   [[gnu::always_inline]] bool take(const Epoch& epoch, PyObject* const* slots) {
-    for (const auto& [held, slot] : epoch.taken) held_[held] = Py_NewRef(slots[slot]);
+    for (const auto& [held, slot] : epoch.taken) held_[held] = Py_XNewRef(slots[slot]);
     const bool fits = std::ranges::all_of(epoch.numbers, [&](const auto& input) {
       PyObject* object = slots[input.second];
       const std::optional<ir::Number> number =
@@ -43,9 +43,8 @@ class Replay final : private runtime::Host {
     return fits;
   }
 
-  void gather(Kin& kin);
-  Outcome run_profiled(std::size_t first_segment);
-  Outcome run(std::size_t first_segment);
+  Outcome run_profiled();
+  Outcome run();
 
  private:
   [[gnu::always_inline]] inline Outcome finish();
@@ -56,7 +55,6 @@ class Replay final : private runtime::Host {
 
   // Whether no other thread has changed what the stores that are next were computed from.
   bool may_store();
-  void check_spares();
   // A finaliser would let other threads run between two stores.
   [[nodiscard]] std::optional<cpython::PausedCollector> pause_collector() const;
   bool make_commit(const Barrier& barrier);
@@ -105,31 +103,21 @@ class Replay final : private runtime::Host {
   [[nodiscard]] bool writes_sibling_of_saved(const Transaction& transaction) const;
   // If it fails with no error set, nothing has happened, and the segments are still to be run.
   [[gnu::noinline]] bool take_transaction(Transaction& transaction, std::size_t first_segment);
+  // After one has failed a check. Its segments would too, but past steps that cannot be undone.
+  [[nodiscard]] bool can_choose_again() const { return strayed && !mistyped && passed_ == nullptr; }
   // A barrier runs exactly once. False if the trace cannot go on, with an error set if it failed.
   bool cross(const Segment& segment);
   bool call_out(const trace::RealCall& call);
   [[nodiscard]] bool is_watched() const;
-  [[nodiscard]] std::size_t barriers_passed() const {
-    return passed_ - recording_.barriers.data() + 1;
-  }
-
-  // ---- Epochs, and the traces that ran the same way so far (kin.cpp).
-
-  guards::Tree& guards_of_epoch();
+  // Runs the guards of the epoch that follows the last barrier.
   bool enter_epoch();
-  // Each spare looks at the new state now, before the next store changes it.
-  bool follow_epoch();
-  // Takes the objects that the leader's barriers have made, if it has the same barriers.
-  bool catch_up(const Replay& leader);
-  // Takes the tensors and numbers too. False if the leader has already let go of one.
-  bool take_over(const Replay& leader);
-  // Continues after the last barrier: in another trace, or else in CPython.
-  Outcome branch();
 
   // ---- Leaving (exits.cpp).
 
   cpython::Ref evaluate(const trace::Expression& expression);
-  [[nodiscard]] const Site* last_site() const;
+  [[nodiscard]] trace::Time planning() const { return planned * trace::cost::kPlannedNode; }
+  // After a program has failed.
+  Outcome leave();
   [[nodiscard]] Outcome restart() const;
   // Only a lack of memory gets here.
   [[nodiscard]] Outcome fail() const;
@@ -141,19 +129,17 @@ class Replay final : private runtime::Host {
     for (PyObject* object : held_) Py_XDECREF(object);
     held_.clear();
     tensors_.clear();
-    spares_.clear();
   }
 
   const Trace& trace_;
   const Recording& recording_;
   const guards::Call& call_;
-  guards::Changes& changes_;
+  Owner& owner_;
   c10::SmallVector<PyObject*, 32> held_;
   c10::SmallVector<at::Tensor, 8> tensors_;
   c10::SmallVector<ir::Number, 16> numbers_;
   Warnings warnings_{*this};
   std::vector<runtime::Event> open_events_;
-  std::vector<std::unique_ptr<Replay>> spares_;
   const Epoch* epoch_ = nullptr;
   const Barrier* passed_ = nullptr;
   const Transaction* transaction_ = nullptr;  // the one that is running
@@ -171,7 +157,6 @@ class Replay final : private runtime::Host {
   Cause cause_ = Cause::Check;
   PyThreadState* released_ = nullptr;
   bool grad_after_call_ = false;
-  bool lost_ = false;  // as a spare, it has parted from its leader
 };
 
 }  // namespace slipstream::replay

@@ -16,15 +16,21 @@ using cpython::Ref;
 
 Ref none_unless_failed(int status) { return Ref::borrow(status < 0 ? nullptr : Py_None); }
 
-Ref call_first(std::span<const Ref> operands, PyObject* keyword_names) {
-  c10::SmallVector<PyObject*, 8> objects;
+using Objects = c10::SmallVector<PyObject*, 8>;
+
+Objects borrowed(std::span<const Ref> operands) {
+  Objects objects;
   for (const Ref& operand : operands) objects.push_back(operand.get());
-  const Py_ssize_t keywords = keyword_names != nullptr ? PyTuple_GET_SIZE(keyword_names) : 0;
-  return Ref::steal(PyObject_Vectorcall(objects[0], objects.data() + 1,
-                                        objects.size() - 1 - keywords, keyword_names));
+  return objects;
 }
 
-Ref tuple(std::vector<Ref>& items) {
+Ref call_first(std::span<const Ref> operands) {
+  const Objects objects = borrowed(operands);
+  return Ref::steal(
+      PyObject_Vectorcall(objects[0], objects.data() + 1, objects.size() - 1, nullptr));
+}
+
+Ref tuple(std::span<Ref> items) {
   Ref tuple = Ref::steal(PyTuple_New(static_cast<Py_ssize_t>(items.size())));
   for (std::size_t i = 0; tuple && i < items.size(); ++i) {
     PyTuple_SET_ITEM(tuple.get(), i, items[i].release());
@@ -43,7 +49,7 @@ bool ScriptRun::load(const Operand& operand, Ref& object) const {
   switch (operand.kind) {
     case Operand::Kind::Null: object = {}; return true;
     case Operand::Kind::Constant: object = Ref::borrow(operand.constant); break;
-    case Operand::Kind::Held: object = Ref::borrow(held_[operand.index]); break;
+    case Operand::Kind::Held: object = Ref::borrow(held_[operand.index]); return true;
     case Operand::Kind::Temporary: object = temporaries_[operand.index]; break;
     case Operand::Kind::Number:
       object = Ref::steal(bridge::to_object(numbers_[operand.index]));
@@ -53,17 +59,22 @@ bool ScriptRun::load(const Operand& operand, Ref& object) const {
   return static_cast<bool>(object);
 }
 
-Ref ScriptRun::call(const std::vector<Operand>& operands, PyObject* keyword_names) const {
-  c10::SmallVector<Ref, 8> objects;
-  for (const Operand& operand : operands) {
-    if (!load(operand, objects.emplace_back())) return {};
+PyObject* ScriptRun::call(const trace::RealCall& call, Owner& owner) const {
+  c10::SmallVector<Ref, 8> operands;
+  for (const Operand& operand : call.operands) {
+    if (!load(operand, operands.emplace_back())) return nullptr;
   }
-  return call_first(objects, keyword_names);
+  const Objects objects = borrowed(operands);
+  PyObject* names = call.keyword_names;
+  const Py_ssize_t positional =
+      std::ssize(objects) - 1 - (names != nullptr ? PyTuple_GET_SIZE(names) : 0);
+  return call.is_cut ? owner.call_part(objects[0], objects.data() + 1, positional, names)
+                     : PyObject_Vectorcall(objects[0], objects.data() + 1, positional, names);
 }
 
 bool ScriptRun::run(const Script& script) {
   temporaries_.reserve(script.size());
-  std::vector<Ref> operands;
+  c10::SmallVector<Ref, 8> operands;
   for (const Statement& statement : script) {
     operands.clear();
     for (const Operand& operand : statement.operands) {
@@ -74,20 +85,19 @@ bool ScriptRun::run(const Script& script) {
   return true;
 }
 
-Ref ScriptRun::perform(const Statement& statement, std::vector<Ref>& operands) {
+Ref ScriptRun::perform(const Statement& statement, std::span<Ref> operands) {
   const auto at = [&](std::size_t index) { return operands[index].get(); };
   switch (statement.action) {
-    case trace::Action::Call: return call_first(operands, nullptr);
+    case trace::Action::Call: return call_first(operands);
     case trace::Action::Tuple: return tuple(operands);
     case trace::Action::List: return Ref::steal(PyList_New(0));
     case trace::Action::Dict: return Ref::steal(PyDict_New());
     case trace::Action::Function: return Ref::steal(PyFunction_New(at(0), at(1)));
     case trace::Action::Generator: {
       const bool has_ended = ends_generators_ || statement.number == trace::kEnded;
-      return cpython::make_generator(
-          at(0), cpython::as<PyCodeObject>(at(1)),
-          has_ended ? std::nullopt : std::optional(std::span(operands).subspan(2)),
-          static_cast<int>(statement.number));
+      return cpython::make_generator(at(0), cpython::as<PyCodeObject>(at(1)),
+                                     has_ended ? std::nullopt : std::optional(operands.subspan(2)),
+                                     static_cast<int>(statement.number));
     }
     case trace::Action::InstanceDict: return Ref::steal(PyObject_GenericGetDict(at(0), nullptr));
     case trace::Action::Append: return none_unless_failed(PyList_Append(at(0), at(1)));

@@ -1,10 +1,13 @@
 // Runs the Python side of a trace.
 #pragma once
 
-#include <vector>
+#include <c10/util/SmallVector.h>
+
+#include <span>
 
 #include "cpython/ref.h"
 #include "ir/number.h"
+#include "replay/trace.h"
 #include "trace/script.h"
 
 namespace at {
@@ -29,20 +32,19 @@ class ScriptRun {
   // False with an error set.
   bool run(const Script& script);
 
-  // False with an error set. A Null operand gives a null.
+  // False with an error set. A Null operand gives a null, and so may a slot of a paused frame.
   bool load(const Operand& operand, cpython::Ref& object) const;
 
-  // Calls the first operand with the rest, the last of which go by `keyword_names`.
-  [[nodiscard]] cpython::Ref call(const std::vector<Operand>& operands,
-                                  PyObject* keyword_names) const;
+  // Null with an error set.
+  [[nodiscard]] PyObject* call(const trace::RealCall& call, Owner& owner) const;
 
  private:
-  cpython::Ref perform(const Statement& statement, std::vector<cpython::Ref>& operands);
+  cpython::Ref perform(const Statement& statement, std::span<cpython::Ref> operands);
 
   PyObject** held_;
   const at::Tensor* tensors_;
   const ir::Number* numbers_;
-  std::vector<cpython::Ref> temporaries_;
+  c10::SmallVector<cpython::Ref, 8> temporaries_;
   bool ends_generators_ = false;
 };
 

@@ -132,10 +132,7 @@ class SegmentBuilder {
       segment.has_tasks |=
           (*trace_.recording_.outline.spans)[mark.span].kind == ir::Span::Kind::Task;
     }
-    if (range.barrier != nullptr) {
-      range.barrier->segment = index;
-      epoch_ = std::max(epoch_, range.barrier->epoch);
-    }
+    if (range.barrier != nullptr) epoch_ = std::max(epoch_, range.barrier->epoch);
     compile::Planner planner = [](ir::Graph part) {
       return compile::plan_stretch(std::move(part));
     };
@@ -160,11 +157,13 @@ class SegmentBuilder {
       node.site = firsts.try_emplace(trace_.recording_.sites[node.site], node.site).first->second;
   }
 
-  // The checks past the first barrier that need only the numbers which the call began with. Made
-  // first, they let the call choose another trace, or be recorded, before it has done anything.
+  // The checks past the first barrier, or past much work, that need only the numbers which the call
+  // began with. Made first, they let the call choose another trace before it has done anything.
   [[nodiscard]] std::unique_ptr<runtime::Program> make_prelude() const {
     const Recording& recording = trace_.recording_;
-    if (recording.barriers.empty() || recording.epochs[0].numbers.empty()) return nullptr;
+    if (recording.epochs[0].numbers.empty()) return nullptr;
+    const std::size_t first_barrier =
+        recording.barriers.empty() ? SIZE_MAX : recording.barriers[0].first_node;
     const ir::Graph& graph = work_.graph;
     std::unordered_set<ir::NumberId> known;
     for (const Epoch::Link& link : recording.epochs[0].numbers) known.insert(link.first);
@@ -177,7 +176,8 @@ class SegmentBuilder {
       if (node.kind == ir::NodeKind::Compute) {
         if (node.compute == ir::Compute::Wrap) continue;
         known.insert(graph[node.outputs[0]].number);
-      } else if (std::cmp_less(&node - graph.nodes.data(), recording.barriers[0].first_node)) {
+      } else if (std::cmp_less(&node - graph.nodes.data(), first_barrier) &&
+                 recording.progress[node.site] < trace::cost::kCut) {
         continue;
       }
       nodes.push_back(&node);
@@ -216,7 +216,6 @@ class SegmentBuilder {
     }
     for (Barrier& barrier : recording.barriers) {
       for_each_operand(barrier, visit);
-      std::ranges::for_each(barrier.kept, renumber);
       if (barrier.call) renumber(barrier.call->result);
       for (Statement& statement : barrier.commit) {
         if (statement.action == trace::Action::Keep) renumber(statement.number);

@@ -8,7 +8,6 @@
 #include "backends/backend.h"
 #include "bridge/torch_objects.h"
 #include "ir/hash.h"
-#include "replay/digest.h"
 #include "replay/segments.h"
 
 namespace slipstream::replay {
@@ -34,7 +33,6 @@ Trace::Trace(Recording recording) : recording_(std::move(recording)) {}
 void Trace::compile(backends::Backend* backend) {
   const std::shared_ptr<const ir::TensorWork> work = std::move(recording_.work);
   ir::insist_on_soundness(work->graph);
-  write_digests(work->graph, recording_);
   const Tier tier = choose_tier(recording_, work->graph, backend);
   build_segments(*this, *work, tier);
   if (tier.backend != nullptr) tier.backend->compile_waiting(*work);
@@ -99,20 +97,6 @@ guards::Tree& Trace::guards_of(std::size_t epoch) const {
   return *trees_[epoch];
 }
 
-std::vector<std::pair<std::int32_t, ir::TensorId>> Trace::live_after(const Segment& segment) const {
-  const Segment* next = &segment + 1;
-  const bool is_last = next == segments_.data() + segments_.size();
-  std::vector<bool> live(is_last ? tensor_of_register_.size() : next->first_output, true);
-  for (const Segment& earlier : std::span(segments_.data(), next)) {
-    for (const std::int32_t index : earlier.retired) live[index] = false;
-  }
-  std::vector<std::pair<std::int32_t, ir::TensorId>> found;
-  for (std::int32_t index = 0; index < std::ssize(live); ++index) {
-    if (live[index]) found.emplace_back(index, tensor_of_register_[index]);
-  }
-  return found;
-}
-
 std::vector<runtime::KernelText> Trace::kernels() const {
   std::vector<runtime::KernelText> all;
   for (std::size_t index = 0; index < segments_.size();) {
@@ -143,6 +127,8 @@ std::string Trace::describe() const {
     text += segment.barrier != nullptr ? "barrier:\n" : "stretch:\n";
     text += segment.program->describe();
   }
+  if (const std::optional<trace::Junction>& end = recording_.junction)
+    text += "junction, line " + std::to_string(Site{end->code, end->unit}.line()) + "\n";
   return text;
 }
 

@@ -35,7 +35,7 @@ class Trace;
 struct Segment;
 
 enum class Ending : std::uint8_t {
-  Returned,  // it ran natively to its end
+  Returned,  // it ran natively to its end, which may be a junction
   Restart,   // it left before any effect, so the call is still to be made
   Resumed,   // it left midway, and CPython finished the call
 };
@@ -44,30 +44,31 @@ enum class Ending : std::uint8_t {
 enum class Cause : std::uint8_t {
   Check,   // the call went another way than the recorded one
   Sizes,   // it would have, as its sizes showed before any work was done
+  Error,   // an operator raised, or would have
   Thread,  // another thread changed an object that it was about to store into
   Signal,  // a handler raised, or changed what the call reads
 };
 
 struct Outcome {
+  PyObject* result = nullptr;  // owned; null with an error set, or for Restart
   Ending ending = Ending::Restart;
-  PyObject* result = nullptr;    // owned; null with an error set, or for Restart
-  const Trace* trace = nullptr;  // the one that it ended in
-  const Site* site = nullptr;    // where it left, if any operator had run
   Cause cause = Cause::Check;
+  ir::SiteId site = 0;    // where it left
+  trace::Time waste = 0;  // on planning, and on work that is to be done again
 };
 
-// Gives the other traces whose guards pass, one at a time. A replay that fails a check after a
-// barrier goes on in one of them, if that has run the same way so far.
-class Kin {
+// What a replay needs from the callable.
+class Owner {
  public:
-  struct Match {
-    const Trace* trace = nullptr;  // null after the last
-    PyObject* const* slots = nullptr;
-  };
-  virtual Match next() = 0;
+  // Makes a real call that stands for a cut.
+  virtual PyObject* call_part(PyObject* callee, PyObject* const* args, Py_ssize_t positional,
+                              PyObject* keyword_names) = 0;
+
+  guards::Changes& changes;  // what makes a replay leave is noted here
 
  protected:
-  ~Kin() = default;
+  explicit Owner(guards::Changes& own) : changes(own) {}
+  ~Owner() = default;
 };
 
 // What keeps a run of segments from being a transaction.
@@ -95,9 +96,8 @@ class Trace {
   void compile(backends::Backend* backend);
 
   // `slots` must be as the guards left them, with no Python code run since.
-  // What makes it leave is noted in `changes`.
-  Outcome replay(const guards::Call& call, PyObject* const* slots, guards::Changes& changes,
-                 Kin* kin, bool profiled) const;
+  Outcome replay(const guards::Call& call, PyObject* const* slots, Owner& owner,
+                 bool profiled) const;
 
   // Of the sizes and numbers that it takes as inputs, in the objects that its guards have found.
   [[nodiscard]] std::uint64_t hash_sizes(PyObject* const* slots) const;
@@ -126,9 +126,6 @@ class Trace {
   void find_dynamic_slots();
   void list_operators(const ir::TensorWork& work);
   guards::Tree& guards_of(std::size_t epoch) const;
-  // The registers that are filled by the end of the segment, and read after it.
-  [[nodiscard]] std::vector<std::pair<std::int32_t, ir::TensorId>> live_after(
-      const Segment& segment) const;
 
   Recording recording_;  // its Tensor operands are registers, no longer TensorIds
   std::unique_ptr<runtime::Program> prelude_;  // checks of numbers; may be null

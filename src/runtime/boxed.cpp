@@ -177,8 +177,11 @@ bool run_boxed(const ir::Graph& graph, const ir::Node& node, Registers registers
                torch::jit::Stack& stack, Host& host) {
   host.site = node.site;
   NodeRun run(graph, node, registers, host);
-  if (node.op) return run.call(stack);
-  return node.kind == ir::NodeKind::Check ? run.check() : run.compute();
+  const bool as_recorded = node.op                            ? run.call(stack)
+                           : node.kind == ir::NodeKind::Check ? run.check()
+                                                              : run.compute();
+  host.strayed |= !as_recorded;
+  return as_recorded;
 }
 
 BoxedProgram::BoxedProgram(ir::Graph graph, bool run_to_end)

@@ -25,6 +25,7 @@ class ChainRun {
     for (std::size_t next = 0; next < chain_.links.size(); ++next) {
       if (next == variants_.size() && !look_ahead()) {
         host_.misfit = next == 0;
+        host_.strayed = true;
         return false;
       }
       if (!run_link(chain_.links[next], *variants_[next])) return false;
@@ -66,7 +67,7 @@ class ChainRun {
       const Chain::Link& link = chain_.links[variants_.size()];
       gather(link);
       const Variant& variant =
-          *variants_.emplace_back(chain_.graphs[link.graph]->choose(shapes_, numbers_));
+          *variants_.emplace_back(chain_.graphs[link.graph]->choose(shapes_, numbers_, host_));
       if (variant.misfit) {
         host_.site = *variant.misfit;
         return false;

@@ -23,9 +23,11 @@ class Host {
   // The source line of the operator that is running, to which its warnings belong.
   ir::SiteId site = 0;
   ir::Number* numbers = nullptr;
-  bool mistyped = false;  // a result has had other sizes than the recorded ones
-  bool misfit = false;    // sizes alone have made a program fail, before it did any work
-  bool released = false;  // other Python threads may be running
+  bool mistyped = false;     // a result has had other sizes than the recorded ones
+  bool misfit = false;       // sizes alone have made a program fail, before it did any work
+  bool strayed = false;      // a check has failed, or a result was not of the recorded kind
+  std::int64_t planned = 0;  // nodes
+  bool released = false;     // other Python threads may be running
   // Those that a program caught itself, and turned into a failure.
   int exceptions = 0;
   bool profiled = false;

@@ -118,12 +118,14 @@ bool Variants::has_recurred(const Variant::Key& key) {
 }
 
 std::shared_ptr<const Variant> Variants::choose(std::span<const Shape> inputs,
-                                                std::span<const ir::Number> numbers) {
+                                                std::span<const ir::Number> numbers, Host& host) {
   if (!specialiser_) return unplanned_;
   const Variant::Key key = key_for(inputs, numbers);
   if (std::shared_ptr<const Variant> variant = find(key, numbers)) return variant;
-  if (foresight_ == Foresight::Derive) return make(inputs, numbers, nullptr);
-  return has_recurred(key) ? to_observe_ : unplanned_;
+  if (foresight_ == Foresight::Observe) return has_recurred(key) ? to_observe_ : unplanned_;
+  std::shared_ptr<const Variant> variant = make(inputs, numbers, nullptr);
+  if (!variant->misfit) host.planned += std::ssize(graph().nodes);
+  return variant;
 }
 
 std::shared_ptr<const Variant> Variants::make(std::span<const Shape> inputs,

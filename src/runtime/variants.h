@@ -45,7 +45,7 @@ class Variants {
 
   // Plans, if need be. A variant without a plan is for `run` all the same.
   std::shared_ptr<const Variant> choose(std::span<const Shape> inputs,
-                                        std::span<const ir::Number> numbers);
+                                        std::span<const ir::Number> numbers, Host& host);
   // As Program::run, on the inputs and numbers that the variant was chosen for.
   bool run(const Variant& variant, std::span<const Shape> shapes, const at::Tensor* const* inputs,
            at::Tensor* outputs, Host& host);

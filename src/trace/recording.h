@@ -19,6 +19,8 @@
 #include "ir/ids.h"
 #include "ir/number.h"
 #include "ir/outline.h"
+#include "trace/costs.h"
+#include "trace/cuts.h"
 #include "trace/reasons.h"
 #include "trace/script.h"
 
@@ -35,6 +37,8 @@ struct Site {
   // The innermost frame that is not PyTorch's own, or else the same one.
   PyCodeObject* user_code = nullptr;
   int user_unit = 0;
+  Cut cut;               // what would keep a check that fails here from costing the whole trace
+  bool repeats = false;  // the check decides how often something is done
 
   [[nodiscard]] int line() const { return PyCode_Addr2Line(code, 2 * unit); }
   auto operator<=>(const Site&) const = default;
@@ -66,6 +70,7 @@ struct RealCall {
   PyObject* keyword_names = nullptr;
   std::int32_t result = 0;  // a held object
   bool needs_frames = false;
+  bool is_cut = false;  // it could be recorded, so what it runs has traces of its own
 };
 
 // A real call, or a run of operators from one instruction that cannot be undone. Once it has
@@ -76,6 +81,7 @@ struct Barrier {
   ir::SiteId site = 0;
   std::optional<RealCall> call;
   std::size_t epoch = 0;  // if not zero, it may change anything, and this one follows it
+  ir::SiteId sequel = 0;  // of that epoch's guards
   Script commit;          // the stores that precede it
   bool stores = false;    // whether there are any; `commit` also builds objects
   Script gradients;  // the stores that the engine makes, for a transaction that does without it
@@ -84,12 +90,6 @@ struct Barrier {
   Expression result;  // of the instruction
   bool grad_enabled = false;
   bool differentiates = false;  // it is a backward pass
-
-  // For going on in another trace.
-  std::vector<std::int32_t> kept;  // the held objects that it makes
-  ir::NumberId numbers = 0;        // how many there are by its end
-  std::size_t segment = 0;
-  std::uint64_t digest = 0;
 };
 
 // An older object that the call stores into, and what it reads of it.
@@ -120,6 +120,21 @@ struct Note {
   ir::SiteId site = 0;
 };
 
+// Where a trace ends without returning. Its result is then a tuple: the function, and the new
+// contents of the slots in `assigned`.
+struct Junction {
+  PyCodeObject* code = nullptr;
+  int unit = 0;
+  // If it is the head of a `for` loop, where that leads.
+  int body_unit = 0;
+  int end_unit = 0;
+  std::size_t slots = 0;
+  std::vector<std::size_t> assigned;
+  std::vector<std::size_t> cleared;
+
+  [[nodiscard]] bool heads_loop() const { return body_unit != 0; }
+};
+
 struct Recording {
   // A list that owns each object that the rest borrows, so that the collector can see them all.
   cpython::Ref constants;
@@ -129,6 +144,7 @@ struct Recording {
   ir::NumberId numbers = 0;
   std::vector<Barrier> barriers;
   Expression result;  // also makes the last stores
+  std::optional<Junction> junction;
   bool stores_last = false;
   bool grad_enabled = false;
   bool catches = false;         // an operator runs within a `try` or a `with` of the user's
@@ -138,9 +154,10 @@ struct Recording {
   std::vector<guards::Route> rewritten;
   ir::Outline outline;
   std::vector<Note> notes;
-  std::uint64_t digest = 0;  // if it has barriers
-  std::int64_t gain = 0;     // roughly the nanoseconds that a replay saves; 0 if it has no operator
+  Costs costs;
+  bool has_operators = false;
   std::vector<Site> sites;
+  std::vector<Time> progress;        // for each site, how long a replay takes to get there
   std::vector<PyCodeObject*> codes;  // every function that it stands for
 
   [[nodiscard]] const guards::Program& guards() const { return epochs[0].guards; }

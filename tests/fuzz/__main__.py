@@ -26,11 +26,14 @@ import slipstream
 from fuzz import inputs
 from fuzz.checking import Finding, check, shrink
 from fuzz.excuses import excuse_for
+from fuzz.loops import write_loops
 from fuzz.rounding import Noise
 from fuzz.training import write_training
 from fuzz.writing import write_program
 
-KINDS = {"ops": 8, "fused": 8, "layers": 4, "grad": 5, "train": 1}  # and how often each comes
+# And how often each comes.
+KINDS = {"ops": 8, "fused": 8, "layers": 4, "grad": 5, "train": 1, "loops": 5}
+WRITERS = {"train": write_training, "loops": write_loops}
 BATCH = 100
 PATIENCE = 300  # seconds for one program
 MOST_MEMORY = 1 << 30  # a program that asks for more gets an error
@@ -40,7 +43,7 @@ OWN_ERROR = 3  # the exit status of a child in which the fuzzer itself has raise
 def generate(options, index):
     rng = random.Random(f"{options.seed}/{index}")
     kind = rng.choices(options.kind, [KINDS[each] for each in options.kind])[0]
-    return write_training(rng) if kind == "train" else write_program(rng, kind)
+    return WRITERS[kind](rng) if kind in WRITERS else write_program(rng, kind)
 
 
 def show(options, index, what, text):

@@ -36,7 +36,7 @@ std::vector<bool> find_deciders(const ir::Graph& graph) {
   for (const ir::Node& node : std::views::reverse(graph.nodes)) {
     bool reads_number = false;
     node.for_each_read(graph, [&](ir::ValueId id) { reads_number |= is_number[id]; });
-    if (!reads_number || node.outputs.empty()) continue;
+    if (!reads_number || node.outputs.empty() || has_moving_index(graph, node)) continue;
     if (node.op ? typing.derive(graph, node, {}) != ops::Verdict::Known : decides[node.outputs[0]])
       node.for_each_read(graph, [&](ir::ValueId id) { decides[id] = is_number[id]; });
   }

@@ -14,6 +14,8 @@ using ir::Number;
 using ir::ValueId;
 using ir::ValueKind;
 
+constexpr std::size_t kMovingIndex = 2;  // its position among the operands
+
 Number one_of(Number::Kind kind) {
   return kind == Number::Kind::Float ? Number::of(1.0) : Number{1, kind};
 }
@@ -212,12 +214,15 @@ class Specialiser {
     bool has_shapes = true;
     own.for_each_read(graph_, [&](ValueId id) { has_shapes &= !graph_[id].type.dynamic; });
     ops::Verdict verdict = ops::Verdict::Unknown;
+    own.varies = has_moving_index(graph_, own);
     if (has_shapes && node.derivable && given_.seen == nullptr) {
       modes_.grad_enabled = node.grad_enabled;
+      const ValueId index =
+          own.varies ? std::exchange(own.inputs[kMovingIndex], graph_.add_constant(0)) : kNone;
       verdict = typing_.derive(graph_, own, modes_);
+      if (own.varies) own.inputs[kMovingIndex] = index;
     }
     if (verdict == ops::Verdict::Raises) return Progress::InDoubt;
-    own.varies = false;
     if (verdict == ops::Verdict::Known) {
       if (const Progress progress = judge_derived(node); progress != Progress::GoesOn)
         return progress;
@@ -352,6 +357,12 @@ class Specialiser {
 
 Specialised specialise(const ir::Graph& dynamic, const runtime::Given& given) {
   return Specialiser(dynamic, given).run();
+}
+
+bool has_moving_index(const ir::Graph& graph, const ir::Node& node) {
+  const auto is_fixed = [&](ValueId id) { return graph[id].number == ir::kNoNumber; };
+  return node.op == ops::known().select && is_fixed(node.inputs[1]) &&
+         !is_fixed(node.inputs[kMovingIndex]);
 }
 
 bool keeps_shape(const ir::Node& node) {

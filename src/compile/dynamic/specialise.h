@@ -19,4 +19,7 @@ Specialised specialise(const ir::Graph& dynamic, const runtime::Given& given);
 // Whether a call gives back its first operand, with the sizes and strides that this had.
 bool keeps_shape(const ir::Node& node);
 
+// Whether it is a view that a number in a register moves, and whose sizes that leaves as they are.
+bool has_moving_index(const ir::Graph& graph, const ir::Node& node);
+
 }  // namespace slipstream::compile

@@ -108,11 +108,11 @@ Coroutine builtin_vars(Recorder& r, Args a) {
 // With no arguments, it reads the caller's first argument and its `__class__` cell.
 Coroutine builtin_super(Recorder& r, Args a) {
   if (a.size() == 2) return make_super(r, a[0], a[1]);
-  const Frame* frame = r.frame();
+  Frame* frame = r.frame();
   PyCodeObject* code = frame != nullptr ? frame->code->code() : nullptr;
   if (a.size() != 0 || code == nullptr || code->co_argcount == 0) return r.refuse(Reason::Raised);
   const auto content = [&](Value* cell) { return r.field(cell, offsetof(PyCellObject, ob_ref)); };
-  Value* self = frame->locals[0];
+  Value* self = r.local(*frame, 0);
   if (self != nullptr && self->type == &PyCell_Type) self = content(self);
   for (int index = code->co_nlocalsplus - code->co_nfreevars; index < code->co_nlocalsplus;
        ++index) {
@@ -164,6 +164,21 @@ Coroutine keyed(Recorder& r, Value* key, Value* item) {
   return key == nullptr || key->is_none() ? item : call(r, key, args(item));
 }
 
+// The better of two numbers, with no check of which that is. Null unless they are of one type, and
+// one of them varies.
+Value* choose_number(Recorder& r, int better, Value* best, Value* item) {
+  if (best == nullptr || best->type != item->type ||
+      (item->type != &PyFloat_Type && item->type != &PyLong_Type) ||
+      (!r.varies(best) && !r.varies(item)))
+    return nullptr;
+  const std::optional<Term> first = r.term(best);
+  const std::optional<Term> second = r.term(item);
+  const ir::Compute op = better == Py_LT ? ir::Compute::Min : ir::Compute::Max;
+  const std::optional<Term> chosen =
+      first && second ? r.compute(op, *first, *second) : std::nullopt;
+  return chosen ? r.number(*chosen) : nullptr;
+}
+
 template <int better>
 Coroutine extreme(Recorder& r, Args a) {
   Value* iterable = a.size() == 1 ? a[0] : r.make_tuple(a.positional);
@@ -174,7 +189,10 @@ Coroutine extreme(Recorder& r, Args a) {
     Value* item = co_await next_item(r, iterator);
     if (item == r.nothing()) break;
     Value* key = co_await keyed(r, a.find(kAny, SLIPSTREAM_NAME("key")), item);
-    if (best != nullptr) {
+    if (Value* either =
+            best == best_key && item == key ? choose_number(r, better, best, item) : nullptr) {
+      item = key = either;
+    } else if (best != nullptr) {
       Value* verdict = co_await compare(r, better, key, best_key);
       verdict = co_await truth(r, verdict);
       if (!verdict->is_true()) continue;

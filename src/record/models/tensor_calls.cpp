@@ -18,12 +18,14 @@ constexpr std::string_view kGivesNumber[] = {"__float__", "__index__", "__int__"
 void allow_for_changes(Recorder& r, const Args& a, const std::string& name, bool is_alone) {
   bool varies = false;
   for_each_leaf(r, a, [&](Value* leaf) { varies |= r.varies(leaf); });
+  const bool is_subscript = name == "__getitem__" || name == "__setitem__";
+  varies |= is_subscript && r.tape().gives_number();  // from an index that is a tensor
   if (!varies && !r.tape().is_dynamic()) return;
   if (r.tape().gave_back_operand()) {
     pin_numbers(r, a);
     return pin_layouts(r, a);
   }
-  if (name == "__getitem__" || name == "__setitem__") {
+  if (is_subscript) {
     if (a.size() == 3 && r.varies(a[2]) && !(is_alone && r.tape().bind_data(given(r, a[2]))))
       pin_numbers(r, a[2]);
     if (is_alone && r.tape().bind_subscript(a[0]->tensor, given(r, a[1]), a.size() == 3)) return;
@@ -137,7 +139,8 @@ Coroutine run_binding(Recorder& r, Args a) {
   allow_for_changes(r, a, name, tail.direct);
   const ir::NumberId number = listed(kGivesNumber, name) ? r.tape().free_number() : ir::kNoNumber;
   if (name == "__bool__" || listed(kGivesNumber, name)) ++r.data_reads;
-  const Work work = tail.direct ? r.tape().take_all(r.site()) : r.tape().take_one(r.site());
+  const ir::SiteId site = r.tape().gives_list() ? r.site_of_length() : r.site();
+  const Work work = tail.direct ? r.tape().take_all(site) : r.tape().take_one(site);
   Value* result = number != ir::kNoNumber ? from_register(r, number, name)
                   : tail.direct           ? from_real(r, real, work)
                   : work.operators == 1   ? from_tape(r, name)

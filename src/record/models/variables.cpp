@@ -1,5 +1,5 @@
-// Pure functions of literals that vary: arithmetic, `torch.Size` and text. Whatever is not here
-// pins its operands, and is folded.
+// Pure functions of literals that vary: arithmetic, ranges, `torch.Size` and text. Whatever is not
+// here pins its operands, and is folded.
 #include <algorithm>
 #include <climits>
 #include <cmath>
@@ -150,7 +150,7 @@ Ref awkward(Recorder& r, Value* value, PyObject* text) {
   if (value->type == &PyUnicode_Type) return Ref::borrow(text);
   if (value->type == &PyFloat_Type) return Ref::steal(PyFloat_FromDouble(std::nan("")));
   if (value->type == &PyLong_Type) return Ref::steal(PyLong_FromLongLong(-LLONG_MAX));
-  if (value->type == bridge::torch_types().size) return r.present(value);
+  if (Heap::is_literal_type(value->type)) return r.present(value);
   const Values items = r.items(value);
   Ref tuple = Ref::steal(PyTuple_New(std::ssize(items)));
   for (Py_ssize_t i = 0; tuple && i < std::ssize(items); ++i) {
@@ -193,7 +193,19 @@ Value* quotient_and_remainder(Recorder& r, const Args& a) {
   return r.make_tuple(std::move(both));
 }
 
+// Only a step of zero could make it fail.
+Value* range_of(Recorder& r, const Args& a) {
+  const auto is_int = [](const Value* bound) { return bound->type == &PyLong_Type; };
+  if (!std::ranges::all_of(a.positional, is_int)) return nullptr;
+  if (a.size() == 3 && r.index(a[2]).value_or(0) == 0) return nullptr;
+  const Ref bounds = r.present(r.make_tuple(a.positional));
+  if (!bounds) return nullptr;
+  return r.derive(Ref::steal(PyObject_Call(a.callee, bounds.get(), nullptr)), a.callee,
+                  a.positional);
+}
+
 Value* function(Recorder& r, const Args& a, std::string_view name) {
+  if (name == "range") return range_of(r, a);
   if (a.size() == 1 && name == "torch.Size") return as_size(r, a[0]);
   if (a.size() == 1 && name == "prod") return combined(r, Compute::Multiply, r.integer(1), a[0]);
   if (a.size() == 2 && name == "divmod") return quotient_and_remainder(r, a);

@@ -70,7 +70,7 @@ std::optional<Values> Recorder::prepare(trace::Barrier& barrier, ScriptWriter& c
   for (Value* settings : task_settings) {
     if (begins_epoch && !settings->is_shared()) commit.build(settings);
   }
-  commit.keep_all();
+  commit.keep_all(begins_epoch);
   std::optional<Values> exposed;
   if (begins_epoch) {
     exposed = exposed_from(roots(tail, result));
@@ -78,7 +78,6 @@ std::optional<Values> Recorder::prepare(trace::Barrier& barrier, ScriptWriter& c
       if (value->form == Form::Tensor) commit.keep(value);
     }
   }
-  barrier.kept = commit.kept();
   barrier.commit = commit.finish();
   barrier.grad_enabled = grad_enabled;
 
@@ -117,10 +116,10 @@ std::optional<Values> Recorder::prepare(trace::Barrier& barrier, ScriptWriter& c
 
 void Recorder::close(trace::Barrier barrier, const std::optional<Values>& exposed) {
   barrier.end_node = tape().taken_nodes();
-  barrier.numbers = tape().numbers();
   tape().close_barrier(exposed.has_value());
   if (exposed && !refused()) {
     barrier.epoch = recording_.epochs.size();
+    barrier.sequel = sequel_site();
     begin_epoch(*exposed);
     grad_enabled = epoch().state.grad_enabled;
   }

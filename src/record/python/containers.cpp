@@ -56,7 +56,11 @@ Sequence& Heap::sequence(Value* value) {
 
 Py_ssize_t Heap::size(Value* container) {
   const auto guard_length = [&](Py_ssize_t length) {
-    emit({.test = Test::Length, .from = container->slot, .count = static_cast<int>(length)});
+    if (container->variable) site_for(Purpose::PinLength);
+    emit({.test = Test::Length,
+          .from = container->slot,
+          .count = static_cast<int>(length),
+          .pins = container->variable});
   };
   if (container->is_tuple() || container->is_list()) {
     Sequence& own = sequence(container);

@@ -16,7 +16,9 @@ namespace {
 
 // Whether other code may now hold it, and change it.
 bool is_exposed(const Value* value) {
-  if (value->origin != Origin::Made) return value->origin == Origin::Outside;
+  if (value->origin != Origin::Made)
+    return value->origin == Origin::Outside && value->form != Form::Unread;
+  if (value->is_iterator()) return value->held >= 0;
   if (value->form == Form::Tensor) return value->escaped;
   return value->held >= 0 && (value->form == Form::Plain || value->form == Form::Function) &&
          value->type != &PyTuple_Type && value->type != &PyFrozenSet_Type;
@@ -181,10 +183,21 @@ void Heap::begin_epoch(const Values& exposed) {
 guards::Slot Heap::give_slot(PyObject* object, std::int32_t held, guards::Route route) {
   const guards::Slot slot = new_slot(object);
   epoch().given.emplace_back(held, slot);
-  epoch().guards.names.push_back(std::string("<") + Py_TYPE(object)->tp_name + ">");
+  epoch().guards.names.resize(slot);
+  epoch().guards.names.push_back(std::string("<") +
+                                 (object != nullptr ? Py_TYPE(object)->tp_name : "unbound") + ">");
   epoch().routes.start(slot, route);
   routes_.start(slot, route);
   return slot;
+}
+
+Value* Heap::unread_result(PyObject* result, std::int32_t held) {
+  Value* value = make(Py_TYPE(result), Form::Unread);
+  value->origin = Origin::Outside;
+  value->real = result;
+  value->held = held;
+  value->variable = true;
+  return value;
 }
 
 Value* Heap::load_result(PyObject* result, std::int32_t held) {

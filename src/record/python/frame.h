@@ -37,10 +37,19 @@ struct Frame {
   cpython::FrameId real = nullptr;  // tells the real frame from others that run this code
 
   Offer offer;
-  // As they were when a `while` loop last went round.
+
+  bool stands_alone = false;  // it could have traces of its own, or is the outermost of this one
+  bool has_cuts = false;
+  // The unit at which it last went on after tensor work, a real call or a turn of a loop. Eager may
+  // switch threads there, so a trace may end there too.
+  int pause = 0;
+  std::size_t work_at_pause = 0;
+
+  // As they were when a loop last went round.
   std::size_t operators_at_turn = 0;
   std::size_t data_reads_at_turn = 0;
-  bool has_turned = false;
+  int turn_target = -1;
+  std::int64_t turns = 0;  // of that loop
 
   void add_values(Values& values) const {
     values.insert(values.end(), {function, globals, returned, tail.substitute});

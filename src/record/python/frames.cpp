@@ -79,7 +79,8 @@ bool unwind(Recorder& r, Frame& frame) {
   return true;
 }
 
-// Runs until the frame returns, yields or raises. It shares the frame, which a generator may keep.
+}  // namespace
+
 Coroutine run_frame(Recorder& r, std::shared_ptr<Frame> shared) {
   Frame& frame = *shared;
   frame.tail = co_await OwnTail{};
@@ -97,6 +98,8 @@ Coroutine run_frame(Recorder& r, std::shared_ptr<Frame> shared) {
         arrived = r.arrive(frame);
       }
     }
+    if (instruction.announced && !r.refused() && r.ends_before(frame) && !r.refused())
+      co_await r.next_event();  // none comes
     if (r.refused()) break;
     frame.top_is_comparable = false;
     if (instruction.op == Op::Return) {
@@ -125,8 +128,6 @@ Coroutine run_frame(Recorder& r, std::shared_ptr<Frame> shared) {
   co_return r.refused() ? nullptr : result;
 }
 
-}  // namespace
-
 Coroutine call_function(Recorder& r, Value* function, Args arguments) {
   if (std::optional<Coroutine> model = python_model(r, function, arguments))
     return *std::move(model);
@@ -136,7 +137,10 @@ Coroutine call_function(Recorder& r, Value* function, Args arguments) {
       (code->co_flags & CO_OPTIMIZED) == 0) {
     return r.refuse(Reason::UnsupportedInstruction, "an async function, or a class body");
   }
+  const bool stands_alone = r.can_stand_alone(function, code);
+  if (stands_alone && r.sets_apart(code)) return nullptr;
   auto frame = std::make_shared<Frame>();
+  frame->stands_alone = stands_alone;
   frame->function = function;
   frame->code = &r.decode(code);
   frame->globals = r.field(function, offsetof(PyFunctionObject, func_globals));

@@ -12,7 +12,7 @@ using cpython::as_object;
 using cpython::Ref;
 
 Heap::Heap(const guards::Call& call, guards::Changes changes)
-    : changes_(std::move(changes)), tape_(changes_.sizes, [this] { return current_site(); }) {
+    : changes_(std::move(changes)), tape_(changes_.sizes, [this] { return site_for(purpose_); }) {
   recording_.epochs.push_back({.state = call.state});
   recording_.constants = Ref::steal(PyList_New(0));
   if (!recording_.constants) throw std::bad_alloc();
@@ -125,6 +125,7 @@ void Heap::emit(guards::Step step) {
   for (PyObject* object : {step.key, step.expected, as_object(step.type), as_object(step.after)}) {
     if (object != nullptr) keep(object);
   }
+  step.site = static_cast<std::int32_t>(recording_.sites.size());
   epoch().guards.steps.push_back(std::move(step));
 }
 

@@ -132,6 +132,9 @@ class Heap {
 
   // Performs the step's read now, and emits it with the test that fits what it found.
   Value* load(guards::Step step);
+  // What stands for a slot of the frame that the call goes on in, and its first read.
+  Value* unread(guards::Slot slot);
+  Value* read(Value* unread);
   // An object that is reached through no other, such as `sys.modules`.
   Value* load_global(PyObject* object);
   guards::Slot slot_of(Value* value);
@@ -210,7 +213,9 @@ class Heap {
 
   // Where the program is, for a refusal.
   virtual Place place() = 0;
-  virtual ir::SiteId current_site() = 0;
+  // Of a check or a guard. A pin makes a constant of something that changes.
+  enum class Purpose : std::uint8_t { Check, Pin, PinLength };
+  virtual ir::SiteId site_for(Purpose purpose) = 0;
   trace::Epoch& epoch() { return recording_.epochs.back(); }
   guards::Slot new_slot(PyObject* object);
   std::int32_t add_held() { return recording_.held++; }
@@ -234,6 +239,7 @@ class Heap {
   void forget_tensors();
   void begin_epoch(const Values& exposed);
   Value* load_result(PyObject* result, std::int32_t held);
+  Value* unread_result(PyObject* result, std::int32_t held);
   // Emits the guard that no store is visible under a name that the recording took for another's.
   void guard_aliases();
   // Notes the older objects that this epoch stores into, with the guards that read from them.
@@ -315,6 +321,7 @@ class Heap {
   Value* raised_ = nullptr;
   std::int64_t steps_ = 0;
   int nesting_ = 0;
+  Purpose purpose_ = Purpose::Check;  // of the tape's next node
 };
 
 }  // namespace slipstream::record

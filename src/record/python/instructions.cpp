@@ -158,8 +158,7 @@ Coroutine unpack(Recorder& r, Frame& frame, int before, int after) {
 Value* jump_if(Recorder& r, Frame& frame, bool taken) {
   if (!taken) return r.nothing();
   const int target = frame.current->arg;
-  const Op op = (*frame.code)[target].op;
-  if (target < frame.next && op != Op::ForIter && op != Op::Send) r.note_turn(frame);
+  if (target < frame.next && (*frame.code)[target].op != Op::Send) r.note_turn(frame, target);
   frame.next = target;
   return r.nothing();
 }
@@ -294,12 +293,12 @@ Coroutine perform(Recorder& r, Frame& frame, const Instruction& instruction) {
     case Op::PushNull: frame.push(nullptr); break;
     case Op::Copy: frame.push(frame.peek(arg)); break;
     case Op::Swap: std::swap(frame.stack.back(), *(frame.stack.end() - arg)); break;
-    case Op::TakeFast: frame.push(std::exchange(frame.locals[arg], nullptr)); break;
+    case Op::TakeFast: frame.push(r.local(frame, arg)); [[fallthrough]];
     case Op::DeleteFast: frame.locals[arg] = nullptr; break;
-    case Op::MakeCell: frame.locals[arg] = r.make_cell(frame.locals[arg]); break;
+    case Op::MakeCell: frame.locals[arg] = r.make_cell(r.local(frame, arg)); break;
     case Op::CopyFreeVars: copy_free_variables(r, frame, arg); break;
     case Op::LoadConst: return r.constant(instruction.object);
-    case Op::LoadFast: return bound_or(r, frame.locals[arg], PyExc_UnboundLocalError);
+    case Op::LoadFast: return bound_or(r, r.local(frame, arg), PyExc_UnboundLocalError);
     case Op::LoadCell:
       return bound_or(r, r.field(frame.locals[arg], kCellContent), PyExc_NameError);
     case Op::LoadGlobal: return load_global(r, frame, instruction.object);

@@ -238,6 +238,13 @@ Value* reverse_iterator(Recorder& r, Value* container) {
   if (container->is_view()) {
     return table_iterator(r, container, Form::ReversedEntries, method_of(container->type));
   }
+  if (container->type == &PyRange_Type && r.varies(container)) {
+    PyObject* subscript = r.lookup(&PyRange_Type, SLIPSTREAM_NAME("__getitem__"))->real;
+    Value* backwards = r.make_slice({r.none(), r.none(), r.integer(-1)});
+    const Ref now = Ref::steal(PyObject_GetItem(container->real, r.concrete(backwards).get()));
+    Value* range = r.derive(now, subscript, {container, backwards});
+    return range != nullptr ? builtin_iterator(r, range) : nullptr;
+  }
   Value* iterator =
       container->is_list()
           ? r.make(&PyListRevIter_Type, Form::Backward, method_of(&PyList_Type), {container})

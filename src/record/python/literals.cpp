@@ -88,14 +88,18 @@ bool Heap::is_scalar_subclass(const Value* value) {
 
 PyObject* Heap::pin(Value* value) {
   if (value->origin == Origin::Outside && !std::exchange(value->pinned, true)) {
+    if (value->variable) site_for(Purpose::Pin);
     const bool by_value = guards::is_value_type(value->type) || guards::is_plain_float(value->type);
     emit({.test = by_value ? guards::Test::Equals : guards::Test::Is,
           .from = value->slot,
+          .pins = value->variable,
           .expected = value->real});
   } else if (value->variable && !std::exchange(value->pinned, true)) {
     for (Value* part : value->parts) concrete(part);
+    purpose_ = Purpose::Pin;
     if (const std::optional<ir::Number> now = bridge::to_number(value->real))
       tape_.check({*now, value->number});
+    purpose_ = Purpose::Check;
   }
   if (value->real != nullptr) return value->real;
   unsupported("using the address of a new object", value);

@@ -28,6 +28,7 @@ class Outliner {
   // Ends the innermost one.
   void end_task();
   [[nodiscard]] bool in_task() const { return !tasks_.empty(); }
+  [[nodiscard]] bool has_open_span() const { return in_task() || !ranges_.empty(); }
   void wait(Value* future);
   // A store that has this operand is PyTorch's own bookkeeping, and no effect of a task.
   void excuse(Value* operand) { excused_.insert(operand); }

@@ -68,15 +68,29 @@ Value* Heap::loaded(guards::Step step, PyObject* object) {
     routes_.follow(step);
     value->route = routes_[value->slot];
     const bool is_number = value->type == &PyLong_Type || value->type == &PyFloat_Type;
-    if (unsteady_.contains(step.from)) {
+    const bool is_sequence = value->type == &PyList_Type || value->type == &PyTuple_Type;
+    if (unsteady_.contains(step.from) && step.source != Source::InstanceDict) {
       unsteady_.insert(value->slot);
-      value->variable = is_number || value->type == &PyUnicode_Type;
-    } else if (is_number || value->type == &PyList_Type) {
-      value->variable = changes_.numbers.contains(value->route);
+      value->variable = is_number || is_sequence || value->type == &PyUnicode_Type;
     }
+    value->variable |= (is_number || is_sequence) && changes_.numbers.contains(value->route);
   }
   emit(std::move(step));
   return value;
+}
+
+Value* Heap::unread(guards::Slot slot) {
+  Value* value = make(&PyBaseObject_Type, Form::Unread);
+  value->origin = Origin::Outside;
+  value->real = slots_[slot];
+  value->slot = slot;
+  value->route = routes_[slot];
+  return value;
+}
+
+Value* Heap::read(Value* unread) {
+  return load({.from = epochs() == 1 ? unread->slot
+                                     : give_slot(unread->real, hold(unread), unread->route)});
 }
 
 void Heap::check_droppable(Value* old) {

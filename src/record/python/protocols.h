@@ -23,6 +23,8 @@ Coroutine construct(Recorder& r, Value* type, Args arguments);
 // ---- frames.cpp
 
 Coroutine call_function(Recorder& r, Value* function, Args arguments);
+// Runs until the frame returns, yields or raises. It shares the frame, which a generator may keep.
+Coroutine run_frame(Recorder& r, std::shared_ptr<Frame> shared);
 Value* make_function(Recorder& r, Value* code, Value* globals);
 // Gives what the generator yields next, or `nothing()` once it has returned.
 Coroutine resume_generator(Recorder& r, Value* generator, Value* sent);

@@ -22,13 +22,8 @@ constexpr std::string_view kCountsUses[] = {"_storage_Use_Count", "_swap_tensor_
 constexpr std::string_view kLooksAtStack[] = {
     "__import__", "_getframemodulename", "globals", "new_tensor", "range", "tensor", "warn"};
 
-// Rough times in nanoseconds, to tell whether a trace with real calls would beat CPython.
-constexpr std::int64_t kInstructionGain = 25;
-constexpr std::int64_t kOperatorGain = 1500;
-constexpr std::int64_t kCallCost = 250;
-constexpr std::int64_t kExposedCost = 8;
-constexpr std::int64_t kFrameCost = 700;
-constexpr std::int64_t kTolerableLoss = 3000;
+// A trace may lose so much to its real calls.
+constexpr trace::Time kTolerableLoss = 3000;
 
 bool is_one_of(const Value* callee, std::span<const std::string_view> names) {
   return callee->real != nullptr && std::ranges::count(names, name_of(callee->real)) != 0;
@@ -42,8 +37,9 @@ bool is_intrusive(const Value* callee) {
 }
 
 bool can_be_real_call(Reason reason) {
-  return reason == Reason::NoModel || reason == Reason::Disabled || reason == Reason::Unrecorded ||
-         reason == Reason::UnsupportedObject || reason == Reason::UnsupportedTensor;
+  return reason == Reason::Cut || reason == Reason::NoModel || reason == Reason::Disabled ||
+         reason == Reason::Unrecorded || reason == Reason::UnsupportedObject ||
+         reason == Reason::UnsupportedTensor;
 }
 
 }  // namespace
@@ -55,6 +51,8 @@ void Recorder::offer(Value* callee, const Args& arguments) {
   offer.arguments = arguments;
   offer.events = events_;
   offer.first_new_value = begin_attempt();
+  const trace::Cut cut{frame()->code->code(), offer.instruction->unit, trace::Cut::Kind::RealCall};
+  if (frame()->has_cuts && options_.cuts->has(cut)) refuse_for_cut("a real call");
 }
 
 bool Recorder::has_offer() const {
@@ -106,7 +104,6 @@ Coroutine Recorder::call_for_real() {
   for (Value* operand : operands) call.operands.push_back(ScriptWriter(*this).build(operand));
   if (!names.empty()) call.keyword_names = keep(concrete(make_tuple(names)).get());
   const std::int32_t held = call.result = add_held();
-  barrier.kept.push_back(held);
   barrier.result.value = {trace::Operand::Kind::Held, held};
 
   std::vector<std::pair<PyObject*, const void*>> impls;
@@ -123,31 +120,38 @@ Coroutine Recorder::call_for_real() {
     if (bridge::impl_address(tensor) != impl)
       co_return refuse(Reason::UnsupportedTensor, "swapping a tensor that the call made");
   }
-  if (inside.ran_python && options_.fullgraph && cause.reason != Reason::NoModel) {
+  const bool is_cut = cause.reason == Reason::Cut;
+  if (inside.ran_python && options_.fullgraph && cause.reason != Reason::NoModel && !is_cut) {
     co_return give_up();
   }
+  const bool is_function =
+      offer.callee->type == &PyFunction_Type || offer.callee->type == &PyMethod_Type;
+  call.is_cut = is_cut && (is_function || (inside.ran_python && inside.ran_operators));
   call.needs_frames = inside.ran_python || is_one_of(offer.callee, kLooksAtStack);
   const auto is_generator = [](const Frame* each) { return each->generator != nullptr; };
   if (call.needs_frames && std::ranges::any_of(frames_, is_generator)) co_return give_up();
-  if (!first_real_call_ || (inside.ran_python && inside.ran_operators && !hides_work_)) {
-    first_real_call_ = cause;
-  }
-  hides_work_ |= inside.ran_python && inside.ran_operators;
-  real_call_cost_ += kCallCost + (kExposedCost * std::ssize(*exposed)) +
-                     (call.needs_frames ? kFrameCost * std::ssize(frames_) : 0);
-  recording_.notes.push_back({Reason::RealCall, cause.culprit, barrier.site});
+  const bool hides_work = inside.ran_python && inside.ran_operators && !is_cut;
+  if (!first_real_call_ || (hides_work && !hides_work_)) first_real_call_ = cause;
+  hides_work_ |= hides_work;
+  has_cut_ |= is_cut;
+  namespace cost = trace::cost;
+  real_call_cost_ += cost::kRealCall + (cost::kExposedObject * std::ssize(*exposed)) +
+                     (call.needs_frames ? cost::kRebuiltFrame * std::ssize(frames_) : 0);
+  recording_.notes.push_back(
+      {is_cut ? Reason::Cut : Reason::RealCall, cause.culprit, barrier.site});
   close(std::move(barrier), exposed);
   if (refused()) co_return nullptr;
-  co_return frame()->is_storing() ? none() : load_result(real, held);
+  if (frame()->is_storing()) co_return none();
+  // The traces after the junction guard it, each in its own way.
+  co_return ends_next() ? unread_result(real, held) : load_result(real, held);
 }
 
 void Recorder::weigh_real_calls() {
-  const auto operators = static_cast<std::int64_t>(tape().operators());
-  const std::int64_t gain = (kInstructionGain * events_) + (kOperatorGain * operators);
-  recording_.gain = operators != 0 ? gain - real_call_cost_ : 0;
-  if (!first_real_call_ || refused()) return;
-  const bool loses = !options_.fullgraph && real_call_cost_ > gain + kTolerableLoss;
-  if (loses || (hides_work_ && operators == 0)) refusal_ = first_real_call_;
+  // Other traces then do a part of the call, and the callable's account weighs them together.
+  if (!first_real_call_ || refused() || has_cut_ || call_.frame != nullptr || recording_.junction)
+    return;
+  const bool loses = !options_.fullgraph && costs().saving < -kTolerableLoss;
+  if (loses || (hides_work_ && tape().operators() == 0)) refusal_ = first_real_call_;
 }
 
 }  // namespace slipstream::record

@@ -22,7 +22,6 @@ namespace {
 constexpr std::size_t kFramesShown = 8;
 constexpr Py_ssize_t kItemsCompared = 16;
 constexpr Py_ssize_t kSlotsCompared = 128;
-constexpr std::size_t kLargeLoopBody = 64;  // operators
 
 bool is_pytorchs(const Frame* frame) { return bridge::is_part_of_pytorch(frame->globals->real); }
 
@@ -54,12 +53,17 @@ Watched Recorder::watch() {
   }
   if (!refused() && !start()) refuse(Reason::Interrupted, "no sys.monitoring tool id is free");
   if (refused()) abandon();
-  Watched watched{.result = call_.run()};
+  Watched watched{.result = call_.frame != nullptr ? call_.frame->run_watched() : call_.run()};
+  if (paused_) {
+    end_unwinding();
+    watched.result = paused_.release();
+    watched.junction = recording_.junction;
+  }
 
   const cpython::SavedError pending;
   stop();
   call_result_ = watched.result;
-  if (!refused()) {
+  if (!refused() && !complete_) {
     const cpython::Unobserved own_work;
     deliver({});
   }
@@ -72,6 +76,8 @@ Watched Recorder::watch() {
   recording_.numbers = tape().numbers();
   recording_.differentiates = differentiates;
   recording_.read_data = tape().has_checks() || epochs() > 1;
+  recording_.has_operators = tape().operators() != 0;
+  recording_.costs = costs();
   if (!refused()) {
     recording_.work = tape().take_work();
     watched.recording = std::move(recording_);
@@ -83,6 +89,10 @@ Watched Recorder::watch() {
     refusal_ = {Reason::FirstUse, "how to call an autograd.Function", refusal_->place};
   const bool in_pass = in_backward && watched.result != nullptr;
   if (in_pass) refusal_ = {Reason::FirstUse, "how to run a backward pass", refusal_->place};
+  if (refusal_->reason == Reason::Cut) {
+    (*options_.cuts)[tried_].state = trace::Cuts::State::Barred;
+    refusal_ = {Reason::FirstUse, "where its traces can be cut", refusal_->place};
+  }
   guards::Program& guards = recording_.epochs[0].guards;
   guards.steps.resize(steps_at_refusal_.value_or(guards.steps.size()));
   watched.failure = {refusal_.value_or(Refusal()),
@@ -90,13 +100,29 @@ Watched Recorder::watch() {
                      std::move(recording_.constants),
                      in_function,
                      in_pass,
-                     recording_.read_data && refusal_->reason != Reason::DataLoop};
+                     recording_.read_data && refusal_->reason != Reason::DataLoop,
+                     recording_.costs};
   return watched;
+}
+
+trace::Costs Recorder::costs() {
+  namespace cost = trace::cost;
+  const auto operators = static_cast<std::int64_t>(tape().operators());
+  const trace::Time overhead = (cost::kInstruction * events_) + (cost::kOperator * operators);
+  const trace::Time work = tape().elements() / cost::kElementsPerNanosecond;
+  std::int64_t guards = 0;
+  for (const trace::Epoch& each : recording_.epochs) guards += std::ssize(each.guards.steps);
+  return {.eager = overhead + work,
+          .saving = overhead + (work / cost::kShareThatKernelsSave) - cost::kReplay -
+                    (cost::kFusedOperator * operators) - real_call_cost_,
+          .recording = cost::kRecording + (cost::kRecordedInstruction * events_) +
+                       (cost::kRecordedGuard * guards) + (cost::kRecordedOperator * operators)};
 }
 
 Args Recorder::load_arguments() {
   Args all;
   emit({.test = guards::Test::Signature,
+        .number = call_.frame != nullptr ? 1 : 0,
         .count = static_cast<int>(call_.positional),
         .key = call_.size() > call_.positional ? call_.keyword_names : nullptr,
         .detail = std::make_shared<guards::Detail>(guards::Detail{.state = call_.state})});
@@ -110,7 +136,7 @@ Args Recorder::load_arguments() {
                  ? cpython::text(cpython::as<PyFunctionObject>(function)->func_name)
                  : "self";
   check_thread();
-  for (guards::Slot slot = 0; slot <= call_.size(); ++slot) {
+  for (guards::Slot slot = 0; slot <= (call_.frame != nullptr ? 0 : call_.size()); ++slot) {
     Value* value = arguments_.emplace_back(load({.from = slot}));
     if (slot <= call_.positional) {
       all.positional.push_back(value);
@@ -128,7 +154,9 @@ Coroutine Recorder::run_call() {
   Args all = load_arguments();
   if (refused()) co_return nullptr;
   Value* target = all[0];
-  Value* result = co_await attempt(as_instruction(call(*this, target, std::move(all).rest())));
+  Coroutine whole = call_.frame != nullptr ? run_frame(*this, load_frame())
+                                           : call(*this, target, std::move(all).rest());
+  Value* result = co_await attempt(as_instruction(std::move(whole)));
   if (result == nullptr) co_return refuse(Reason::Raised);
   while (!refused()) {  // dropping the last frame may close a generator
     const cpython::Event* event = co_await next_event();
@@ -145,10 +173,16 @@ Coroutine Recorder::run_call() {
     co_return diverged();
   }
   if (shields != 0) refuse(Reason::UnsupportedObject, "leaving __torch_function__ switched off");
-  outliner.finish(recording_);
   ScriptWriter writer(*this);
   recording_.stores_last = writer.make_stores();
   recording_.result.value = writer.build(result);
+  complete(writer);
+  co_return result;
+}
+
+void Recorder::complete(ScriptWriter& writer) {
+  outliner.finish(recording_);
+  mark_repeats();
   recording_.result.script = writer.finish();
   recording_.grad_enabled = grad_enabled;
   guard_aliases();
@@ -156,7 +190,6 @@ Coroutine Recorder::run_call() {
   guard_kernels();
   check_settings();
   complete_ = true;
-  co_return result;
 }
 
 void Recorder::on_instruction(const cpython::Event& event) {
@@ -166,6 +199,7 @@ void Recorder::on_instruction(const cpython::Event& event) {
     return look_away(event);
   }
   if (!set_aside(event) && !tape().claim_python_code()) deliver(event);
+  if (paused_) return unwind(event);
   if (refused()) abandon();
 }
 
@@ -324,9 +358,15 @@ void Recorder::enter(Frame& frame) {
     refuse(Reason::TooDeep, "over " + std::to_string(kMaxFrames) + " frames");
   }
   PyCodeObject* code = frame.code->code();
+  if (frames_.size() == 1) {
+    frame.stands_alone = options_.cuts != nullptr && frame.tail.direct &&
+                         frame.tail.substitute == nullptr && (code->co_flags & CO_GENERATOR) == 0;
+  }
+  frame.work_at_pause = tape().operators() + epochs();
+  frame.has_cuts = options_.cuts != nullptr && options_.cuts->has_any(code);
   if (!entered_.insert(code).second) return;
   recording_.codes.push_back(cpython::as<PyCodeObject>(keep(as_object(code))));
-  name_arguments(frame);
+  if (call_.frame == nullptr) name_arguments(frame);
 }
 
 // An argument is known by the first parameter that takes it, which for a module is `forward`'s.
@@ -340,17 +380,6 @@ void Recorder::name_arguments(const Frame& frame) {
     if (slot == names.size()) continue;
     names[slot] = cpython::text(PyTuple_GET_ITEM(code->co_localsplusnames, parameter));
   }
-}
-
-void Recorder::note_turn(Frame& frame) {
-  const std::size_t operators = tape().operators();
-  const bool is_large =
-      operators - std::exchange(frame.operators_at_turn, operators) >= kLargeLoopBody;
-  const bool reads_data = std::exchange(frame.data_reads_at_turn, data_reads) != data_reads;
-  if (!std::exchange(frame.has_turned, true) || !is_large || !reads_data || options_.fullgraph)
-    return;
-  refuse(Reason::DataLoop);
-  steps_at_refusal_ = 1;  // it holds for any shapes, so only the signature is kept
 }
 
 void Recorder::leave() {
@@ -372,6 +401,9 @@ Place Recorder::place() {
 }
 
 ir::SiteId Recorder::site(std::size_t outward) {
+  recording_.progress.push_back(
+      (trace::cost::kFusedOperator * static_cast<std::int64_t>(tape().operators())) +
+      (tape().elements() / trace::cost::kElementsPerNanosecond));
   trace::Site& site = recording_.sites.emplace_back();
   if (outward < frames_.size()) {
     const Frame* top = frames_[frames_.size() - 1 - outward];
@@ -380,6 +412,9 @@ ir::SiteId Recorder::site(std::size_t outward) {
     const Frame* user = found != frames_.rend() ? *found : top;
     site = {top->code->code(), top->current->unit, keep(top->globals->real), user->code->code(),
             user->current->unit};
+    const bool heads_loop = frame()->current->op == cpython::Op::ForIter;
+    site.cut = cut_here(heads_loop ? frame()->current->first_unit : frame()->pause, false);
+    if (frame()->current->in_loop && frame()->turns > 1) repeated_.emplace(site.code, site.unit);
     recording_.catches = recording_.catches || std::ranges::any_of(frames_, may_catch);
   }
   return static_cast<ir::SiteId>(recording_.sites.size() - 1);

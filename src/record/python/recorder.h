@@ -4,6 +4,7 @@
 #pragma once
 
 #include <coroutine>
+#include <set>
 #include <unordered_map>
 
 #include "cpython/observer.h"
@@ -89,9 +90,21 @@ class Recorder final : public Heap, private cpython::Observer {
   void credit_stores_to_engine();
 
   std::size_t data_reads = 0;  // numbers that the program has taken out of tensors
-  // A `while` loop of the frame goes round. Unrolled, a long one that data may end would exit at
-  // another turn each time, and waste all before that.
-  void note_turn(Frame& frame);
+
+  // ---- Cuts (junctions.cpp).
+
+  // A variable of the frame, or null.
+  Value* local(Frame& frame, int index);
+  // Whether the current instruction, which calls this function, could be a real call of it.
+  [[nodiscard]] bool can_stand_alone(Value* function, PyCodeObject* code) const;
+  // If so, and if the function has traces of its own, this refuses, for that real call.
+  bool sets_apart(PyCodeObject* code);
+  // The frame has arrived at an instruction. True if the recording ends there.
+  bool ends_before(Frame& frame);
+  // A loop of the frame goes round, to the instruction `target`.
+  void note_turn(Frame& frame, int target);
+  // Where a check of the length of a list that an operator gave belongs.
+  ir::SiteId site_of_length() { return site_for(Purpose::PinLength); }
 
   // ---- Real calls (real_calls.cpp).
 
@@ -130,7 +143,27 @@ class Recorder final : public Heap, private cpython::Observer {
   void name_arguments(const Frame& frame);
   bool agrees(Value* value, PyObject* real, bool look_inside);
   bool entries_agree(const Value* dict, PyObject* real);
-  ir::SiteId current_site() override { return site(); }
+  void complete(ScriptWriter& writer);
+  [[nodiscard]] trace::Costs costs();
+
+  // ---- Cuts (junctions.cpp).
+
+  std::shared_ptr<Frame> load_frame();
+  ir::SiteId site_for(Purpose purpose) override;
+  // Of the guards that follow the current instruction.
+  ir::SiteId sequel_site();
+  // `unit` is where the innermost frame would be cut by a junction.
+  [[nodiscard]] trace::Cut cut_here(int unit, bool by_real_call) const;
+  [[nodiscard]] bool is_barred(const trace::Cut& cut) const;
+  void mark_repeats();
+  void refuse_for_cut(std::string culprit);
+  // The loop that has this instruction is not to be unrolled. False if it must be.
+  bool roll(Frame& frame, int unit);
+  [[nodiscard]] bool can_pause() const;
+  // Whether the recording ends before the instruction after the current one.
+  [[nodiscard]] bool ends_next() const;
+  Values slots_for_pause(const Frame& frame);
+  void pause(Frame& frame);
 
   // ---- Barriers (barriers.cpp).
 
@@ -167,8 +200,13 @@ class Recorder final : public Heap, private cpython::Observer {
   Unwatched last_unwatched_;
   std::optional<Refusal> first_real_call_;  // the first that hides tensor work, if any does
   bool hides_work_ = false;
+  bool has_cut_ = false;  // a real call stands for one
   std::int64_t real_call_cost_ = 0;
   bool complete_ = false;
+  Values first_slots_;                                // of the frame that it began in the middle of
+  std::set<std::pair<PyCodeObject*, int>> repeated_;  // instructions
+  trace::Cut tried_;     // the last one that the recording set out to make
+  cpython::Ref paused_;  // what it gives, once it has stopped at a junction
 };
 
 }  // namespace slipstream::record

@@ -197,11 +197,12 @@ bool ScriptWriter::make_stores() {
   return !stores.empty();
 }
 
-void ScriptWriter::keep_all() {
+void ScriptWriter::keep_all(bool begins_epoch) {
   // Attributes stored later need a dict to go into. Building one lengthens `order_`.
   for (std::size_t index = 0; index < order_.size(); ++index) {  // NOLINT(modernize-loop-convert)
     Value* value = order_[index];
-    if (value->is_iterator()) heap_.refuse(Reason::CannotRebuild, "an iterator that is stored");
+    if (value->form == Form::Generator || (value->is_iterator() && !begins_epoch))
+      heap_.refuse(Reason::CannotRebuild, "an iterator that is stored");
     if (cpython::has_instance_dict(value->type)) build(heap_.instance_dict(value));
     fill_pending();
   }
@@ -210,7 +211,11 @@ void ScriptWriter::keep_all() {
 
 void ScriptWriter::keep(Value* value) {
   const Operand operand = build(value);
-  add(Action::Keep, {operand}, kept_.emplace_back(heap_.hold(value)));
+  add(Action::Keep, {operand}, heap_.hold(value));
+}
+
+bool ScriptWriter::has_built_generator() const {
+  return std::ranges::count(order_, Form::Generator, &Value::form) != 0;
 }
 
 Values ScriptWriter::containers_of(std::size_t items) const {

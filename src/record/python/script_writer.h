@@ -21,12 +21,15 @@ class ScriptWriter {
   // Moves the heap's buffered stores into the script. False if there were none.
   bool make_stores();
 
-  // Lets everything built so far outlive the script. From then on, writes to it are stores.
-  void keep_all();
+  // Lets everything built so far outlive the script. From then on, writes to it are stores. The
+  // model can follow a real iterator only from the start of an epoch.
+  void keep_all(bool begins_epoch);
   void keep(Value* value);
-  [[nodiscard]] const std::vector<std::int32_t>& kept() const { return kept_; }
 
+  // Gives the objects that it has made their contents.
+  void fill_pending();
   trace::Script finish();
+  [[nodiscard]] bool has_built_generator() const;
   // The lists, tuples, dicts and sets with at least so many items that it has built.
   [[nodiscard]] Values containers_of(std::size_t items) const;
 
@@ -38,7 +41,6 @@ class ScriptWriter {
   trace::Operand create_generator(const Frame& frame);
   void fill(Value* value);
   void fill_table(Value* value);
-  void fill_pending();
   std::vector<trace::Operand> build_all(const Values& values);
   trace::Operand add(trace::Action action, std::vector<trace::Operand> operands = {},
                      std::int64_t number = 0);
@@ -46,7 +48,6 @@ class ScriptWriter {
 
   Heap& heap_;
   Mode mode_;
-  std::vector<std::int32_t> kept_;
   trace::Script script_;
   std::unordered_map<Value*, trace::Operand> built_;
   Values order_;

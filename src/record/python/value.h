@@ -30,7 +30,7 @@ enum class Form : std::uint8_t {
   Plain,    // an instance, a container or a cell
   Tensor,   // an operator's result
   Number,   // an int or a float in a register
-  Derived,  // a str or a torch.Size, made of literals that vary
+  Derived,  // a str, a range or a torch.Size, made of literals that vary
   Function,
   Fixed,     // wholly given by its parts, as a slice or a bound method is
   Bound,     // a C method: parts are the descriptor and the receiver
@@ -40,6 +40,7 @@ enum class Form : std::uint8_t {
   ValuesView,  // of the dict parts[0]
   Token,       // from parts[0].set(...)
   Future,      // TorchScript's: parts[1] is its value
+  Unread,      // Outside: a variable of a resumed frame, maybe unbound, that no guard has looked at
   // Iterators, from here on.
   Forward,
   Backward,

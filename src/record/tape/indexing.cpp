@@ -39,7 +39,8 @@ class Subscript {
       } else if (item.kind == Kind::Number) {
         followed = take(ops::known().select) && replace(2, item);
       } else if (item.kind == Kind::Tensor && rank(latest(item)) == 0) {
-        followed = take(ops::known().select);  // a check stands for the tensor's number
+        followed = take(ops::known().select);
+        if (followed) free_index(latest(item));
       } else {
         past_wide_mask_ |= dims_taken_by(item) > 1;
         ++dim_;
@@ -119,6 +120,15 @@ class Subscript {
     }
     input = tape_.value_of(item.term);
     return true;
+  }
+
+  // The binding has taken the index out of this tensor, just before it selected.
+  void free_index(ValueId tensor) {
+    if (next_ < first_ + 3) return;
+    const ir::Node& reading = graph_.nodes[next_ - 3];
+    if (reading.op != ops::known().item || reading.inputs[0] != tensor) return;
+    const ValueId index = reading.outputs[0];
+    if (tape_.free_number(next_ - 2) != ir::kNoNumber) graph_.nodes[--next_ - 1].inputs[2] = index;
   }
 
   bool slice(const std::vector<Given>& bounds) {

@@ -18,6 +18,24 @@ bool names_current_device(Arguments arguments) {
   });
 }
 
+// An operator that is given indices may read little of its other operands.
+std::int64_t elements_of(const ir::Graph& graph, const ir::Node& node) {
+  if (node.is(ops::View)) return 0;
+  constexpr std::int64_t kMost = std::int64_t{1} << 32;  // an expanded tensor may have any number
+  const auto count = [&](ValueId id) {
+    return graph[id].kind == ValueKind::Tensor ? std::min(graph[id].type.numel(), kMost) : 0;
+  };
+  std::int64_t read = 0;
+  bool has_indices = false;
+  node.for_each_read(graph, [&](ValueId id) {
+    read += count(id);
+    has_indices |= graph[id].kind == ValueKind::Tensor && graph[id].type.dtype == at::kLong;
+  });
+  std::int64_t written = 0;
+  ir::for_each_result(graph, node, [&](ValueId id) { written += count(id); });
+  return written + (has_indices ? written : read);
+}
+
 }  // namespace
 
 ValueId Tape::State::result(const c10::IValue& value) {
@@ -168,6 +186,7 @@ void Tape::State::end(c10::ArrayRef<c10::IValue> outputs) {
   close_parts();
   note_history(outputs);
   ++operators;
+  elements += elements_of(graph, running);
   running.varies = dynamic;
   has_checks |= !checks.empty();
   const std::vector<ValueId> writes = running.writes;

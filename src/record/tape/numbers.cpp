@@ -35,6 +35,19 @@ ValueId Tape::State::add_number() {
   return value_of_number.emplace_back(graph.add({.kind = ValueKind::Scalar, .number = id}));
 }
 
+ir::NumberId Tape::State::free_number(std::size_t check) {
+  const ir::Node& node = graph.nodes[check];
+  if (node.kind != ir::NodeKind::Check) return ir::kNoNumber;
+  const c10::IValue& seen = graph[node.inputs[1]].constant;
+  if (!seen.isInt() && !seen.isDouble()) return ir::kNoNumber;
+  const auto id = static_cast<ir::NumberId>(value_of_number.size());
+  graph.values[value_of_number.emplace_back(node.inputs[0])].number = id;
+  graph.nodes.erase(graph.nodes.begin() + static_cast<std::ptrdiff_t>(check));
+  for (std::size_t op = taken; op < ends.size(); ++op) ends[op] -= ends[op] > check ? 1 : 0;
+  has_checks = true;
+  return id;
+}
+
 ValueId Tape::State::value_of(const Term& term) {
   return term.varies() ? value_of_number[term.id] : graph.add_constant(ir::to_ivalue(term.now));
 }
@@ -300,16 +313,7 @@ ir::NumberId Tape::free_number() {
   State& tape = *state_;
   if (tape.ends.size() != tape.taken + 1 || tape.ends.back() != tape.taken_end + 2)
     return ir::kNoNumber;
-  const ir::Node& check = tape.graph.nodes.back();
-  if (check.kind != ir::NodeKind::Check) return ir::kNoNumber;
-  const c10::IValue& seen = tape.graph[check.inputs[1]].constant;
-  if (!seen.isInt() && !seen.isDouble()) return ir::kNoNumber;
-  const auto id = static_cast<ir::NumberId>(tape.value_of_number.size());
-  tape.graph.values[tape.value_of_number.emplace_back(check.inputs[0])].number = id;
-  tape.graph.nodes.pop_back();
-  tape.has_checks = true;
-  --tape.ends.back();
-  return id;
+  return tape.free_number(tape.graph.nodes.size() - 1);
 }
 
 }  // namespace slipstream::record

@@ -36,12 +36,15 @@ struct Tape::State final : Identities, c10::WarningHandler {
   std::size_t taken = 0;
   std::size_t taken_end = 0;  // a node
   std::size_t barrier_end = 0;
+  // Whether an operator that is not yet taken has one result, of this kind.
+  [[nodiscard]] bool gives(ValueKind kind) const;
 
   bool notes_unobserved_writes = false;
   std::vector<c10::weak_intrusive_ptr<c10::StorageImpl>> unobserved_writes;
 
   bool has_checks = false;
   std::size_t operators = 0;
+  std::int64_t elements = 0;
   std::function<ir::SiteId()> current_site;
   std::vector<ValueId> value_of_number;
   std::map<std::tuple<ir::Compute, ValueId, std::int64_t>, ir::NumberId> measures;
@@ -55,6 +58,8 @@ struct Tape::State final : Identities, c10::WarningHandler {
   ValueId size_of(ValueId tensor, std::int64_t dim, std::size_t& at);
   void pin_layout(ValueId tensor, std::size_t& at);
   ValueId add_number();
+  // Gives a register to the number that the check at this node looks at, and removes the check.
+  ir::NumberId free_number(std::size_t check);
   ValueId value_of(const Term& term);
   ValueId list_of(c10::TypePtr type, std::vector<ValueId> items);
   // The tensor's value before the operators that are not yet taken.

@@ -53,6 +53,10 @@ bool Tape::has_checks() const { return state_->has_checks; }
 
 std::size_t Tape::operators() const { return state_->operators; }
 
+std::int64_t Tape::elements() const { return state_->elements; }
+
+bool Tape::has_history() const { return !state_->sequence.empty(); }
+
 ir::NumberId Tape::numbers() const {
   return static_cast<ir::NumberId>(state_->value_of_number.size());
 }
@@ -180,6 +184,16 @@ void Tape::end_unseen(PyObject* result) {
 bool Tape::in_unseen() const { return state_->unseen; }
 
 bool Tape::has_untaken() const { return state_->taken < state_->ends.size(); }
+
+bool Tape::State::gives(ValueKind kind) const {
+  return std::ranges::any_of(std::span(graph.nodes).subspan(taken_end), [&](const ir::Node& node) {
+    return node.op && node.outputs.size() == 1 && graph[node.outputs[0]].kind == kind;
+  });
+}
+
+bool Tape::gives_list() const { return state_->gives(ValueKind::List); }
+
+bool Tape::gives_number() const { return state_->gives(ValueKind::Scalar); }
 
 Work Tape::take_all(ir::SiteId site) {
   return state_->take(state_->ends.size() - state_->taken, site);

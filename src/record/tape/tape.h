@@ -114,6 +114,9 @@ class Tape {
   [[nodiscard]] bool in_unseen() const;
 
   [[nodiscard]] bool has_untaken() const;
+  // Whether one of those gives a list of tensors, or a number.
+  [[nodiscard]] bool gives_list() const;
+  [[nodiscard]] bool gives_number() const;
   // Accounts for every operator so far, or for the next one only.
   Work take_all(ir::SiteId site);
   Work take_one(ir::SiteId site);
@@ -175,6 +178,10 @@ class Tape {
 
   [[nodiscard]] ir::NumberId numbers() const;
   [[nodiscard]] std::size_t operators() const;
+  // Roughly how many the operators have read and written.
+  [[nodiscard]] std::int64_t elements() const;
+  // Whether autograd has noted one of them.
+  [[nodiscard]] bool has_history() const;
   // Whether anything but the guards has had a say in the call's path.
   [[nodiscard]] bool has_checks() const;
   [[nodiscard]] std::size_t taken_nodes() const;
