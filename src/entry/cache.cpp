@@ -19,6 +19,7 @@ Process process;
 namespace {
 
 constexpr std::size_t kMostHints = 4096;
+constexpr Time kLeastForPlanning = 6 * kMillisecond;
 // Other threads get their turn after so many junctions.
 constexpr std::uint64_t kJunctionsPerSwitch = 64;
 
@@ -91,6 +92,7 @@ Cache::~Cache() = default;
   if (process.yield_to_tracers && entry.trace->is_watched_locally(PyThreadState_Get()))
     return {true, yield_to_tool(search.call, visit, recording.codes)};
   const std::size_t known = changes_.count();
+  visit.is_thrifty = !allowance_.trying.has(kLeastForPlanning);
   ++entry.running;
   const replay::Outcome outcome =
       entry.trace->replay(search.call, search.anchor.tree.slots(), visit, visit.profiled);

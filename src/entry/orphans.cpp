@@ -14,6 +14,7 @@ namespace {
 
 // From a class, that reaches the cell through which its methods refer to it.
 constexpr int kDepth = 5;
+constexpr Py_ssize_t kReferencesToHub = 32;
 constexpr std::size_t kMostObjects = 20'000;
 
 int collect(PyObject* object, void* found) {
@@ -27,10 +28,10 @@ std::vector<PyObject*> referents(PyObject* object) {
   return found;
 }
 
-// Whether it is surely alive, and leads to much else.
+// Whether it is very likely alive, and leads to much else.
 bool is_hub(PyObject* object) {
-  return PyType_Check(object) || PyModule_Check(object) ||
-         PyObject_TypeCheck(object, &compiled_type) ||
+  if (PyType_Check(object)) return !is_definition(object) || Py_REFCNT(object) > kReferencesToHub;
+  return PyModule_Check(object) || PyObject_TypeCheck(object, &compiled_type) ||
          (PyDict_CheckExact(object) &&
           PyDict_GetItem(object, SLIPSTREAM_NAME("__spec__")) != nullptr);
 }

@@ -69,6 +69,8 @@ struct Node {
   bool reads_data = false;
   // Its type function gave just the results that the recorded call had.
   bool derivable = false;
+  // If not zero, it is a slice that checks have shown to have this length, wherever it starts.
+  std::int32_t window = 0;
 
   // What ran inside a composite operator that autograd saw, or inside a backward pass. These nodes
   // give the same outputs, and the values in between that a backward pass reads.

@@ -50,6 +50,7 @@ Replay::Replay(const Trace& trace, const guards::Call& call, Owner& owner)
   numbers_.resize_for_overwrite(recording_.numbers);
   numbers = numbers_.data();
   alarm = Handlers::flag();
+  is_thrifty = owner.is_thrifty;
 }
 
 Replay::~Replay() {
@@ -82,7 +83,7 @@ Outcome Replay::run() {
       }
       if (PyErr_Occurred() != nullptr && !interrupted) return fail();
       if (interrupted || can_choose_again()) return leave();
-      strayed = mistyped = false;
+      strayed = false;
     }
     if (segment.barrier == nullptr) {
       if (run_stretch(segment)) continue;

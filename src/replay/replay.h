@@ -104,7 +104,7 @@ class Replay final : private runtime::Host {
   // If it fails with no error set, nothing has happened, and the segments are still to be run.
   [[gnu::noinline]] bool take_transaction(Transaction& transaction, std::size_t first_segment);
   // After one has failed a check. Its segments would too, but past steps that cannot be undone.
-  [[nodiscard]] bool can_choose_again() const { return strayed && !mistyped && passed_ == nullptr; }
+  [[nodiscard]] bool can_choose_again() const { return strayed && passed_ == nullptr; }
   // A barrier runs exactly once. False if the trace cannot go on, with an error set if it failed.
   bool cross(const Segment& segment);
   bool call_out(const trace::RealCall& call);
@@ -115,7 +115,9 @@ class Replay final : private runtime::Host {
   // ---- Leaving (exits.cpp).
 
   cpython::Ref evaluate(const trace::Expression& expression);
-  [[nodiscard]] trace::Time planning() const { return planned * trace::cost::kPlannedNode; }
+  [[nodiscard]] trace::Time planning() const {
+    return (planned * trace::cost::kPlannedNode) + (unplanned * trace::cost::kBoxedNode);
+  }
   // After a program has failed.
   Outcome leave();
   [[nodiscard]] Outcome restart() const;

@@ -65,6 +65,7 @@ class Owner {
                               PyObject* keyword_names) = 0;
 
   guards::Changes& changes;  // what makes a replay leave is noted here
+  bool is_thrifty = false;   // it cannot afford to plan for sizes that may not recur
 
  protected:
   explicit Owner(guards::Changes& own) : changes(own) {}

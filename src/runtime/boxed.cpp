@@ -44,20 +44,25 @@ class NodeRun {
   }
 
   [[nodiscard]] bool check() const {
+    if (const std::optional<ir::Number> found = number(node_.inputs[0]))
+      return found == number(node_.inputs[1]);
     return ir::same_scalar(load(node_.inputs[0]), graph_[node_.inputs[1]].constant);
   }
 
   bool compute() {
     const ir::Value& result = graph_[node_.outputs[0]];
     if (node_.compute == ir::Compute::Wrap) {
-      const ir::Number number = ir::to_number(load(node_.inputs[0])).value_or(ir::Number());
-      registers_[node_.outputs[0]] = ir::wrap(number, result.type.dtype);
+      registers_[node_.outputs[0]] =
+          ir::wrap(number(node_.inputs[0]).value_or(ir::Number()), result.type.dtype);
       return true;
     }
-    const std::optional<ir::Number> number =
-        ir::compute(node_.compute, load(node_.inputs[0]), load(node_.inputs[1]));
-    host_.numbers[result.number] = number.value_or(ir::Number());
-    return number.has_value();
+    const std::optional<ir::Number> a = number(node_.inputs[0]);
+    const std::optional<ir::Number> b = number(node_.inputs[1]);
+    const std::optional<ir::Number> value =
+        a && b ? ir::evaluate(node_.compute, *a, *b)
+               : ir::compute(node_.compute, load(node_.inputs[0]), load(node_.inputs[1]));
+    host_.numbers[result.number] = value.value_or(ir::Number());
+    return value.has_value();
   }
 
   // An operand whose memory the tensor shares, or -1.
@@ -94,6 +99,13 @@ class NodeRun {
       registers_[id].toTensor().unsafeGetTensorImpl()->set_version_counter(
           base.unsafeGetTensorImpl()->version_counter());
     });
+  }
+
+  // Nothing unless it is a constant, or in a register of numbers.
+  [[nodiscard]] std::optional<ir::Number> number(ir::ValueId id) const {
+    const ir::Value& value = graph_[id];
+    return value.number != ir::kNoNumber ? host_.numbers[value.number]
+                                         : ir::to_number(value.constant);
   }
 
   [[nodiscard]] c10::IValue load(ir::ValueId id) const {

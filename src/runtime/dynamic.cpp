@@ -42,6 +42,7 @@ class ChainRun {
 
   // Fills `shapes_` and `numbers_`. Only the shapes of dynamic inputs are read.
   void gather(const Chain::Link& link) {
+    gathered_ = &link;
     const Variants& variants = *chain_.graphs[link.graph];
     const ir::Graph& graph = variants.graph();
     shapes_.resize(link.inputs.size());
@@ -83,7 +84,7 @@ class ChainRun {
   }
 
   bool run_link(const Chain::Link& link, const Variant& variant) {
-    gather(link);
+    if (gathered_ != &link) gather(link);
     c10::SmallVector<const at::Tensor*, 32> inputs;
     for (const std::int32_t index : link.inputs) inputs.push_back(&tensor(index));
     ir::Number* const numbers = std::exchange(host_.numbers, numbers_.data());
@@ -105,6 +106,7 @@ class ChainRun {
   c10::SmallVector<std::shared_ptr<const Variant>, 8> variants_;  // for the links so far
   c10::SmallVector<Shape, 16> shapes_;
   c10::SmallVector<ir::Number, 32> numbers_;
+  const Chain::Link* gathered_ = nullptr;  // the link that those two are of
 };
 
 class ChainProgram final : public Program {

@@ -23,11 +23,14 @@ class Host {
   // The source line of the operator that is running, to which its warnings belong.
   ir::SiteId site = 0;
   ir::Number* numbers = nullptr;
-  bool mistyped = false;     // a result has had other sizes than the recorded ones
-  bool misfit = false;       // sizes alone have made a program fail, before it did any work
-  bool strayed = false;      // a check has failed, or a result was not of the recorded kind
-  std::int64_t planned = 0;  // nodes
-  bool released = false;     // other Python threads may be running
+  bool mistyped = false;    // a result has had other sizes than the recorded ones
+  bool misfit = false;      // sizes alone have made a program fail, before it did any work
+  bool strayed = false;     // a check has failed, or a result was not of the recorded kind
+  bool is_thrifty = false;  // only sizes that recur are to be planned
+  // Nodes of dynamic graphs that have been planned, and that have run without a plan.
+  std::int64_t planned = 0;
+  std::int64_t unplanned = 0;
+  bool released = false;  // other Python threads may be running
   // Those that a program caught itself, and turned into a failure.
   int exceptions = 0;
   bool profiled = false;

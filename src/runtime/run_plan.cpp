@@ -11,6 +11,7 @@
 #include "runtime/launch.h"
 #include "runtime/memory/arena.h"
 #include "runtime/memory/small_blocks.h"
+#include "runtime/slides.h"
 
 namespace slipstream::runtime {
 namespace {
@@ -18,8 +19,12 @@ namespace {
 // The state of one call. Each step returns false to leave the plan.
 class Run {
  public:
-  Run(const Plan& plan, Host& host)
-      : plan_(plan), host_(host), arena_(plan.arena_bytes), registers_(plan.registers) {
+  Run(const Plan& plan, std::span<const std::optional<Slide>> slides, Host& host)
+      : plan_(plan),
+        slides_(slides),
+        host_(host),
+        arena_(plan.arena_bytes),
+        registers_(plan.registers) {
     bases_.resize_for_overwrite(plan.bases);
     bases_[kArenaBase] = arena_.data();
     bases_[kNullBase] = nullptr;
@@ -77,6 +82,11 @@ class Run {
   }
 
   [[gnu::noinline]] bool operator()(const CallStep& step) {
+    const std::optional<Slide> none;
+    if (const std::optional<Slide>& slide = slides_.empty() ? none : slides_[step.node]) {
+      if (const std::optional<std::int64_t> bytes = slide->bytes(host_.numbers))
+        return bind_view(step, *bytes);
+    }
     if (!run_boxed(plan_.calls, plan_.calls.nodes[step.node], registers_, stack_, host_)) {
       return false;
     }
@@ -111,12 +121,20 @@ class Run {
   }
 
  private:
+  // The view's register takes the whole tensor, and so keeps its memory.
+  bool bind_view(const CallStep& step, std::int64_t bytes) {
+    const ir::Node& node = plan_.calls.nodes[step.node];
+    const at::Tensor& whole = (registers_[node.outputs[0]] = registers_[node.inputs[0]]).toTensor();
+    return std::ranges::all_of(step.bindings,
+                               [&](const Binding& binding) { return bind(binding, whole, bytes); });
+  }
+
   // Fails if the storage has been shrunk under the tensor, which leaves the tensor's type as it
   // was.
-  bool bind(const Binding& binding, const at::Tensor& tensor) {
+  bool bind(const Binding& binding, const at::Tensor& tensor, std::int64_t skipped = 0) {
     const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
     const c10::Storage& storage = impl.storage();
-    const std::size_t start = impl.storage_offset() * impl.dtype().itemsize();
+    const std::size_t start = (impl.storage_offset() * impl.dtype().itemsize()) + skipped;
     if (start + binding.bytes > storage.nbytes()) return false;
     void* data = binding.written ? storage.mutable_data() : const_cast<void*>(storage.data());
     bases_[binding.base] = static_cast<std::byte*>(data) + start;
@@ -124,6 +142,7 @@ class Run {
   }
 
   const Plan& plan_;
+  std::span<const std::optional<Slide>> slides_;
   Host& host_;
   Arena arena_;
   c10::SmallVector<c10::IValue, 16> registers_;
@@ -166,14 +185,14 @@ std::size_t bytes_of(const Plan& plan) {
 
 class PlanProgram final : public Program {
  public:
-  explicit PlanProgram(Plan plan) : plan_(std::move(plan)) {
+  explicit PlanProgram(Plan plan) : plan_(std::move(plan)), slides_(find_slides(plan_.calls)) {
     calls_operators = !plan_.calls.nodes.empty();
     work = plan_.work;
     bytes = bytes_of(plan_);
   }
 
   bool run(const at::Tensor* const* inputs, at::Tensor* outputs, Host& host) const override {
-    Run run(plan_, host);
+    Run run(plan_, slides_, host);
     if (!run.take_inputs(inputs)) return false;
     if (!(host.profiled ? run_profiled(run) : run.take_steps(plan_.steps))) return false;
     run.give_outputs(outputs);
@@ -198,6 +217,7 @@ class PlanProgram final : public Program {
   }
 
   Plan plan_;
+  std::vector<std::optional<Slide>> slides_;
 };
 
 }  // namespace

@@ -45,7 +45,11 @@ class TransactionProgram final : public Program {
     Attempt attempt(host, draws_);
     try {
       const c10::WarningUtils::WarningHandlerGuard listen(&attempt);
-      if (!plan_->run(inputs, outputs, attempt) || !attempt.commit()) return false;
+      if (!plan_->run(inputs, outputs, attempt) || !attempt.commit()) {
+        host.strayed = attempt.strayed && !attempt.mistyped;
+        if (host.strayed) host.site = attempt.site;
+        return false;
+      }
     } catch (const std::exception&) {
       if (attempt.committed) throw;
       ++host.exceptions;

@@ -78,34 +78,54 @@ Variants::~Variants() {
   for (const auto& [hash, place] : kept_) store_->drop(place, dropped);
 }
 
+template <class Visit>
+void Variants::for_each_word(std::span<const Shape> inputs, std::span<const ir::Number> numbers,
+                             Visit visit) const {
+  for (const std::size_t position : dynamic_inputs_) {
+    for (const std::int64_t size : inputs[position].sizes) visit(size);
+    for (const std::int64_t stride : inputs[position].strides) visit(stride);
+  }
+  for (const ir::NumberId number : older_) {
+    visit(static_cast<std::int64_t>(numbers[number].kind));
+    if (decides_sizes_[number]) visit(numbers[number].bits);
+  }
+}
+
 Variant::Key Variants::key_for(std::span<const Shape> inputs,
                                std::span<const ir::Number> numbers) const {
   Variant::Key key;
-  for (const std::size_t position : dynamic_inputs_) {
-    key.append(inputs[position].sizes.begin(), inputs[position].sizes.end());
-    key.append(inputs[position].strides.begin(), inputs[position].strides.end());
-  }
-  for (const ir::NumberId number : older_) {
-    key.push_back(static_cast<std::int64_t>(numbers[number].kind));
-    if (decides_sizes_[number]) key.push_back(numbers[number].bits);
-  }
+  for_each_word(inputs, numbers, [&](std::int64_t word) { key.push_back(word); });
   return key;
 }
 
-std::shared_ptr<const Variant> Variants::find(const Variant::Key& key,
+std::shared_ptr<const Variant> Variants::find(std::span<const Shape> inputs,
                                               std::span<const ir::Number> numbers) {
-  const std::uint64_t hash = hash_of(key);
+  const auto has_key = [&](const Kept& kept) {
+    const std::int64_t* next = kept.variant->key.begin();
+    const std::int64_t* const end = kept.variant->key.end();
+    bool is_same = true;
+    for_each_word(inputs, numbers,
+                  [&](std::int64_t word) { is_same &= next != end && *next++ == word; });
+    return is_same;
+  };
   const std::scoped_lock lock(keeping);
-  const auto found = kept_.find(hash);
-  if (found == kept_.end() || found->second->variant->key != key) return nullptr;
+  // A loop's body, and a model's layers, meet the same sizes many times in a row.
+  if (store_->kept.empty() || store_->kept.front().owner != this ||
+      !has_key(store_->kept.front())) {
+    std::uint64_t hash = 1;
+    for_each_word(inputs, numbers, [&](std::int64_t word) { hash = ir::mix(hash, word); });
+    const auto found = kept_.find(hash);
+    if (found == kept_.end() || !has_key(*found->second)) return nullptr;
+    store_->kept.splice(store_->kept.begin(), store_->kept, found->second);
+  }
+  const std::shared_ptr<const Variant>& variant = store_->kept.front().variant;
   bool fits = true;
-  for (const auto& [number, value] : found->second->variant->assumed) {
+  for (const auto& [number, value] : variant->assumed) {
     if (numbers[number] == value) continue;
     free_[number] = true;
     fits = false;
   }
-  store_->kept.splice(store_->kept.begin(), store_->kept, found->second);
-  return fits ? found->second->variant : nullptr;
+  return fits ? variant : nullptr;
 }
 
 bool Variants::has_recurred(const Variant::Key& key) {
@@ -113,16 +133,20 @@ bool Variants::has_recurred(const Variant::Key& key) {
   if (sightings_.size() >= kMostSightings) sightings_.clear();
   const std::uint64_t caution = std::min(observed_ / kPlansBeforeCaution, kMostCaution);
   if (++sightings_[hash_of(key)] < std::uint64_t{2} << caution) return false;
-  ++observed_;
+  if (foresight_ == Foresight::Observe) ++observed_;
   return true;
 }
 
 std::shared_ptr<const Variant> Variants::choose(std::span<const Shape> inputs,
                                                 std::span<const ir::Number> numbers, Host& host) {
   if (!specialiser_) return unplanned_;
-  const Variant::Key key = key_for(inputs, numbers);
-  if (std::shared_ptr<const Variant> variant = find(key, numbers)) return variant;
-  if (foresight_ == Foresight::Observe) return has_recurred(key) ? to_observe_ : unplanned_;
+  if (std::shared_ptr<const Variant> variant = find(inputs, numbers)) return variant;
+  if (foresight_ == Foresight::Observe)
+    return has_recurred(key_for(inputs, numbers)) ? to_observe_ : unplanned_;
+  if (host.is_thrifty && !has_recurred(key_for(inputs, numbers))) {
+    host.unplanned += std::ssize(graph().nodes);
+    return unplanned_;
+  }
   std::shared_ptr<const Variant> variant = make(inputs, numbers, nullptr);
   if (!variant->misfit) host.planned += std::ssize(graph().nodes);
   return variant;

@@ -62,9 +62,14 @@ class Variants {
   };
   struct Store;
 
+  // Of the key for these.
+  template <class Visit>
+  void for_each_word(std::span<const Shape> inputs, std::span<const ir::Number> numbers,
+                     Visit visit) const;
   [[nodiscard]] Variant::Key key_for(std::span<const Shape> inputs,
                                      std::span<const ir::Number> numbers) const;
-  std::shared_ptr<const Variant> find(const Variant::Key& key, std::span<const ir::Number> numbers);
+  std::shared_ptr<const Variant> find(std::span<const Shape> inputs,
+                                      std::span<const ir::Number> numbers);
   bool has_recurred(const Variant::Key& key);
   std::shared_ptr<const Variant> make(std::span<const Shape> inputs,
                                       std::span<const ir::Number> numbers,

@@ -24,6 +24,7 @@ inline constexpr Time kRealCall = 250;
 inline constexpr Time kExposedObject = 8;
 inline constexpr Time kRebuiltFrame = 700;
 inline constexpr Time kPlannedNode = 5000;
+inline constexpr Time kBoxedNode = 1000;
 inline constexpr Time kCut = 3000;  // what a junction or a real call adds to a call
 
 // In a recording, beyond eager's time.

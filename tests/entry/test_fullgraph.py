@@ -115,8 +115,10 @@ def test_side_exits_pass():
     for _ in range(2):
         assert_same(compiled(-X), fold(-X))
     assert slipstream.stats(compiled).side_exits == 1
+    compiled(X.clone())
     with replaying(compiled):
-        assert_same(compiled(X.clone()), fold(X.clone()))
+        for x in (X, -X):
+            assert_same(compiled(x.clone()), fold(x.clone()))
 
 
 def test_custom_operators_pass():

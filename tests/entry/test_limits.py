@@ -58,13 +58,6 @@ def test_recording_stops_at_the_limit_and_old_traces_still_replay():
         f(torch.zeros(3))
 
 
-def test_a_value_that_differs_on_every_call_stops_being_recorded():
-    f = slipstream.compile(lambda x: len(range(int(x.sum()))))
-    with pytest.warns(UserWarning, match="another way on nearly every call"):
-        assert [f(torch.full((1,), float(n))) for n in range(100)] == list(range(100))
-    assert slipstream.stats(f).recordings < 20
-
-
 def test_a_refusal_applies_only_to_calls_that_read_the_same():
     def run(x, noisy):
         if noisy:

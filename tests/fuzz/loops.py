@@ -13,7 +13,7 @@ import torch
 
 from fuzz.outcomes import Outcome, relations, summary_of
 
-CALLS = 14
+CALLS = 20
 
 CONDITIONS = [
     "h.sum() % 3 == 0",

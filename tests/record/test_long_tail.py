@@ -160,23 +160,26 @@ def test_a_transform_inside_the_call_falls_back():
     assert slipstream.stats(compiled).fallbacks == 4
 
 
-def test_a_while_loop_with_a_large_body_leaves_it_to_the_callees():
+def test_a_large_while_loop_that_cannot_be_cut_leaves_its_body_to_the_callees():
     def shrink(x):
         for _ in range(80):
             x = x * 0.999
         return x
 
-    def settle(x):
+    def shrinking(x):
         while x.max() > 0.5:
             x = shrink(x)
-        return x
+        yield x
+
+    def settle(x):
+        return next(shrinking(x))
 
     compiled, whole = slipstream.compile(settle), slipstream.compile(settle, fullgraph=True)
     for size in (2, 3, 4):
         assert_same(compiled(torch.ones(size)), settle(torch.ones(size)))
     report = slipstream.explain(compiled)
     assert [each.reason for each in report.fallbacks] == ["data-loop"]
-    assert report.callees[0].stats.replays > 15
+    assert max(each.stats.replays for each in report.callees) > 15
     whole(torch.ones(2))
     with replaying(whole):
         assert_same(whole(torch.ones(2)), settle(torch.ones(2)))

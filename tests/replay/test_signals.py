@@ -76,9 +76,10 @@ def test_an_exception_ends_the_call_early(work):
         compiled(x)
 
 
-def test_writes_and_stores_stop_in_step():
+@pytest.mark.parametrize("rounds", [range(ROUNDS), (None,) * ROUNDS], ids=["rolled", "unrolled"])
+def test_writes_and_stores_stop_in_step(rounds):
     def simulate(state, steps, log):
-        for _ in range(ROUNDS):
+        for _ in rounds:
             state.copy_(state @ EYE + 1)
             steps.add_(1)
             log.append(None)
@@ -90,7 +91,7 @@ def test_writes_and_stores_stop_in_step():
         signalled(stop, compiled, state, steps, log)
     assert 0 <= state.min() - len(log) <= 1
     assert len(log) <= steps <= state.min() == state.max() < ROUNDS
-    assert slipstream.stats(compiled).side_exits == 1
+    assert [each.reason for each in slipstream.explain(compiled).fallbacks] == ["signalled"]
 
 
 def test_the_calls_own_handler_catches_it():

@@ -167,7 +167,8 @@ bool same_node(const ir::Node& a, const ir::Node& b) {
   return a.kind == b.kind && a.op == b.op && a.inputs == b.inputs && a.outputs == b.outputs &&
          a.writes == b.writes && a.effect == b.effect && a.grad_enabled == b.grad_enabled &&
          a.site == b.site && a.compute == b.compute && (!a.op || (a.varies && b.varies)) &&
-         a.bare == b.bare && a.reads_data == b.reads_data && a.derivable == b.derivable;
+         a.bare == b.bare && a.reads_data == b.reads_data && a.derivable == b.derivable &&
+         a.window == b.window;
 }
 
 }  // namespace

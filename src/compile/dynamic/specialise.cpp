@@ -207,6 +207,13 @@ class Specialiser {
     return Progress::GoesOn;
   }
 
+  // A view that moves has the type that it has there.
+  ir::Node at_start(ir::Node view) {
+    view.inputs[kMovingIndex] = graph_.add_constant(0);
+    if (view.window != 0) view.inputs[kMovingIndex + 1] = graph_.add_constant(view.window);
+    return view;
+  }
+
   Progress add_call(const ir::Node& node) {
     ir::Node own = with_operands(node);
     leaves_.clear();
@@ -217,10 +224,8 @@ class Specialiser {
     own.varies = has_moving_index(graph_, own);
     if (has_shapes && node.derivable && given_.seen == nullptr) {
       modes_.grad_enabled = node.grad_enabled;
-      const ValueId index =
-          own.varies ? std::exchange(own.inputs[kMovingIndex], graph_.add_constant(0)) : kNone;
-      verdict = typing_.derive(graph_, own, modes_);
-      if (own.varies) own.inputs[kMovingIndex] = index;
+      verdict = own.varies ? typing_.derive(graph_, at_start(own), modes_)
+                           : typing_.derive(graph_, own, modes_);
     }
     if (verdict == ops::Verdict::Raises) return Progress::InDoubt;
     if (verdict == ops::Verdict::Known) {
@@ -361,7 +366,7 @@ Specialised specialise(const ir::Graph& dynamic, const runtime::Given& given) {
 
 bool has_moving_index(const ir::Graph& graph, const ir::Node& node) {
   const auto is_fixed = [&](ValueId id) { return graph[id].number == ir::kNoNumber; };
-  return node.op == ops::known().select && is_fixed(node.inputs[1]) &&
+  return (node.op == ops::known().select || node.window != 0) && is_fixed(node.inputs[1]) &&
          !is_fixed(node.inputs[kMovingIndex]);
 }
 

@@ -138,7 +138,7 @@ Coroutine run_binding(Recorder& r, Args a) {
   }
   allow_for_changes(r, a, name, tail.direct);
   const ir::NumberId number = listed(kGivesNumber, name) ? r.tape().free_number() : ir::kNoNumber;
-  if (name == "__bool__" || listed(kGivesNumber, name)) ++r.data_reads;
+  if (name == "__bool__" || listed(kGivesNumber, name)) r.note_data_read();
   const ir::SiteId site = r.tape().gives_list() ? r.site_of_length() : r.site();
   const Work work = tail.direct ? r.tape().take_all(site) : r.tape().take_one(site);
   Value* result = number != ir::kNoNumber ? from_register(r, number, name)

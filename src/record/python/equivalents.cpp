@@ -51,6 +51,7 @@ void offer_equivalent(Recorder& r, const Frame& frame, const cpython::Instructio
     case Op::Positive: return offer(SLIPSTREAM_NAME("pos"), at(1));
     case Op::Invert: return offer(SLIPSTREAM_NAME("invert"), at(1));
     case Op::Not: return offer(SLIPSTREAM_NAME("not_"), at(1));
+    case Op::GetIter: return offer(SLIPSTREAM_NAME("iter"), at(1));
     case Op::ToBool: return offer(SLIPSTREAM_NAME("truth"), at(1));
     case Op::Contains:
       if (instruction.arg == 0) offer(SLIPSTREAM_NAME("contains"), at(1), at(2));

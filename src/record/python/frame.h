@@ -1,6 +1,8 @@
 // The recorder's picture of one interpreter frame.
 #pragma once
 
+#include <map>
+
 #include "cpython/bytecode.h"
 #include "cpython/observer.h"
 #include "record/python/coroutine.h"
@@ -44,12 +46,16 @@ struct Frame {
   // switch threads there, so a trace may end there too.
   int pause = 0;
   std::size_t work_at_pause = 0;
+  int pause_at_read = 0;  // as it was when the frame itself last read a number out of a tensor
 
-  // As they were when a loop last went round.
-  std::size_t operators_at_turn = 0;
-  std::size_t data_reads_at_turn = 0;
-  int turn_target = -1;
-  std::int64_t turns = 0;  // of that loop
+  struct Loop {
+    std::int64_t turns = 0;
+    // As they were when it last went round.
+    std::size_t operators = 0;
+    std::size_t data_reads = 0;
+  };
+  std::map<int, Loop> loops;  // by the instruction that each goes back to
+  bool has_looped = false;    // one has gone round twice
 
   void add_values(Values& values) const {
     values.insert(values.end(), {function, globals, returned, tail.substitute});

@@ -255,6 +255,8 @@ Value* reverse_iterator(Recorder& r, Value* container) {
 
 Coroutine get_iterator(Recorder& r, Value* iterable) {
   if (iterable->is_iterator()) return iterable;
+  if (iterable->has_flag(Py_TPFLAGS_IMMUTABLETYPE) && iterable->type->tp_iter == PyObject_SelfIter)
+    return iterable;
   if (iterable->is_view()) return builtin_iterator(r, iterable);
   if (r.lookup(iterable->type, SLIPSTREAM_NAME("__iter__")) == nullptr &&
       r.lookup(iterable->type, SLIPSTREAM_NAME("__getitem__")) != nullptr) {

@@ -29,11 +29,9 @@ bool is_opaque_iterator(Recorder& r, Value* iterator) {
   return method != nullptr && method->origin == Origin::Constant;
 }
 
-// How often the loop will go round in this call, as far as that is known. Zero for a loop over
-// objects, such as layers or parameters, whose turns differ.
-std::int64_t expected_turns(const Frame& frame, const cpython::Instruction& head) {
-  if (head.op != cpython::Op::ForIter) return frame.turns;
-  const Value* iterator = frame.peek(1);
+// How often a `for` loop over it goes round. Zero for a loop over objects, such as layers or
+// parameters, whose turns differ.
+std::int64_t turns_of(const Value* iterator) {
   const bool counts = iterator->form == Form::Forward && iterator->parts[0]->type == &PyRange_Type;
   return counts ? PySequence_Size(iterator->parts[0]->real) : 0;
 }
@@ -93,7 +91,11 @@ Cut Recorder::cut_here(int unit, bool by_real_call) const {
   const auto is_open = [&](const Cut& cut) {
     return options_.cuts->state_of(cut) == Cuts::State::Proposed;
   };
-  for (std::size_t depth = options_.cuts != nullptr ? frames_.size() : 0; depth-- > 0;) {
+  if (options_.cuts == nullptr) return {};
+  // A call could not be resumed in the frames from this one on.
+  const auto lost =
+      std::ranges::find_if(frames_, [](const Frame* each) { return !each->tail.direct; });
+  for (std::size_t depth = lost - frames_.begin(); depth-- > 0;) {
     const Frame& each = *frames_[depth];
     PyCodeObject* code = each.code->code();
     if (depth + 1 != frames_.size()) {
@@ -158,21 +160,27 @@ bool Recorder::roll(Frame& frame, int unit) {
   return true;
 }
 
+void Recorder::note_data_read() {
+  ++data_reads_;
+  if (frame() != nullptr) frame()->pause_at_read = frame()->pause;
+}
+
 void Recorder::note_turn(Frame& frame, int target) {
   const cpython::Instruction& head = frame.code->announced_from(target);
   frame.work_at_pause = 0;
-  if (std::exchange(frame.turn_target, target) != target) frame.turns = 0;
-  const std::size_t body =
-      tape().operators() - std::exchange(frame.operators_at_turn, tape().operators());
-  const bool reads_data = std::exchange(frame.data_reads_at_turn, data_reads) != data_reads;
-  if (++frame.turns == 1) return;
+  Frame::Loop& loop = frame.loops[target];
+  const std::size_t body = tape().operators() - std::exchange(loop.operators, tape().operators());
+  const bool reads_data = std::exchange(loop.data_reads, data_reads_) != data_reads_;
+  if (++loop.turns == 1) return;
+  frame.has_looped = true;
   if (head.op != cpython::Op::ForIter && body >= kLargeLoopBody && reads_data) {
-    if (roll(frame, head.first_unit) || options_.fullgraph) return;
+    // The traces that begin at its test need not run the body to find that it is the last turn.
+    if (roll(frame, std::max(head.first_unit, frame.pause_at_read)) || options_.fullgraph) return;
     refuse(Reason::DataLoop);
     steps_at_refusal_ = 1;  // it holds for any shapes, so only the signature is kept
     return;
   }
-  const std::int64_t turns = expected_turns(frame, head);
+  const std::int64_t turns = head.op == cpython::Op::ForIter ? turns_of(frame.peek(1)) : loop.turns;
   const bool awaits_backward = tape().has_history() && !differentiates;
   if (turns >= kManyTurns && body != 0 &&
       turns >= (awaits_backward ? kManyDifferentiated : kManyOperators) /

@@ -297,7 +297,10 @@ Value* Recorder::diverged() {
   if (just_interrupted_) {
     return refuse(Reason::Interrupted, "a signal handler or a finaliser raised, or started a tool");
   }
-  if (event_->code == nullptr) return refuse(Reason::Diverged, "the call ended");
+  if (event_->code == nullptr) {
+    return call_result_ == nullptr ? refuse(Reason::OperatorRaised)
+                                   : refuse(Reason::Diverged, "the call ended");
+  }
   const std::string name = cpython::text(event_->code->co_qualname);
   // A warning that PyTorch gives only once must not count against the function.
   const bool warns = cpython::text(event_->code->co_filename).ends_with("warnings.py");
@@ -414,7 +417,7 @@ ir::SiteId Recorder::site(std::size_t outward) {
             user->current->unit};
     const bool heads_loop = frame()->current->op == cpython::Op::ForIter;
     site.cut = cut_here(heads_loop ? frame()->current->first_unit : frame()->pause, false);
-    if (frame()->current->in_loop && frame()->turns > 1) repeated_.emplace(site.code, site.unit);
+    if (frame()->current->in_loop && frame()->has_looped) repeated_.emplace(site.code, site.unit);
     recording_.catches = recording_.catches || std::ranges::any_of(frames_, may_catch);
   }
   return static_cast<ir::SiteId>(recording_.sites.size() - 1);

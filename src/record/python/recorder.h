@@ -89,7 +89,8 @@ class Recorder final : public Heap, private cpython::Observer {
   // The last barrier is a backward pass, and the engine has made the stores since.
   void credit_stores_to_engine();
 
-  std::size_t data_reads = 0;  // numbers that the program has taken out of tensors
+  // The program takes a number out of a tensor.
+  void note_data_read();
 
   // ---- Cuts (junctions.cpp).
 
@@ -196,6 +197,7 @@ class Recorder final : public Heap, private cpython::Observer {
   std::optional<Place> finalised_at_;  // where the call first set off a finaliser
   Values large_containers_;            // in the last barrier's frames
   std::int64_t events_ = 0;
+  std::size_t data_reads_ = 0;
   std::optional<Unwatched> unwatched_;
   Unwatched last_unwatched_;
   std::optional<Refusal> first_real_call_;  // the first that hides tensor work, if any does

@@ -131,12 +131,45 @@ class Subscript {
     if (tape_.free_number(next_ - 2) != ir::kNoNumber) graph_.nodes[--next_ - 1].inputs[2] = index;
   }
 
+  // Whether one of the last few nodes gave `end`, by adding a constant to `start`.
+  [[nodiscard]] bool is_offset_from(ValueId start, ValueId end) const {
+    constexpr std::size_t kNodesSearched = 16;
+    return std::ranges::any_of(
+        std::span(graph_.nodes).last(std::min(graph_.nodes.size(), kNodesSearched)),
+        [&](const ir::Node& node) {
+          return node.kind == ir::NodeKind::Compute && node.compute == Compute::Add &&
+                 node.outputs[0] == end && node.inputs[0] == start &&
+                 graph_[node.inputs[1]].kind == ValueKind::Constant;
+        });
+  }
+
+  // With checks that it lies within the tensor, the sizes of `x[t : t + 4]` do not depend on `t`.
+  void note_window(const Term& start, const Term& end) {
+    const std::vector<ValueId> inputs = graph_.nodes[next_ - 1].inputs;
+    const std::int64_t length = graph_[view_].type.sizes[dim_];
+    if (!tape_.dynamic || !is_offset_from(inputs[2], inputs[3]) || start.now.bits < 0 ||
+        length == 0 || length != end.now.bits - start.now.bits ||
+        length > std::numeric_limits<std::int32_t>::max())
+      return;
+    graph_.nodes[next_ - 1].window = static_cast<std::int32_t>(length);
+    std::size_t at = next_ - 1;
+    const ValueId size = tape_.size_of(inputs[0], dim_, at);
+    for (const auto& [low, high] :
+         {std::pair(graph_.add_constant(0), inputs[2]), {inputs[3], size}})
+      tape_.check(tape_.compute(Compute::LessEqual, low, high, at), Number::of(true), at);
+    next_ = at + 1;
+    first_ = tape_.taken_end;
+  }
+
   bool slice(const std::vector<Given>& bounds) {
     const auto is_none = [](const Given& bound) { return bound.kind == Kind::None; };
     const bool is_whole = std::ranges::all_of(bounds, is_none);
     if (past_wide_mask_) return is_whole;
     if (take(ops::known().slice)) {
-      return replace(2, bounds[0]) && replace(3, bounds[1]) && replace(4, bounds[2]);
+      if (!replace(2, bounds[0]) || !replace(3, bounds[1]) || !replace(4, bounds[2])) return false;
+      if (bounds[0].term.varies() && is_none(bounds[2]))
+        note_window(bounds[0].term, bounds[1].term);
+      return true;
     }
     // The binding has left out a slice that took everything.
     std::size_t at = tape_.taken_end;
