@@ -172,6 +172,8 @@ def slowest_calls(count: int) -> tuple[float, float]:
     frames[count // 10 :: count // 7] *= 1000
     with slipstream.set_stance("eager_on_recompile"):
         times = [[seconds_for(model, [(x,)]) for model in (eager, compiled)] for x in frames]
+    if slipstream.stats(compiled).replays < 0.9 * count:
+        raise RuntimeError(f"the streaming model did not replay:\n{slipstream.explain(compiled)}")
     theirs, ours = zip(*times, strict=True)
     return max(theirs), max(ours)
 

@@ -19,6 +19,7 @@ class Fund {
 
   void add(Time amount) { balance_ = std::min(balance_ + amount, kMost); }
   void spend(Time amount) { balance_ -= amount; }
+  void spend_at_most(Time amount) { balance_ -= std::clamp<Time>(balance_, 0, amount); }
   void note_fallback(Time eager) { add((eager / kShareOfEager) + 1); }
 
  private:
@@ -33,20 +34,21 @@ inline constexpr Time kShareReinvested = 2;
 // Of one compiled callable, with all its callees.
 struct Account {
   Fund<64 * kMillisecond, 64> recording;
-  Fund<8 * kMillisecond, 256> hook;  // for the frame hook that finds its callees
+  Fund<6 * kMillisecond, 256> hook;  // for the frame hook that finds its callees
 };
 
 // One function's part of that, so that an erratic one cannot spend what the others need.
 struct Allowance {
   Fund<40 * kMillisecond, 64> recording;
-  Fund<16 * kMillisecond, 256> trying;  // for guards, planning and replays that fail
+  Fund<10 * kMillisecond, 256> trying;  // for guards, planning and replays that fail
 };
 
 // Nothing can be saved before the first recording, and a large model needs a few before it settles.
+inline constexpr int kWarmUpRecordings = 8;
+
 constexpr Time price_of_recording(Time cost, int earlier) {
-  constexpr int kWarmUp = 8;
   constexpr Time kMostInWarmUp = 4 * kMillisecond;
-  return earlier == 0 ? 0 : earlier < kWarmUp ? std::min(cost, kMostInWarmUp) : cost;
+  return earlier == 0 ? 0 : earlier < kWarmUpRecordings ? std::min(cost, kMostInWarmUp) : cost;
 }
 
 }  // namespace slipstream::entry

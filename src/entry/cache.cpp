@@ -19,7 +19,7 @@ Process process;
 namespace {
 
 constexpr std::size_t kMostHints = 4096;
-constexpr Time kLeastForPlanning = 6 * kMillisecond;
+constexpr Time kLeastForPlanning = 4 * kMillisecond;
 // Other threads get their turn after so many junctions.
 constexpr std::uint64_t kJunctionsPerSwitch = 64;
 

@@ -203,6 +203,7 @@ class Cache {
   Time usual_eager_ = 0;      // of a whole call
   Time last_recording_ = 0;   // what it cost
   Time missed_at_limit_ = 0;  // eager's time, since that
+  std::uint64_t replays_at_recording_ = 0;
   // Lines of the journal.
   std::size_t last_fallback_ = 0;
   std::optional<std::size_t> last_refusal_;  // unless a recording has succeeded since

@@ -13,8 +13,10 @@ namespace {
 
 // A cut is taken to be worth its cost over so many calls more than its trace has replayed.
 constexpr std::int64_t kCallsAhead = 4;
-// The recordings that one place may cause: a loop, a backward pass that a cut would part from its
-// forward, and anything else.
+// A real call costs next to nothing in a call that takes so many times as long.
+constexpr Time kCutsInCall = 200;
+// The recordings that one place may cause: a loop or such a real call, a backward pass that a cut
+// would part from its forward, and anything else.
 constexpr int kRecordingsForLoop = 1;
 constexpr int kRecordingsForTraining = 8;
 constexpr int kRecordingsForBranch = 3;
@@ -86,9 +88,11 @@ void Cache::weigh_waste(Search& search, const Entry& entry, Time waste) {
 
 void Cache::weigh_recording(Search& search) {
   if (!search.exit || !search.exit->place.cut) return;
-  const int allowed = search.exit->splits_training ? kRecordingsForTraining
-                      : search.exit->place.repeats ? kRecordingsForLoop
-                                                   : kRecordingsForBranch;
+  const bool is_cheap = search.exit->place.cut.kind == trace::Cut::Kind::RealCall &&
+                        usual_eager_ >= kCutsInCall * trace::cost::kCut;
+  const int allowed = search.exit->splits_training             ? kRecordingsForTraining
+                      : search.exit->place.repeats || is_cheap ? kRecordingsForLoop
+                                                               : kRecordingsForBranch;
   if (++family_.cuts[search.exit->place.cut].recordings >= allowed)
     make_cut(search.anchor, search.exit->place.cut);
 }

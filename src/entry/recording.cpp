@@ -201,6 +201,10 @@ PyObject* Cache::record(Search& search) {
 void Cache::pay_for_recording(Search& search, const trace::Costs& costs) {
   const Time price = price_of_recording(costs.recording, search.anchor.recordings++);
   allowance_.recording.spend(price);
+  // What it starts with goes twice as fast while nothing replays.
+  if (std::exchange(replays_at_recording_, counts_.replays) == counts_.replays &&
+      search.anchor.recordings > kWarmUpRecordings)
+    allowance_.recording.spend_at_most(price);
   family_.account.recording.spend(price);
   search.visit.eager += costs.eager;
   last_recording_ = costs.recording;

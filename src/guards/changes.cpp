@@ -9,6 +9,8 @@ using ir::mix;
 
 bool is_number(PyObject* object) { return PyLong_CheckExact(object) || PyFloat_CheckExact(object); }
 
+bool is_size(PyObject* object) { return Py_IS_TYPE(object, bridge::torch_types().size); }
+
 std::uint64_t hash_of(PyObject* key) {
   const bool is_plain = key != nullptr && (PyUnicode_CheckExact(key) || PyLong_CheckExact(key));
   return is_plain ? PyObject_Hash(key) : 0;
@@ -73,7 +75,7 @@ const Step* Changes::learn(const Program& program, const Call& call, PyObject** 
     }
     const bool is_length =
         step.test == Test::Length && (PyList_CheckExact(found) || PyTuple_CheckExact(found));
-    if (!is_length && !(step.test == Test::Equals && is_number(found))) break;
+    if (!is_length && !(step.test == Test::Equals && (is_number(found) || is_size(found)))) break;
     if (is_length) resized.insert(step.from);
     if (!step.pins) numbers.insert(routes[step.from]);
   }

@@ -33,7 +33,7 @@ class Routes {
 
 struct Changes {
   bool sizes = false;                 // of any tensor
-  std::unordered_set<Route> numbers;  // ints, floats and the lengths of lists and tuples
+  std::unordered_set<Route> numbers;  // ints, floats, `torch.Size`s and lengths
 
   // It grows with each thing that is learnt.
   [[nodiscard]] std::size_t count() const { return numbers.size() + (sizes ? 1 : 0); }

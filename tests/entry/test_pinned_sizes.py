@@ -69,3 +69,13 @@ def test_a_size_and_data_may_both_choose_the_path():
     with replaying(compiled):
         for x in inputs * 5:
             assert_same(compiled(x), walk(x))
+
+
+def test_a_size_that_is_an_argument_is_an_input():
+    def ramp(shape):
+        return torch.arange(shape.numel()).view(shape) * shape[-1], shape
+
+    compiled = slipstream.compile(ramp)
+    for shape in map(torch.Size, SHAPES):
+        assert_same(compiled(shape), ramp(shape))
+    assert slipstream.stats(compiled).recordings == 2

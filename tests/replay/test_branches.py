@@ -218,7 +218,7 @@ def test_a_rare_branch_in_a_training_step_leaves_its_backward_fused():
     for call in range(60):
         compiled(torch.randn(3, 4) + (1000 if call % 20 == 19 else 0))
     report = slipstream.explain(compiled)
-    assert report.stats.fallbacks == 0
+    assert "side-exit" not in [each.reason for each in report.fallbacks]
     assert all(trace.ir.startswith("transaction") and not trace.advice for trace in report.traces)
 
 

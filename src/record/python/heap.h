@@ -266,6 +266,7 @@ class Heap {
 
  private:
   Value* loaded(guards::Step step, PyObject* object);
+  Value* changing_size(Value* size);
   // A store is about to drop this value, or whatever the step finds. A finaliser would run at the
   // commit, too late for the reads that follow the store.
   void check_droppable(Value* old);

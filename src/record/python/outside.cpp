@@ -76,7 +76,22 @@ Value* Heap::loaded(guards::Step step, PyObject* object) {
     value->variable |= (is_number || is_sequence) && changes_.numbers.contains(value->route);
   }
   emit(std::move(step));
-  return value;
+  const bool is_size = value != nullptr && value->type == bridge::torch_types().size;
+  return is_size && changes_.numbers.contains(value->route) ? changing_size(value) : value;
+}
+
+// A literal has no identity to keep, so a new one stands for it.
+Value* Heap::changing_size(Value* size) {
+  const auto rank = static_cast<std::int32_t>(Py_SIZE(size->real));
+  emit({.test = Test::Length, .from = size->slot, .count = rank});
+  Values sizes;
+  for (std::int32_t dim = 0; dim < rank; ++dim) {
+    Value* item =
+        sizes.emplace_back(load({.source = Source::Item, .from = size->slot, .number = dim}));
+    item->variable = item->type == &PyLong_Type;
+  }
+  Value* made = make_size(std::move(sizes));
+  return made != nullptr ? made : size;
 }
 
 Value* Heap::unread(guards::Slot slot) {
