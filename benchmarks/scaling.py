@@ -13,21 +13,26 @@ import torch
 import slipstream
 
 
+def turns(operators: int) -> list[None]:
+    """A loop over a list is unrolled however long it is."""
+    return [None] * (operators // 2)
+
+
 def pure(x: torch.Tensor, operators: int) -> torch.Tensor:
-    for _ in range(operators // 2):
+    for _ in turns(operators):
         x = x.sin() + x
     return x
 
 
 def writing(x: torch.Tensor, operators: int) -> torch.Tensor:
-    for _ in range(operators // 2):
+    for _ in turns(operators):
         x.add_(x.sin())
     return x
 
 
 def collecting(x: torch.Tensor, operators: int) -> torch.Tensor:
     steps = []
-    for _ in range(operators // 2):
+    for _ in turns(operators):
         x = x + torch.rand(4)
         steps.append(x)
     return torch.stack(steps)

@@ -23,7 +23,7 @@ class Config:
     """Run compiled code in CPython while a debugger, profiler or coverage tool watches."""
 
     recompile_limit: int = 64
-    """The most traces and lasting refusals that one callable keeps."""
+    """The most traces and lasting refusals that one callable keeps for one place."""
 
     use_recursive_dict_tags_for_guards: bool = True
     """Skip the guards of dicts and classes that watchers or version tags show to be unchanged."""

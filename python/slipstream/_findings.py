@@ -44,7 +44,7 @@ class Trace:
     advice: tuple[str, ...]
     replays: int
     exits: int
-    """Calls that left it midway."""
+    """How often it was left midway."""
     # The operators whose results no type function gave.
     _underived: tuple[str, ...] = field(default=(), repr=False)
     # The user's line for each operator, and the lines of each kernel.

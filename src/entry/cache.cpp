@@ -47,6 +47,7 @@ PyObject* Visit::call_part(PyObject* callee, PyObject* const* args, Py_ssize_t p
   for (std::uint64_t exit = exits; exit < part->counts_.side_exits && !cache.options_.only_forwards;
        ++exit)
     cache.count(&Counts::side_exits);
+  if (inner.complaint) complaint = std::move(inner.complaint);
   eager += inner.eager;
   saved += inner.saved;
   cache.allowance_.trying.add(inner.saved);
@@ -86,7 +87,8 @@ Cache::~Cache() = default;
   if (entry.failure) {
     const std::size_t line = entry.line;
     allowance_.trying.spend(search.anchor.cost_of_miss());
-    return {true, complain(line, fall_back(search.call, visit, line))};
+    complain(visit, line);
+    return {true, fall_back(search.call, visit, line)};
   }
   const trace::Recording& recording = entry.trace->recording();
   if (process.yield_to_tracers && entry.trace->is_watched_locally(PyThreadState_Get()))
@@ -160,12 +162,9 @@ Cache::~Cache() = default;
 }
 
 PyObject* Cache::call(const guards::Call& call) {
-  if (is_plain_ && !runtime::is_profiling()) [[likely]] {
-    Visit visit(*this, false);
-    return run(call, visit);
-  }
   Visit visit(*this, runtime::is_profiling());
-  return this->call(call, visit);
+  PyObject* result = is_plain_ && !visit.profiled ? run(call, visit) : this->call(call, visit);
+  return visit.complaint ? raise_complaint(visit, result) : result;
 }
 
 PyObject* Cache::call(const guards::Call& call, Visit& visit) {

@@ -72,6 +72,8 @@ struct Visit final : replay::Owner {
   Time eager = 0;
   Time saved = 0;
   cpython::PausedFrame frame;
+  std::unique_ptr<trace::Refusal>
+      complaint;  // what `fullgraph` raises for, once the call has ended
 };
 
 // A call may run any Python code, which may call it again or drop it. So callers share it, and
@@ -161,7 +163,8 @@ class Cache {
   PyObject* yield_to_tool(const guards::Call& call, Visit& visit,
                           std::span<PyCodeObject* const> codes);
   PyObject* give_way(Search& search, const Entry& entry, const replay::Outcome& outcome);
-  PyObject* complain(std::size_t line, PyObject* result) const;
+  void complain(Visit& visit, std::size_t line) const;
+  static PyObject* raise_complaint(const Visit& visit, PyObject* result);
 
   // ---- Exits, and the cuts that they lead to (exits.cpp).
 
@@ -187,8 +190,7 @@ class Cache {
   std::optional<record::Failure> compile(replay::Trace& trace) const;
   void pay_for_recording(Search& search, const trace::Costs& costs);
   void drop_dead_traces(const Entry& newest);
-  // Gives its line, if `fullgraph` is to raise.
-  std::optional<std::size_t> note_failure(Search& search, record::Failure failure, bool returned);
+  void note_failure(Search& search, record::Failure failure, bool returned);
 
   Options options_;
   std::unique_ptr<Callees> callees_;

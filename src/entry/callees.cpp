@@ -95,6 +95,18 @@ PyObject* Callees::call(PyObject* function, PyObject* const* args, Py_ssize_t po
   return result;
 }
 
+void Callees::drop(const Objects& orphans) {
+  const auto dead = std::ranges::stable_partition(
+      callees_, [&](const Callee& callee) { return !orphans.contains(callee.code.get()); });
+  const std::vector<Callee> dropped(std::move_iterator(dead.begin()),
+                                    std::move_iterator(dead.end()));
+  callees_.erase(dead.begin(), dead.end());
+  for (const Callee& callee : dropped) {
+    cache_of_code_.erase(callee.code.get());
+    cuts.forget(cpython::as<PyCodeObject>(callee.code.get()));
+  }
+}
+
 int Callees::traverse(visitproc visit, void* arg) const {
   for (const auto& [cut, entry] : cuts.all()) Py_VISIT(entry.code.get());
   for (const Callee& callee : callees_) {

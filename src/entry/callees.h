@@ -10,6 +10,7 @@
 
 #include "cpython/interceptor.h"
 #include "entry/cache.h"
+#include "entry/orphans.h"
 
 namespace slipstream::entry {
 
@@ -39,6 +40,9 @@ class Callees final : private cpython::Interceptor {
   // The cache of a function or a method. Null for any other callable, or if there is no room.
   Cache* part_for(PyObject* callee);
   static PyObject* call_part(const guards::Call& call, Visit& visit);
+
+  // Forgets the functions that have this code. It may run Python code.
+  void drop(const Objects& orphans);
 
   // In the order of their first calls.
   [[nodiscard]] const std::vector<Callee>& all() const { return callees_; }

@@ -73,12 +73,17 @@ PyObject* Cache::give_way(Search& search, const Entry& entry, const replay::Outc
   return outcome.result;
 }
 
-PyObject* Cache::complain(std::size_t line, PyObject* result) const {
-  if (!options_.fullgraph || result == nullptr) return result;
-  const trace::Refusal refusal = journal_.lines()[line].cause;
-  if (!is_error(refusal.reason)) return result;
+void Cache::complain(Visit& visit, std::size_t line) const {
+  const trace::Refusal& refusal = journal_.lines()[line].cause;
+  if (options_.fullgraph && is_error(refusal.reason))
+    visit.complaint = std::make_unique<trace::Refusal>(refusal);
+}
+
+PyObject* Cache::raise_complaint(const Visit& visit, PyObject* result) {
+  if (result == nullptr) return nullptr;
   Py_DECREF(result);
-  const std::string message = "the call ran, but could not be captured whole: " + refusal.message();
+  const std::string message =
+      "the call ran, but could not be captured whole: " + visit.complaint->message();
   PyErr_SetString(process.not_captured, message.c_str());
   return nullptr;
 }

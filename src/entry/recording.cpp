@@ -167,7 +167,6 @@ PyObject* Cache::record(Search& search) {
                                                  .on_refusal = watch_callees});
   rest_of_call.reset();
   pay_for_recording(search, watched.recording ? watched.recording->costs : watched.failure->costs);
-  std::optional<std::size_t> complaint;
   {
     const cpython::SavedError pending;
     if (watched.recording) {
@@ -177,7 +176,7 @@ PyObject* Cache::record(Search& search) {
     claim_exceptions();
     if (watched.failure) {
       entry.trace.reset();
-      complaint = note_failure(search, *std::move(watched.failure), watched.result != nullptr);
+      note_failure(search, *std::move(watched.failure), watched.result != nullptr);
     } else {
       search.visit.note(Visit::Way::Recorded);
       last_refusal_.reset();
@@ -193,7 +192,7 @@ PyObject* Cache::record(Search& search) {
       --added.running;
     }
   }
-  if (!watched.junction) return complaint ? complain(*complaint, watched.result) : watched.result;
+  if (!watched.junction) return watched.result;
   search.visit.pause(*watched.junction, watched.result);
   return nullptr;
 }
@@ -238,6 +237,9 @@ void Cache::drop_dead_traces(const Entry& newest) {
       std::ranges::copy_if(constants_of(*entry), std::inserter(suspects, suspects.end()),
                            is_definition);
   }
+  if (!is_callee()) {
+    for (const Callees::Callee& callee : callees_->all()) suspects.insert(callee.code.get());
+  }
   for (PyObject* object : constants_of(newest)) suspects.erase(object);
   if (suspects.empty()) return;
   const Objects orphans = find_orphans(suspects);
@@ -255,10 +257,10 @@ void Cache::drop_dead_traces(const Entry& newest) {
   Entries dead = start_.remove_if(is_dead);
   for (const std::unique_ptr<Anchor>& anchor : junctions_)
     std::ranges::move(anchor->remove_if(is_dead), std::back_inserter(dead));
+  if (!is_callee()) callees_->drop(orphans);
 }
 
-std::optional<std::size_t> Cache::note_failure(Search& search, record::Failure failure,
-                                               bool returned) {
+void Cache::note_failure(Search& search, record::Failure failure, bool returned) {
   const std::size_t line = journal_.line_for(failure.refusal);
   const Permanence permanence = info(failure.refusal.reason).permanence;
   const bool repeats = std::exchange(refused_last_time_, returned) && last_refusal_ == line;
@@ -273,7 +275,7 @@ std::optional<std::size_t> Cache::note_failure(Search& search, record::Failure f
     search.anchor.doubted = std::make_shared<record::Failure>(failure);
   if (lasts && !failure.read_data) search.anchor.add({.failure = std::move(failure), .line = line});
   count_fallback(search.call, search.visit, line);
-  return lasts || repeats ? std::optional(line) : std::nullopt;
+  if (lasts || repeats) complain(search.visit, line);
 }
 
 }  // namespace slipstream::entry

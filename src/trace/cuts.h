@@ -67,6 +67,10 @@ class Cuts {
     return false;
   }
 
+  void forget(PyCodeObject* code) {
+    std::erase_if(entries_, [&](const auto& each) { return each.first.code == code; });
+  }
+
   [[nodiscard]] const std::map<Cut, Entry>& all() const { return entries_; }
 
  private:

@@ -1,5 +1,6 @@
 """What a callable that does not settle can cost, and what becomes of its old traces."""
 
+import collections
 import gc
 import itertools
 import weakref
@@ -113,6 +114,17 @@ def test_traces_of_replaced_definitions_go(make, fresh_globals):
     gc.collect()
     assert len(slipstream.explain(compiled).traces) <= 3
     assert sum(each() is not None for each in classes) <= 3
+
+
+def test_the_traces_of_a_replaced_function_that_had_cuts_go_too():
+    cell = "def forward(x):\n    for row in iter(ROWS):\n        x = x + row\n    return x"
+    compiled, scope = slipstream.compile(lambda f, x: f(x) + 1), {"ROWS": collections.deque([X])}
+    for _ in range(10):
+        exec(cell, scope)
+        for _ in range(4):
+            compiled(scope["forward"], X)
+    (callee,) = slipstream.explain(compiled).callees
+    assert callee.stats.replays > 0
 
 
 def test_traces_of_living_namesakes_stay():

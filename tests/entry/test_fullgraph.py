@@ -150,3 +150,26 @@ def test_the_exceptions_of_the_user_pass(warmed):
         with pytest.raises(IndexError):
             compiled(X, torch.tensor([9]))
     assert_same(warm(compiled, X, torch.tensor([1])), X[1:].clone())
+
+
+def test_a_refusal_past_a_cut_raises_only_once_the_call_has_ended():
+    def loop(x, peeks):
+        for row in range(len(x)):
+            x = x + row
+        return locals() if peeks else x
+
+    def outer(x, peeks, log):
+        try:
+            return loop(x, peeks)
+        except RuntimeError:
+            log.append("caught")
+        finally:
+            log.append("ended")
+
+    compiled, log = slipstream.compile(outer, fullgraph=True), []
+    for size in range(2, 9):
+        compiled(torch.ones(size), False, [])
+    compiled(torch.ones(3), True, [])  # this records the caller alone
+    with pytest.raises(slipstream.NotCaptured, match="locals"):
+        compiled(torch.ones(3), True, log)
+    assert log == ["ended"]

@@ -79,7 +79,9 @@ def observe(fn, flags):
 
 @pytest.mark.parametrize("flipped", range(VISITS))
 def test_resuming_anywhere_matches_cpython(flipped):
-    f, flags = slipstream.compile(journey, fullgraph=True), torch.zeros(VISITS, dtype=torch.bool)
+    # With fixed sizes it would be one transaction, which restarts.
+    f = slipstream.compile(journey, fullgraph=True, dynamic=True)
+    flags = torch.zeros(VISITS, dtype=torch.bool)
     observe(f, flags)
     with replaying(f):
         assert_same(observe(f, flags), observe(journey, flags))

@@ -5,6 +5,9 @@
 // and gives a harmless answer, so its caller need not check.
 #pragma once
 
+#include <c10/util/flat_hash_map.h>
+#include <c10/util/hash.h>
+
 #include <algorithm>
 #include <deque>
 #include <map>
@@ -299,7 +302,7 @@ class Heap {
   std::deque<Value> values_;
   Value nothing_{.type = &PyBaseObject_Type};
   // Constants and outside objects, which stay alive, and so keep their address, until the end.
-  std::unordered_map<PyObject*, Value*> known_;
+  ska::flat_hash_map<PyObject*, Value*> known_;
   std::vector<cpython::Ref> alive_;
   std::vector<PyObject*> slots_;
   guards::Routes routes_;
@@ -308,8 +311,9 @@ class Heap {
   Values escaped_;                             // tensors, in this epoch
   std::size_t oldest_touched_ = 0;
   std::size_t first_of_epoch_ = 0;  // the serial of a value
-  std::unordered_set<PyObject*> kept_;
-  std::map<std::tuple<PyTypeObject*, PyObject*, PyTypeObject*>, Value*> type_attributes_;
+  ska::flat_hash_set<PyObject*> kept_;
+  using TypeAttribute = std::tuple<PyTypeObject*, PyObject*, PyTypeObject*>;
+  ska::flat_hash_map<TypeAttribute, Value*, c10::hash<TypeAttribute>> type_attributes_;
   std::map<std::pair<Value*, PyObject*>, Value*> tensor_attributes_;
   std::unordered_set<PyObject*> stored_in_classes_;  // names
   std::unordered_set<PyTypeObject*> guarded_bases_;

@@ -168,14 +168,16 @@ Value* Heap::query(PyObject* function, const Values& arguments) {
 
 Value* Heap::lookup(PyTypeObject* type, PyObject* name, PyTypeObject* after) {
   if (stored_in_classes_.contains(name)) return lookup_in_dicts(type, name, after);
-  const auto [entry, is_new] = type_attributes_.try_emplace({type, name, after});
-  if (!is_new) return entry->second;
-  if (PyType_HasFeature(type, Py_TPFLAGS_IMMUTABLETYPE)) {
-    PyObject* found = cpython::type_lookup(type, after, name);
-    return entry->second = found != nullptr ? load_global(found) : nullptr;
+  const TypeAttribute key{type, name, after};
+  if (const auto known = type_attributes_.find(key); known != type_attributes_.end())
+    return known->second;
+  Value* value = nullptr;
+  if (!PyType_HasFeature(type, Py_TPFLAGS_IMMUTABLETYPE)) {
+    value = load({.source = Source::TypeAttribute, .key = name, .type = type, .after = after});
+  } else if (PyObject* found = cpython::type_lookup(type, after, name)) {
+    value = load_global(found);
   }
-  return entry->second =
-             load({.source = Source::TypeAttribute, .key = name, .type = type, .after = after});
+  return type_attributes_[key] = value;
 }
 
 // Unlike the class itself, the models of its dicts tell what was there before a store from what is.
