@@ -137,7 +137,10 @@ guards::Changes Cache::changes_to_allow(const Anchor& anchor) const {
   const auto training = std::ranges::count_if(anchor.entries(), [](const auto& entry) {
     return entry->trace && entry->trace->recording().differentiates;
   });
-  if (options_.dynamic != true && training > 0 && training < kMaxFixedTraining)
+  // The last recording that it can afford must serve all sizes.
+  const Time price = price_of_recording(last_recording_, anchor.recordings);
+  if (options_.dynamic != true && training > 0 && training < kMaxFixedTraining &&
+      allowance_.recording.has((2 * price) + 1))
     allowed.sizes = false;
   return allowed;
 }

@@ -116,7 +116,7 @@ class Replay final : private runtime::Host {
 
   cpython::Ref evaluate(const trace::Expression& expression);
   [[nodiscard]] trace::Time planning() const {
-    return (planned * trace::cost::kPlannedNode) + (unplanned * trace::cost::kBoxedNode);
+    return (planned * trace::cost::kPlannedOperator) + (unplanned * trace::cost::kBoxedOperator);
   }
   // After a program has failed.
   Outcome leave();

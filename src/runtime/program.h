@@ -27,7 +27,7 @@ class Host {
   bool misfit = false;      // sizes alone have made a program fail, before it did any work
   bool strayed = false;     // a check has failed, or a result was not of the recorded kind
   bool is_thrifty = false;  // only sizes that recur are to be planned
-  // Nodes of dynamic graphs that have been planned, and that have run without a plan.
+  // Operators of dynamic graphs that have been planned, and that have run without a plan.
   std::int64_t planned = 0;
   std::int64_t unplanned = 0;
   bool released = false;  // other Python threads may be running

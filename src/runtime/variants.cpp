@@ -63,6 +63,7 @@ Variants::Variants(ir::Graph graph, std::vector<bool> decides_sizes, Specialiser
   }
   std::vector<bool> is_computed(decides_sizes_.size());
   for (const ir::Node& node : own.nodes) {
+    operators_ += node.op ? 1 : 0;
     for (const ir::ValueId id : node.outputs) {
       if (own[id].number != ir::kNoNumber) is_computed[own[id].number] = true;
     }
@@ -144,11 +145,11 @@ std::shared_ptr<const Variant> Variants::choose(std::span<const Shape> inputs,
   if (foresight_ == Foresight::Observe)
     return has_recurred(key_for(inputs, numbers)) ? to_observe_ : unplanned_;
   if (host.is_thrifty && !has_recurred(key_for(inputs, numbers))) {
-    host.unplanned += std::ssize(graph().nodes);
+    host.unplanned += operators_;
     return unplanned_;
   }
   std::shared_ptr<const Variant> variant = make(inputs, numbers, nullptr);
-  if (!variant->misfit) host.planned += std::ssize(graph().nodes);
+  if (!variant->misfit) host.planned += operators_;
   return variant;
 }
 

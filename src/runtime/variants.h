@@ -82,6 +82,7 @@ class Variants {
   Foresight foresight_;
   std::vector<std::size_t> dynamic_inputs_;
   std::vector<ir::NumberId> older_;
+  std::int64_t operators_ = 0;
   std::shared_ptr<Variant> unplanned_;
   std::shared_ptr<Variant> to_observe_;
 

@@ -36,7 +36,7 @@ def outer(x):
 
 
 def branch(x):
-    x.add_(1)  # once this has run, a replay can leave only by rebuilding the frames
+    x.add_(1)  # with dynamic sizes, a replay can leave after this only by rebuilding the frames
     if x.sum() > 0:
         return x * 2
     return x * 3
@@ -184,7 +184,7 @@ def test_coverage_counts_a_function_that_had_been_replaying(measure):
 
 
 def test_coverage_goes_on_after_a_side_exit(measure, not_yielding):
-    compiled = slipstream.compile(calls_branch)
+    compiled = slipstream.compile(calls_branch, dynamic=True)
 
     def job():
         warm(compiled, X.clone())
@@ -224,7 +224,7 @@ def test_cprofile_counts_each_call_that_runs_in_cpython(yielding):
 
 
 def test_cprofile_keeps_its_stack_after_a_side_exit(not_yielding):
-    compiled = slipstream.compile(calls_branch)
+    compiled = slipstream.compile(calls_branch, dynamic=True)
 
     def job():
         warm(compiled, X.clone())

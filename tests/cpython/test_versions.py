@@ -141,7 +141,7 @@ def test_frames_are_rebuilt_inside_with_blocks_and_inlined_builtins():
         with torch.no_grad():
             return all(row.sum() > 0 for row in total.add_(x)), max(x.shape)
 
-    compiled = slipstream.compile(run, fullgraph=True)
+    compiled = slipstream.compile(run, fullgraph=True, dynamic=True)
     x = torch.ones(2, 2)
     compiled(x, x.clone())
     with replaying(compiled):

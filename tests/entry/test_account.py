@@ -66,11 +66,11 @@ def test_the_reason_names_what_keeps_changing():
 
 
 def test_sizes_that_never_recur_are_not_all_planned():
-    compiled = slipstream.compile(lambda x: (x + 1).relu())
-    for size in range(2, 3000):
+    compiled = slipstream.compile(lambda x: (x + x).relu())
+    for size in range(2, 4000):
         compiled(torch.ones(size))
     report = slipstream.explain(compiled)
-    assert report.stats.fallbacks == 0 and report.traces[-1].ir.count("plan(") < 2000
+    assert report.stats.fallbacks == 0 and report.traces[-1].ir.count("plan(") < 3000
     for _ in range(2):
         compiled(torch.ones(5000))
     assert "loop [5000]" in slipstream.explain(compiled).traces[-1].kernels[0]

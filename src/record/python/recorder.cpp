@@ -108,7 +108,8 @@ Watched Recorder::watch() {
 trace::Costs Recorder::costs() {
   namespace cost = trace::cost;
   const auto operators = static_cast<std::int64_t>(tape().operators());
-  const trace::Time overhead = (cost::kInstruction * events_) + (cost::kOperator * operators);
+  const trace::Time overhead = (cost::kInstruction * events_) + (cost::kOperator * operators) +
+                               (cost::kInnerOperator * tape().inner_operators());
   const trace::Time work = tape().elements() / cost::kElementsPerNanosecond;
   std::int64_t guards = 0;
   for (const trace::Epoch& each : recording_.epochs) guards += std::ssize(each.guards.steps);
@@ -116,7 +117,8 @@ trace::Costs Recorder::costs() {
           .saving = overhead + (work / cost::kShareThatKernelsSave) - cost::kReplay -
                     (cost::kFusedOperator * operators) - real_call_cost_,
           .recording = cost::kRecording + (cost::kRecordedInstruction * events_) +
-                       (cost::kRecordedGuard * guards) + (cost::kRecordedOperator * operators)};
+                       (cost::kRecordedGuard * guards) + (cost::kRecordedOperator * operators) +
+                       (cost::kRecordedInnerOperator * tape().inner_operators())};
 }
 
 Args Recorder::load_arguments() {

@@ -62,6 +62,7 @@ std::unique_ptr<at::ObserverContext> Tape::State::on_start(const at::RecordFunct
     self->begin(op, call.inputs());
     self->descended = counted->descends = self->has_parts(op, call.inputs());
   } else {
+    ++self->inner_operators;
     self->note_effects(op, call.inputs());
     self->begin_inner(*counted, op, call.inputs());
   }

@@ -44,6 +44,7 @@ struct Tape::State final : Identities, c10::WarningHandler {
 
   bool has_checks = false;
   std::size_t operators = 0;
+  std::int64_t inner_operators = 0;
   std::int64_t elements = 0;
   std::function<ir::SiteId()> current_site;
   std::vector<ValueId> value_of_number;

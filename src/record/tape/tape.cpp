@@ -53,6 +53,8 @@ bool Tape::has_checks() const { return state_->has_checks; }
 
 std::size_t Tape::operators() const { return state_->operators; }
 
+std::int64_t Tape::inner_operators() const { return state_->inner_operators; }
+
 std::int64_t Tape::elements() const { return state_->elements; }
 
 bool Tape::has_history() const { return !state_->sequence.empty(); }

@@ -178,6 +178,7 @@ class Tape {
 
   [[nodiscard]] ir::NumberId numbers() const;
   [[nodiscard]] std::size_t operators() const;
+  [[nodiscard]] std::int64_t inner_operators() const;
   // Roughly how many the operators have read and written.
   [[nodiscard]] std::int64_t elements() const;
   // Whether autograd has noted one of them.
