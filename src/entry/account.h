@@ -33,14 +33,14 @@ inline constexpr Time kShareReinvested = 2;
 
 // Of one compiled callable, with all its callees.
 struct Account {
-  Fund<64 * kMillisecond, 64> recording;
-  Fund<6 * kMillisecond, 256> hook;  // for the frame hook that finds its callees
+  Fund<64 * kMillisecond, 128> recording;
+  Fund<6 * kMillisecond, 512> hook;  // for the frame hook that finds its callees
 };
 
 // One function's part of that, so that an erratic one cannot spend what the others need.
 struct Allowance {
-  Fund<40 * kMillisecond, 64> recording;
-  Fund<10 * kMillisecond, 256> trying;  // for guards, planning and replays that fail
+  Fund<40 * kMillisecond, 128> recording;
+  Fund<10 * kMillisecond, 512> trying;  // for guards, planning and replays that fail
 };
 
 // Nothing can be saved before the first recording, and a large model needs a few before it settles.
