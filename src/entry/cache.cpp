@@ -20,6 +20,7 @@ namespace {
 
 constexpr std::size_t kMostHints = 4096;
 constexpr Time kLeastForPlanning = 4 * kMillisecond;
+constexpr std::uint64_t kRefusalsOfIdle = 8;
 // Other threads get their turn after so many junctions.
 constexpr std::uint64_t kJunctionsPerSwitch = 64;
 
@@ -262,11 +263,16 @@ std::vector<const Entry*> Cache::entries() const {
 }
 
 bool Cache::is_idle() const {
-  if (counts_.replays != 0 || start_.entries().empty() || !start_.entries().back()->trace)
-    return false;
-  const trace::Recording& latest = start_.entries().back()->trace->recording();
-  const bool is_cut = std::ranges::count(latest.notes, Reason::Cut, &trace::Note::reason) != 0;
-  return !is_cut && (!latest.has_operators || latest.costs.saving <= trace::cost::kOfferedCall);
+  if (counts_.replays != 0) return false;
+  if (last_refusal_) return counts_.fallbacks >= kRefusalsOfIdle;
+  const auto may_gain = [](const Entry* entry) {
+    const trace::Recording* recording = entry->trace ? &entry->trace->recording() : nullptr;
+    const auto has_part = [](const trace::Barrier& each) { return each.call && each.call->is_cut; };
+    return recording != nullptr &&
+           (std::ranges::any_of(recording->barriers, has_part) ||
+            (recording->has_operators && recording->costs.saving > trace::cost::kOfferedCall));
+  };
+  return counts_.recordings != 0 && std::ranges::none_of(entries(), may_gain);
 }
 
 int Cache::traverse(visitproc visit, void* arg) const {

@@ -100,7 +100,7 @@ class Cache {
   [[nodiscard]] guards::Coverage coverage() const { return start_.tree.coverage(); }
   // Null for a callee.
   [[nodiscard]] const Callees* callees() const { return callees_.get(); }
-  // Whether it has been recorded once, and would gain nothing from a replay.
+  // Whether it has never replayed, and its recordings show that it would gain nothing.
   [[nodiscard]] bool is_idle() const;
   int traverse(visitproc visit, void* arg) const;
 

@@ -46,12 +46,11 @@ Cache* Callees::part_for(PyObject* callee) {
   PyObject* function = function_of(callee);
   if (!PyFunction_Check(function) || nested_parts >= kMaxNestedParts) return nullptr;
   PyObject* code = PyFunction_GET_CODE(function);
-  if (const auto known = cache_of_code_.find(code); known != cache_of_code_.end())
-    return known->second;
+  if (const auto known = known_.find(code); known != known_.end()) return known->second.cache;
   if (callees_.size() >= kMaxCallees && !cuts.has_any(cpython::as<PyCodeObject>(code)))
     return nullptr;
   callees_.push_back({cpython::Ref::borrow(code), std::make_unique<Cache>(options_, this)});
-  return cache_of_code_[code] = callees_.back().cache.get();
+  return known_[code].cache = callees_.back().cache.get();
 }
 
 // No C++ exception may pass through the interpreter's frames.
@@ -75,8 +74,8 @@ bool Callees::wants(PyFunctionObject* function) {
     return false;
   }
   if (options_.only_forwards && function->func_name != SLIPSTREAM_NAME("forward")) return false;
-  const auto known = cache_of_code_.find(function->func_code);
-  if (known != cache_of_code_.end()) return !known->second->is_idle();
+  const auto known = known_.find(function->func_code);
+  if (known != known_.end()) return !known->second.is_idle;
   return callees_.size() < kMaxCallees && !process.warm_up_is_over;
 }
 
@@ -89,7 +88,9 @@ PyObject* Callees::call(PyObject* function, PyObject* const* args, Py_ssize_t po
   if (cache == nullptr) return call.run();
   Visit visit(*cache, runtime::is_profiling());
   visit.is_under_hook = true;
+  PyObject* code = PyFunction_GET_CODE(function);
   PyObject* result = call_part(call, visit);
+  if (cache->is_idle()) known_[code].is_idle = true;
   account.hook.add(visit.saved - trace::cost::kOfferedCall);
   eager_of_callees += visit.eager;
   return result;
@@ -102,7 +103,7 @@ void Callees::drop(const Objects& orphans) {
                                     std::move_iterator(dead.end()));
   callees_.erase(dead.begin(), dead.end());
   for (const Callee& callee : dropped) {
-    cache_of_code_.erase(callee.code.get());
+    known_.erase(callee.code.get());
     cuts.forget(cpython::as<PyCodeObject>(callee.code.get()));
   }
 }

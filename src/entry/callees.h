@@ -3,9 +3,9 @@
 #pragma once
 
 #include <Python.h>
+#include <c10/util/flat_hash_map.h>
 
 #include <memory>
-#include <unordered_map>
 #include <vector>
 
 #include "cpython/interceptor.h"
@@ -57,9 +57,14 @@ class Callees final : private cpython::Interceptor {
   PyObject* call(PyObject* function, PyObject* const* args, Py_ssize_t positional,
                  PyObject* keyword_names) override;
 
+  struct Known {
+    Cache* cache = nullptr;
+    bool is_idle = false;  // the hook leaves it alone
+  };
+
   const Options& options_;
   std::vector<Callee> callees_;
-  std::unordered_map<PyObject*, Cache*> cache_of_code_;
+  ska::flat_hash_map<PyObject*, Known> known_;  // by code
 };
 
 }  // namespace slipstream::entry

@@ -21,6 +21,7 @@ namespace {
 constexpr std::size_t kSizesPerRecording = 4;
 // At that limit, one that has never replayed makes room after misses of so many times its cost.
 constexpr Time kMissesPerReplacement = 128;
+constexpr int kDoubts = 4;  // recordings
 // A backward pass is fused only for fixed sizes, which is worth so many traces.
 constexpr std::ptrdiff_t kMaxFixedTraining = 12;
 
@@ -139,8 +140,8 @@ guards::Changes Cache::changes_to_allow(const Anchor& anchor) const {
   });
   // The last recording that it can afford must serve all sizes.
   const Time price = price_of_recording(last_recording_, anchor.recordings);
-  if (options_.dynamic != true && training > 0 && training < kMaxFixedTraining &&
-      allowance_.recording.has((2 * price) + 1))
+  if (options_.dynamic != true && !changes_.sizes_from_data && training > 0 &&
+      training < kMaxFixedTraining && allowance_.recording.has((2 * price) + 1))
     allowed.sizes = false;
   return allowed;
 }
@@ -276,7 +277,9 @@ void Cache::note_failure(Search& search, record::Failure failure, bool returned)
                      failure.guards.passes(search.call);
   if (failure.refusal.reason == Reason::Finaliser)
     search.anchor.doubted = std::make_shared<record::Failure>(failure);
-  if (lasts && !failure.read_data) search.anchor.add({.failure = std::move(failure), .line = line});
+  // Data may have led to it, but calls keep meeting it.
+  const bool is_sure = !failure.read_data || (repeats && search.anchor.recordings >= kDoubts);
+  if (lasts && is_sure) search.anchor.add({.failure = std::move(failure), .line = line});
   count_fallback(search.call, search.visit, line);
   if (lasts || repeats) complain(search.visit, line);
 }

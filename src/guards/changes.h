@@ -33,10 +33,13 @@ class Routes {
 
 struct Changes {
   bool sizes = false;                 // of any tensor
+  bool sizes_from_data = false;       // of a result, while the guards held
   std::unordered_set<Route> numbers;  // ints, floats, `torch.Size`s and lengths
 
   // It grows with each thing that is learnt.
-  [[nodiscard]] std::size_t count() const { return numbers.size() + (sizes ? 1 : 0); }
+  [[nodiscard]] std::size_t count() const {
+    return numbers.size() + (sizes ? 1 : 0) + (sizes_from_data ? 1 : 0);
+  }
 
   // Takes every size, and each number that is itself an argument, to be changing.
   void expect(const Call& call);

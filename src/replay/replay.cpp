@@ -37,6 +37,7 @@ bool Replay::run_program(const SegmentOrTransaction& part, at::Tensor* outputs,
   if (as_recorded) return true;
   bridge::count_exceptions(std::exchange(exceptions, 0));
   owner_.changes.sizes |= mistyped;
+  owner_.changes.sizes_from_data |= mistyped;
   return false;
 }
 
