@@ -10,6 +10,19 @@
 namespace slipstream::cpython {
 namespace {
 
+// No header has this before Python 3.12.
+struct RangeIterator {
+  PyObject base;
+#if PY_VERSION_HEX < 0x030C0000
+  long given;
+#else
+  static constexpr long given = 0;
+#endif
+  long start;
+  long step;
+  long length;
+};
+
 WaitingFrame copy_of(const PausedFrame& paused) {
   WaitingFrame frame{.function = Ref::borrow(paused.function),
                      .code = paused.code,
@@ -90,6 +103,17 @@ bool is_plain_iterator(PyObject* iterator) {
   const PyTypeObject* type = Py_TYPE(iterator);
   return type == &PyRangeIter_Type || type == &PyListIter_Type || type == &PyTupleIter_Type ||
          type == &PyListRevIter_Type;
+}
+
+std::optional<RangeRest> rest_of_range(PyObject* iterator) {
+  if (!Py_IS_TYPE(iterator, &PyRangeIter_Type)) return std::nullopt;
+  const RangeIterator& own = *as<RangeIterator>(iterator);
+  const RangeRest whole{own.start, own.step, own.length};
+  return RangeRest{whole.at(own.given), own.step, own.length - own.given};
+}
+
+void skip_in_range(PyObject* iterator, std::int64_t count) {
+  for (; count > 0; --count) Py_XDECREF(PyIter_Next(iterator));
 }
 
 bool let_interpreter_attend() {

@@ -3,6 +3,8 @@
 
 #include <Python.h>
 
+#include <cstdint>
+#include <optional>
 #include <vector>
 
 namespace slipstream::cpython {
@@ -34,6 +36,22 @@ struct PausedFrame {
 
 // Whether advancing this iterator is sure to run no Python code.
 bool is_plain_iterator(PyObject* iterator);
+
+// The numbers that an iterator over a range has yet to give.
+struct RangeRest {
+  std::int64_t next = 0;
+  std::int64_t step = 0;
+  std::int64_t count = 0;
+
+  [[nodiscard]] std::int64_t at(std::int64_t index) const {
+    return static_cast<std::int64_t>(static_cast<std::uint64_t>(next) +
+                                     (static_cast<std::uint64_t>(index) * step));
+  }
+  bool operator==(const RangeRest&) const = default;
+};
+// Nothing for any other iterator.
+std::optional<RangeRest> rest_of_range(PyObject* iterator);
+void skip_in_range(PyObject* iterator, std::int64_t count);
 
 // Lets the interpreter do what it does between two turns of a loop: run signal handlers, the
 // collector and other threads. False with an error set.

@@ -22,7 +22,7 @@ constexpr std::size_t kMostHints = 4096;
 constexpr Time kLeastForPlanning = 4 * kMillisecond;
 constexpr std::uint64_t kRefusalsOfIdle = 8;
 // Other threads get their turn after so many junctions.
-constexpr std::uint64_t kJunctionsPerSwitch = 64;
+constexpr std::uint64_t kJunctionsPerSwitch = 32;
 
 }  // namespace
 
@@ -81,7 +81,8 @@ Cache::Cache(Options options, Callees* family)
 
 Cache::~Cache() = default;
 
-// If the call is not over, the leaf has been added to `left`, or marked as one that pins sizes.
+// If the call is not over, the leaf has been added to `left`, is marked as one that pins sizes, or
+// is to be tried again.
 [[gnu::always_inline]] inline Cache::Attempt Cache::try_entry(Search& search, Leaf leaf) {
   Entry& entry = search.anchor[leaf];
   Visit& visit = search.visit;
@@ -101,9 +102,9 @@ Cache::~Cache() = default;
       entry.trace->replay(search.call, search.anchor.tree.slots(), visit, visit.profiled);
   Attempt attempt{true, outcome.result};
   if (outcome.ending == Ending::Returned) [[likely]] {
-    ++entry.replays;
-    visit.eager += recording.costs.eager;
-    note_saving(visit, recording.costs.saving - outcome.waste);
+    entry.replays += outcome.turns;
+    visit.eager += recording.costs.eager * outcome.turns;
+    note_saving(visit, (recording.costs.saving * outcome.turns) - outcome.waste);
     if (!search.left.empty()) search.anchor.tree.prefer(leaf);
     if (recording.junction && outcome.result != nullptr)
       visit.pause(*recording.junction, std::exchange(attempt.result, nullptr));
@@ -217,7 +218,10 @@ PyObject* Cache::dispatch_by_sizes(Search& search, Leaf first) {
     if (search.left.size() >= kMaxExits || std::ranges::count(search.left, leaf) != 0 ||
         !anchor.tree.passes(search.call, leaf, passed))
       return {};
+    // It is one of several, so the next turn may need another.
+    const bool ran_turns = std::exchange(search.visit.runs_turns, false);
     const Attempt attempt = try_entry(search, leaf);
+    search.visit.runs_turns = ran_turns;
     if (attempt.is_over && leaf != hint.leaf && search.visit.way != Visit::Way::FellBack)
       anchor.by_sizes[sizes] = {leaf};
     return attempt;

@@ -40,6 +40,7 @@ void Cache::note_place(Search& search, const Entry& entry, ir::SiteId site) {
 Cache::Attempt Cache::note_exit(Search& search, Leaf leaf, Entry& entry,
                                 const replay::Outcome& outcome, std::size_t known) {
   claim_exceptions();
+  if (outcome.cause == Cause::Turns) return {};
   allowance_.trying.spend(outcome.waste + search.anchor.cost_of_miss() + trace::cost::kReplay);
   const bool resumed = outcome.ending == replay::Ending::Resumed;
   // The traces of a junction are told apart by the check that they begin with.

@@ -23,12 +23,17 @@ bool Replay::run_program(const SegmentOrTransaction& part, at::Tensor* outputs,
     strayed = true;
     return false;
   }
+  return run_on(*part.program, inputs.data(), outputs, thrown);
+}
+
+bool Replay::run_on(const runtime::Program& program, const at::Tensor* const* inputs,
+                    at::Tensor* outputs, std::exception_ptr& thrown) {
   bool as_recorded = false;
   try {
     std::optional<c10::WarningUtils::WarningHandlerGuard> collect;
-    if (part.program->calls_operators) collect.emplace(&warnings_);
-    called_operators_ |= part.program->calls_operators;
-    as_recorded = part.program->run(inputs.data(), outputs, *this);
+    if (program.calls_operators) collect.emplace(&warnings_);
+    called_operators_ |= program.calls_operators;
+    as_recorded = program.run(inputs, outputs, *this);
   } catch (const std::exception&) {
     thrown = std::current_exception();
     ++exceptions;
@@ -115,7 +120,7 @@ bool Replay::enter_epoch() {
   return false;
 }
 
-inline Outcome Replay::finish() {
+Outcome Replay::finish() {
   if (recording_.stores_last && !may_store()) return give_way();
   if (called_operators_ || passed_ != nullptr ||
       recording_.grad_enabled != call_.state.grad_enabled)
@@ -241,6 +246,13 @@ bool Replay::is_watched() const {
 
 Outcome Trace::replay(const guards::Call& call, PyObject* const* slots, Owner& owner,
                       bool profiled) const {
+  if (cycle_ && !profiled && owner.runs_turns) [[unlikely]] {
+    Replay turns(*this, call, owner);
+    if (!turns.take(recording_.epochs[0], slots)) return {.cause = Cause::Error};
+    if (const std::optional<Outcome> outcome = turns.run_turns(*cycle_)) return *outcome;
+    owner.runs_turns = false;
+    return {.cause = Cause::Turns};
+  }
   Replay replay(*this, call, owner);
   if (!replay.take(recording_.epochs[0], slots)) return {.cause = Cause::Error};
   return profiled ? replay.run_profiled() : replay.run();

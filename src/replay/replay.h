@@ -45,9 +45,19 @@ class Replay final : private runtime::Host {
 
   Outcome run_profiled();
   Outcome run();
+  // As many as it may. Nothing if one failed, and then none has had any effect.
+  std::optional<Outcome> run_turns(const Cycle& cycle);
 
  private:
-  [[gnu::always_inline]] inline Outcome finish();
+  // The turns of a loop before the last that one replay runs.
+  struct EarlyTurns {
+    cpython::RangeRest range;
+    std::int64_t count = 0;
+    std::vector<cpython::Ref> items;  // that they append
+  };
+  // It leaves the replay as if it had begun after them.
+  bool run_early_turns(const Cycle& cycle, EarlyTurns& early);
+  Outcome finish();
   // Until the next commit is made, the replay may still have to resume at the barrier before.
   void retire_before(std::size_t segment);
 
@@ -97,6 +107,8 @@ class Replay final : private runtime::Host {
   template <class SegmentOrTransaction>
   bool run_program(const SegmentOrTransaction& part, at::Tensor* outputs,
                    std::exception_ptr& thrown);
+  bool run_on(const runtime::Program& program, const at::Tensor* const* inputs, at::Tensor* outputs,
+              std::exception_ptr& thrown);
   // If a stretch fails in any way, CPython runs it again, and so raises or warns as it always does.
   bool run_stretch(const Segment& segment);
   // Views of one base share a version, so eager raises if one is written while another is saved.

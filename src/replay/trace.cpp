@@ -37,6 +37,7 @@ void Trace::compile(backends::Backend* backend) {
   build_segments(*this, *work, tier);
   if (tier.backend != nullptr) tier.backend->compile_waiting(*work);
   trees_.resize(recording_.epochs.size());
+  if (segments_.size() == 1 && tier.backend == nullptr) cycle_ = find_cycle(recording_);
   find_dynamic_slots();
   list_operators(*work);
 }

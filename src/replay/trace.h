@@ -13,6 +13,7 @@
 #include "cpython/observer.h"
 #include "guards/tree.h"
 #include "ir/ids.h"
+#include "replay/cycle.h"
 #include "runtime/kernel_text.h"
 #include "trace/recording.h"
 
@@ -45,6 +46,7 @@ enum class Cause : std::uint8_t {
   Check,   // the call went another way than the recorded one
   Sizes,   // it would have, as its sizes showed before any work was done
   Error,   // an operator raised, or would have
+  Turns,   // one of several turns failed, so each is to be run by itself
   Thread,  // another thread changed an object that it was about to store into
   Signal,  // a handler raised, or changed what the call reads
 };
@@ -53,8 +55,9 @@ struct Outcome {
   PyObject* result = nullptr;  // owned; null with an error set, or for Restart
   Ending ending = Ending::Restart;
   Cause cause = Cause::Check;
-  ir::SiteId site = 0;    // where it left
-  trace::Time waste = 0;  // on planning, and on work that is to be done again
+  ir::SiteId site = 0;     // where it left
+  trace::Time waste = 0;   // on planning, and on work that is to be done again
+  std::int64_t turns = 1;  // of a loop, that it ran
 };
 
 // What a replay needs from the callable.
@@ -66,6 +69,7 @@ class Owner {
 
   guards::Changes& changes;  // what makes a replay leave is noted here
   bool is_thrifty = false;   // it cannot afford to plan for sizes that may not recur
+  bool runs_turns = true;    // several at once
 
  protected:
   explicit Owner(guards::Changes& own) : changes(own) {}
@@ -132,6 +136,7 @@ class Trace {
   std::unique_ptr<runtime::Program> prelude_;  // checks of numbers; may be null
   std::vector<guards::Slot> dynamic_slots_;    // of the tensors that the first epoch takes
   std::vector<Segment> segments_;
+  std::optional<Cycle> cycle_;
   std::vector<ir::TensorId> tensor_of_register_;
   std::vector<std::int32_t> register_of_;  // for each tensor; negative if it has none
   mutable std::vector<std::unique_ptr<guards::Tree>>

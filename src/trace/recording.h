@@ -143,7 +143,8 @@ struct Recording {
   std::int32_t held = 0;                       // how many objects a replay keeps
   ir::NumberId numbers = 0;
   std::vector<Barrier> barriers;
-  Expression result;  // also makes the last stores
+  Expression result;   // also makes the last stores
+  int start_unit = 0;  // if it begins after a junction
   std::optional<Junction> junction;
   bool stores_last = false;
   bool grad_enabled = false;

@@ -264,3 +264,45 @@ def test_another_backend_gets_the_body_once():
     compiled = slipstream.compile(windows, backend=backend)
     check(compiled, windows, [5, 6, 7] + [50] * 3)
     assert slipstream.stats(compiled).replays >= 3 and len(graphs) < 8
+
+
+def swapping(x):
+    a, b, total, seen = x[0], x[1], 0, []
+    for t in range(len(x) * 9, -5, -2):
+        a, b, total = b + 0, (a + b + t).sin() / 2, total + t
+        seen.append(total)
+        last = a * 2
+    return a, b, total, seen, t, last
+
+
+def counting_its_list(x):
+    states = []
+    for t in range(len(x)):
+        states.append(x[t] * len(states))
+    return states
+
+
+def changing_its_types(x):
+    state, scale = x[0].int(), 1
+    for t in range(len(x)):
+        state, scale = (state + 1).unsqueeze(0).squeeze() / 2 + x[t], scale * 1.5
+    return state, scale
+
+
+def leaving_early(x):
+    total, totals = torch.zeros(()), []
+    for t in range(len(x) * 4):
+        total = total + x[t // 4].abs().sum()
+        totals.append(total)
+        if t == 70:
+            break
+    return totals
+
+
+@pytest.mark.parametrize("loop", [swapping, counting_its_list, changing_its_types, leaving_early])
+def test_turns_that_run_together_are_eagers(loop):
+    compiled = slipstream.compile(loop)
+    for length in [*range(2, 30), 63, 64, 65, 66, 129]:
+        x = torch.randn(length, 4, dtype=torch.float64)
+        assert_same(compiled(x), loop(x), rtol=1e-4, atol=1e-4)
+    assert slipstream.stats(compiled).replays > 20

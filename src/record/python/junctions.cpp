@@ -48,7 +48,7 @@ std::shared_ptr<Frame> Recorder::load_frame() {
   frame->globals = field(frame->function, offsetof(PyFunctionObject, func_globals));
   if (frame->globals->type != &PyDict_Type) unsupported("as globals", frame->globals);
   frame->next = frame->code->index_of(paused.unit);
-  frame->pause = paused.unit;
+  recording_.start_unit = frame->pause = paused.unit;
   for (guards::Slot index = 0; index < std::ssize(paused.slots); ++index) {
     const bool is_local = index < paused.code->co_nlocalsplus;
     epoch().guards.names[index + 1] =
