@@ -4,10 +4,10 @@
 
 namespace slipstream::entry {
 
-void Anchor::insert(Leaf leaf) {
+void Anchor::insert(Leaf leaf, bool preferred) {
   const Entry& entry = *entries_[leaf];
   if (entry.trace) {
-    tree.insert(entry.guards(), wanted_slots(entry.trace->recording().epochs[0]), leaf, true);
+    tree.insert(entry.guards(), wanted_slots(entry.trace->recording().epochs[0]), leaf, preferred);
   } else {
     tree.insert(entry.guards(), {}, leaf, false);
   }
@@ -27,6 +27,12 @@ void Anchor::retire(Entry& entry) {
   entry.is_retired = true;
   tree.remove(static_cast<Leaf>(std::ranges::find(entries_, &entry, &std::unique_ptr<Entry>::get) -
                                 entries_.begin()));
+}
+
+void Anchor::reinstate() {
+  for (Leaf leaf = 0; leaf < std::ssize(entries_); ++leaf) {
+    if (std::exchange(entries_[leaf]->is_retired, false)) insert(leaf, false);
+  }
 }
 
 Entries Anchor::remove_if(const std::function<bool(const Entry&)>& is_unwanted) {

@@ -63,6 +63,8 @@ class Anchor {
 
   Entry& add(Entry entry);
   void retire(Entry& entry);
+  // Gives the retired ones a place after the others, when none can be recorded in their stead.
+  void reinstate();
   // Takes out those that no call is in, and so changes the leaves of the rest. Destroying them may
   // run Python code.
   [[nodiscard]] Entries remove_if(const std::function<bool(const Entry&)>& is_unwanted);
@@ -75,7 +77,7 @@ class Anchor {
   int recordings = 0;                                // fruitless ones too
 
  private:
-  void insert(Leaf leaf);
+  void insert(Leaf leaf, bool preferred = true);
 
   Entries entries_;
   trace::Time cost_of_miss_ = 0;

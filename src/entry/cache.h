@@ -173,7 +173,7 @@ class Cache {
                     std::size_t known);
   static void note_place(Search& search, const Entry& entry, ir::SiteId site);
   // Each makes the cut that the exit proposes, once not making it has cost more than it would.
-  void weigh_waste(Search& search, const Entry& entry, Time waste);
+  void weigh_waste(Search& search, const Entry& entry, const replay::Outcome& outcome);
   void weigh_recording(Search& search);
   void make_cut(Anchor& anchor, const trace::Cut& cut);
 

@@ -61,30 +61,28 @@ Cache::Attempt Cache::note_exit(Search& search, Leaf leaf, Entry& entry,
   }
   entry.exits += is_choice ? 0 : 1;
   search.left.push_back(leaf);
-  const trace::Costs& costs = entry.trace->recording().costs;
-  if (is_branch && search.exit && search.exit->site == outcome.site) {
-    // Only a cut can give a call that resumed a trace for its way.
-    const Time lost = search.exit->splits_training ? costs.saving : kMillisecond * kMillisecond;
-    weigh_waste(search, entry, resumed ? lost : outcome.waste);
-  }
+  if (is_branch && search.exit && search.exit->site == outcome.site && search.exit->place.cut)
+    weigh_waste(search, entry, outcome);
   if (!resumed) return {};
   const bool is_stale = has_learnt || entry.exits > kFreeExits + (kExitsPerReplay * entry.replays);
-  if (is_stale && !process.warm_up_is_over) search.anchor.retire(entry);
+  if (is_stale && affords_recording(search.anchor)) search.anchor.retire(entry);
   count_fallback(search.call, search.visit,
                  journal_.line_for({trace::Reason::SideExit, "", search.place_of_exit()}));
   return {true, outcome.result};
 }
 
-void Cache::weigh_waste(Search& search, const Entry& entry, Time waste) {
-  if (!search.exit || !search.exit->place.cut) return;
+void Cache::weigh_waste(Search& search, const Entry& entry, const replay::Outcome& outcome) {
+  const Exit& exit = *search.exit;
+  const bool resumed = outcome.ending == replay::Ending::Resumed;
   const Time saving = entry.trace->recording().costs.saving;
-  const Time price = trace::cost::kCut + (search.exit->splits_training ? saving : 0);
-  Cuts::Entry& cut = family_.cuts[search.exit->place.cut];
-  // What a call wastes is set against what the cut would have cost that very call, too.
-  cut.waste += std::max<Time>(waste - price, 0);
+  const Time price = trace::cost::kCut + (exit.splits_training ? saving : 0);
+  Cuts::Entry& cut = family_.cuts[exit.place.cut];
+  cut.waste += std::max<Time>(outcome.waste - price, 0);
   const auto calls = static_cast<std::int64_t>(entry.replays) + kCallsAhead;
-  if (cut.state == Cuts::State::Made || cut.waste / calls > price)
-    make_cut(search.anchor, search.exit->place.cut);
+  // Only a cut can give a call that resumed a trace for its way.
+  if ((resumed && !exit.splits_training) || cut.state == Cuts::State::Made ||
+      cut.waste / calls > price)
+    make_cut(search.anchor, exit.place.cut);
 }
 
 void Cache::weigh_recording(Search& search) {
@@ -100,10 +98,10 @@ void Cache::weigh_recording(Search& search) {
 
 void Cache::make_cut(Anchor& anchor, const trace::Cut& cut) {
   Cuts::State& state = family_.cuts[cut].state;
-  if (state == Cuts::State::Barred || process.warm_up_is_over) return;
+  if (state == Cuts::State::Barred || !affords_recording(anchor)) return;
   state = Cuts::State::Made;
   for (const std::unique_ptr<Entry>& entry : anchor.entries()) {
-    if (entry->trace &&
+    if (entry->trace && !entry->is_retired &&
         std::ranges::count(entry->trace->recording().sites, cut, &trace::Site::cut) != 0)
       anchor.retire(*entry);
   }

@@ -41,7 +41,10 @@ PyObject* Cache::miss(Search& search) {
   const guards::Call& call = search.call;
   Visit& visit = search.visit;
   allowance_.trying.spend(search.anchor.cost_of_miss());
-  if (process.warm_up_is_over) return fall_back(call, visit, Reason::WarmUpOver);
+  if (process.warm_up_is_over) {
+    search.anchor.reinstate();
+    return fall_back(call, visit, Reason::WarmUpOver);
+  }
   if (call.frame != nullptr && cpython::tool_is_watching(PyThreadState_Get()))
     return fall_back(call, visit, Reason::ToolActive);
   // Under fullgraph, a call that may have to raise must be watched.

@@ -163,6 +163,19 @@ def test_after_warm_up_a_miss_is_one_eager_call():
     assert slipstream.stats(compiled).recordings == 2
 
 
+def test_warm_up_may_end_just_after_a_trace_was_cut():
+    def step(x):
+        x = x + torch.rand(())
+        return x.sin() if x.sum() > 0 else x.cos()
+
+    compiled = slipstream.compile(step)
+    compiled(X), compiled(-9 * X)
+    with slipstream.set_stance("eager_on_recompile"):
+        compiled(X)
+        with replaying(compiled):
+            compiled(X)
+
+
 def test_a_stance_that_is_not_a_block_lasts():
     compiled = slipstream.compile(lambda x: x + 1)
     slipstream.set_stance("eager_on_recompile")
