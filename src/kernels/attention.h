@@ -38,6 +38,7 @@ struct AttentionShape {
   MaskKind mask_kind = MaskKind::None;
   bool causal = false;  // Query i sees keys 0 to i.
   float scale = 1;
+  bool nan_if_blind = false;  // A query that sees no key gets NaN, as from a plain softmax.
 };
 
 // `out` overlaps none of the others.

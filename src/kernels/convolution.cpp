@@ -9,7 +9,7 @@ namespace slipstream::kernels {
 
 SLIPSTREAM_DECLARE_PER_ISA(ConvolutionMethod direct_method(const ConvolutionShape& shape));
 SLIPSTREAM_DECLARE_PER_ISA(ConvolutionMethod channelwise_method(const ConvolutionShape& shape));
-// It has no cells if it does not suit the shape.
+SLIPSTREAM_DECLARE_PER_ISA(ConvolutionMethod packed_method(const ConvolutionShape& shape));
 SLIPSTREAM_DECLARE_PER_ISA(ConvolutionMethod winograd_method(const ConvolutionShape& shape));
 
 namespace {
@@ -18,6 +18,8 @@ namespace {
 constexpr std::int64_t kWorkPerThread = 1 << 19;
 // With one channel to a window, a multiply-add takes about this many times as long.
 constexpr std::int64_t kChannelwiseCost = 4;
+// So that positions along a row fit 31 bits.
+constexpr std::int64_t kLongestRow = 1 << 28;
 
 bool is_pointwise(const WindowAxis& axis) {
   return axis.window == 1 && axis.step == 1 && axis.padding == 0 && axis.output == axis.input;
@@ -26,10 +28,14 @@ bool is_pointwise(const WindowAxis& axis) {
 // Kernels do best on long rows.
 ConvolutionShape with_merged_rows(ConvolutionShape shape) {
   WindowAxis& width = shape.width;
-  if (is_pointwise(width) && is_pointwise(shape.height) &&
-      shape.height.stride == width.input * width.stride) {
-    width.input = width.output = width.input * shape.height.input;
-    shape.height = {};
+  for (WindowAxis* outer : {&shape.height, &shape.depth}) {
+    const bool follows = outer->input == 1 || outer->stride == width.input * width.stride;
+    if (!is_pointwise(width) || !is_pointwise(*outer) || !follows ||
+        width.input * outer->input > kLongestRow) {
+      break;
+    }
+    width.input = width.output = width.input * outer->input;
+    *outer = {};
   }
   return shape;
 }
@@ -37,24 +43,30 @@ ConvolutionShape with_merged_rows(ConvolutionShape shape) {
 }  // namespace
 
 bool is_channelwise(const ConvolutionShape& shape) {
-  if (shape.inputs != 1 || shape.depth.input != 1 || !is_pointwise(shape.depth)) return false;
-  return !shape.channels_last || (shape.outputs == 1 && shape.channel_stride == 1);
+  return shape.inputs == 1 && !shape.transposed;
 }
 
 Convolution::Convolution(Isa isa, const ConvolutionShape& shape)
     : shape_(with_merged_rows(shape)),
       multiply_adds_(shape.images * shape.groups * shape.inputs * shape.outputs) {
   for (const WindowAxis& axis : {shape.depth, shape.height, shape.width}) {
-    multiply_adds_ *= axis.output * axis.window;
+    multiply_adds_ *= (shape.transposed ? axis.input : axis.output) * axis.window;
+  }
+  if (shape.transposed) {
+    method_ = SLIPSTREAM_FOR_ISA(isa, packed_method)(shape_);
+    return;
   }
   // A product shares each element that it gathers among the outputs of a group.
   if (is_channelwise(shape_) && shape_.outputs <= 4) {
     method_ = SLIPSTREAM_FOR_ISA(isa, channelwise_method)(shape_);
     return;
   }
-  reserve_ = SLIPSTREAM_FOR_ISA(isa, direct_method)(shape_);
-  method_ = SLIPSTREAM_FOR_ISA(isa, winograd_method)(shape_);
-  if (method_.cells == 0) method_ = reserve_;
+  const auto cheaper = [](const ConvolutionMethod& usual, const ConvolutionMethod& other) {
+    return other.cells != 0 && other.cost < usual.cost ? other : usual;
+  };
+  reserve_ = cheaper(SLIPSTREAM_FOR_ISA(isa, direct_method)(shape_),
+                     SLIPSTREAM_FOR_ISA(isa, packed_method)(shape_));
+  method_ = cheaper(reserve_, SLIPSTREAM_FOR_ISA(isa, winograd_method)(shape_));
 }
 
 void Convolution::operator()(const ConvolutionOperands& operands) const {

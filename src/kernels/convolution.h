@@ -37,7 +37,11 @@ struct ConvolutionShape {
   // These put the channel after the window, and after the pixel.
   bool weight_channels_last = false;
   bool channels_last = false;
+  // Each pixel of the input adds a window to the result. Steps, dilations and paddings are those in
+  // the result, and the weight is [input channel, output channel, window].
+  bool transposed = false;
   Combine combine = Combine::Weighted;                  // The others need `is_channelwise`.
+  float divisor = 1;                                    // of a Sum
   float low = -std::numeric_limits<float>::infinity();  // neither is NaN
   float high = std::numeric_limits<float>::infinity();
 };
@@ -55,7 +59,7 @@ struct ConvolutionOperands {
   float* out = nullptr;
 };
 
-// Whether each channel of the result comes from one of the input, laid out in a way that suits.
+// Whether each channel of the result comes from one of the input.
 bool is_channelwise(const ConvolutionShape& shape);
 
 // One way to convolve, in cells that threads share out. `run` returns false if it cannot vouch for
@@ -64,7 +68,8 @@ struct ConvolutionMethod {
   const char* name = "";
   bool (*run)(const ConvolutionShape& shape, const ConvolutionOperands& operands,
               std::int64_t begin, std::int64_t end) = nullptr;
-  std::int64_t cells = 0;
+  std::int64_t cells = 0;  // none if the method does not suit the shape
+  double cost = 0;         // roughly, in vector multiply-adds
 };
 
 // A convolution whose method is chosen once. As with Matmul, the result depends on neither

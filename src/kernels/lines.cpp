@@ -1,4 +1,4 @@
-// Reductions, searches, running sums and resampling along the middle dimension of a dense array.
+// Reductions, searches and running sums along the middle dimension of a dense array.
 #include <algorithm>
 #include <cmath>
 #include <type_traits>
@@ -166,26 +166,6 @@ bool run(Isa /*isa*/, const Spread& shape, std::byte* const* operands) {
       });
     }
   });
-}
-
-bool run(Isa isa, const Resample& shape, std::byte* const* operands) {
-  const Lines& lines = shape.lines;
-  const int64_t length = std::ssize(shape.samples);
-  const auto* from = reinterpret_cast<const float*>(operands[0]);
-  auto* to = reinterpret_cast<float*>(operands[1]);
-  const auto resample = SLIPSTREAM_FOR_ISA(isa, resample);
-  parallel_for(lines.outer * length, 1 + kElementsForAThread / lines.inner,
-               [&](int64_t begin, int64_t end) {
-                 for (int64_t outer = begin / length, first = begin % length; begin < end;
-                      ++outer, first = 0) {
-                   const int64_t count = std::min(length - first, end - begin);
-                   resample(&shape.samples[first], count, shape.blends,
-                            from + outer * lines.length * lines.inner, lines.inner,
-                            to + begin * lines.inner);
-                   begin += count;
-                 }
-               });
-  return true;
 }
 
 }  // namespace slipstream::kernels

@@ -46,25 +46,33 @@ void Matmul::operator()(const MatmulOperands& operands, const MatmulEpilogue& ep
 // Cells are numbered by batch, then row, then column. Neighbours in a row are done together.
 void Matmul::run_cells(const MatmulOperands& operands, const MatmulEpilogue& epilogue,
                        std::int64_t begin, std::int64_t end) const {
-  while (begin < end) {
-    const std::int64_t band = begin / cells_across_;
-    const std::int64_t across = begin % cells_across_;
+  // A batch may be tiny, so nothing is divided from one to the next.
+  std::int64_t across = begin % cells_across_;
+  std::int64_t down = begin / cells_across_ % cells_down_;
+  std::int64_t batch = begin / cells_across_ / cells_down_;
+  std::int64_t outer = batch / shape_.inner.size;
+  std::int64_t inner = batch % shape_.inner.size;
+  for (; begin < end; across = 0) {
     const std::int64_t count = std::min(cells_across_ - across, end - begin);
     MatmulBlock part;
-    part.batch = band / cells_down_;
-    part.row = band % cells_down_ * method_.cell_rows;
+    part.batch = batch;
+    part.row = down * method_.cell_rows;
     part.rows = std::min(method_.cell_rows, shape_.m - part.row);
     part.column = across * method_.cell_columns;
     part.columns = std::min(count * method_.cell_columns, shape_.n - part.column);
 
-    const std::int64_t outer = part.batch / shape_.inner.size;
-    const std::int64_t inner = part.batch % shape_.inner.size;
-    MatmulOperands batch = operands;
-    batch.a += outer * shape_.outer.a_stride + inner * shape_.inner.a_stride;
-    batch.b += outer * shape_.outer.b_stride + inner * shape_.inner.b_stride;
-    batch.c += outer * shape_.outer.c_stride + inner * shape_.inner.c_stride;
-    method_.run(shape_, batch, part, epilogue);
+    MatmulOperands own = operands;
+    own.a += outer * shape_.outer.a_stride + inner * shape_.inner.a_stride;
+    own.b += outer * shape_.outer.b_stride + inner * shape_.inner.b_stride;
+    own.c += outer * shape_.outer.c_stride + inner * shape_.inner.c_stride;
+    method_.run(shape_, own, part, epilogue);
     begin += count;
+    if (++down < cells_down_) continue;
+    down = 0;
+    ++batch;
+    if (++inner < shape_.inner.size) continue;
+    inner = 0;
+    ++outer;
   }
 }
 

@@ -71,13 +71,6 @@ struct Spread {
   bool root = false;  // for standard deviations
 };
 
-// Lines of Float, and lines as long as the list of samples.
-struct Resample {
-  Lines lines;
-  std::vector<Sample> samples;
-  bool blends = false;
-};
-
 // Dense planes of Float, the maxima of their windows, and the int64 position of each in its plane:
 // that of the last NaN, or else of the first maximum. There is no dilation.
 struct Peaks {

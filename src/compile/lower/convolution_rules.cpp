@@ -1,6 +1,7 @@
 // Convolutions and pools.
 #include <algorithm>
 #include <array>
+#include <optional>
 #include <utility>
 
 #include "compile/lower/builder.h"
@@ -40,25 +41,34 @@ Array with_all_axes(Array x, std::int64_t count) {
 
 Array channels_last(const Array& x) { return x.permuted({0, 2, 3, 4, 1}); }
 
-// The arrays have all five dimensions, and `out` is dense. A pool has no weight.
-void slide(Builder& b, Combine combine, Array x, Array weight, Array bias, Axes axes,
+// Some large windows on single channels, for which the kernels have no good method.
+bool is_faster_in_aten(const ConvolutionShape& shape) {
+  if (!kernels::is_channelwise(shape) || shape.height.window == 1) return false;
+  const WindowAxis& width = shape.width;
+  if (shape.combine != Combine::Weighted) {
+    // Nearly all lanes would be idle.
+    return !shape.channels_last && width.window > 5 && shape.height.output * width.output <= 4 &&
+           shape.images * shape.groups >= 16;
+  }
+  if (shape.groups == 1 || shape.outputs != 1 || width.window <= 7) return false;
+  return shape.depth.window > 1 || (!shape.channels_last && width.step > 1);
+}
+
+// The arrays have all five dimensions, and `out` is dense. A pool has no weight. Of `shape`, only
+// what says how a window is combined is given.
+void slide(Builder& b, ConvolutionShape shape, const Array& x, Array weight, Array bias, Axes axes,
            std::int64_t groups, const Array& out) {
-  ConvolutionShape shape{.images = x.sizes[0],
-                         .groups = groups,
-                         .inputs = x.sizes[1] / groups,
-                         .outputs = out.sizes[1] / groups,
-                         .combine = combine};
   if (!b.require(x.rank() == 5 && out.rank() == 5)) return;
+  shape.images = x.sizes[0];
+  shape.groups = groups;
+  shape.inputs = x.sizes[1] / groups;
+  shape.outputs = out.sizes[1] / groups;
   b.require(bias.is_number() || bias.has_sizes(out.sizes[1]));
   const bool is_planar = out.access().is_adjacent_floats();
   // Some results are both. Vectors then run along the channels, if there are several.
   shape.channels_last = channels_last(out).access().is_adjacent_floats() && out.sizes[1] > 1;
   b.require(is_planar || shape.channels_last);
-  if (shape.channels_last && shape.inputs == 1 && shape.outputs == 1 &&
-      x.strides[1] != kFloatBytes) {
-    shape.channels_last = !is_planar;
-    if (!is_planar) x = b.row_major(channels_last(x)).permuted({0, 4, 1, 2, 3});
-  }
+  if (is_planar && shape.inputs == 1 && x.strides[1] != kFloatBytes) shape.channels_last = false;
   if (!weight.is_number() && !weight.access().is_adjacent_floats()) {
     shape.weight_channels_last = channels_last(weight).access().is_adjacent_floats();
     if (!shape.weight_channels_last) weight = b.row_major(weight);
@@ -73,7 +83,7 @@ void slide(Builder& b, Combine combine, Array x, Array weight, Array bias, Axes 
     axis.output = out.sizes[2 + i];
     axis.stride = axis.input == 1 ? 1 : x.strides[2 + i] / kFloatBytes;
     // Along a size of 1 these may be anything.
-    if (axis.output == 1) axis.step = 1;
+    if (axis.output == 1 && !shape.transposed) axis.step = 1;
     if (axis.window == 1) axis.dilation = 1;
     b.require(std::max({axis.input, axis.padding, axis.output * axis.step,
                         axis.window * axis.dilation}) < kLongestAxis);
@@ -82,8 +92,7 @@ void slide(Builder& b, Combine combine, Array x, Array weight, Array bias, Axes 
   shape.depth = axes[0];
   shape.height = axes[1];
   shape.width = axes[2];
-  b.require(filter <= kLargestFilter);
-  b.require(combine == Combine::Weighted || kernels::is_channelwise(shape));
+  b.require(filter <= kLargestFilter && !is_faster_in_aten(shape));
   const Array written = shape.channels_last ? channels_last(out) : out;
   b.add(shape, out.elements(),
         {x.access(), weight.access(), bias.access(), {}, {}, {}, written.access()});
@@ -145,12 +154,12 @@ void forward_convolution(Builder& b, Operands o) {
     return b.copy(multiply_matrices(b, matrix(o.x), matrix(o.weight).transposed(), bias),
                   matrix(o.out));
   }
-  slide(b, Combine::Weighted, o.x, o.weight, o.bias, o.axes, o.groups, o.out);
+  slide(b, {}, o.x, o.weight, o.bias, o.axes, o.groups, o.out);
 }
 
 // The results whose positions leave the same remainders by the strides see the same taps. Each such
 // phase is an ordinary convolution, with those taps in reverse order.
-void transposed_convolution(Builder& b, const Operands& o) {
+void transposed_by_phases(Builder& b, const Operands& o) {
   constexpr std::int64_t kMostPhases = 16;
   std::int64_t phases = 1;
   for (const WindowAxis& axis : o.axes) {
@@ -184,9 +193,20 @@ void transposed_convolution(Builder& b, const Operands& o) {
     weight.sizes[0] = out.sizes[1];
     weight.strides[0] = weight.elements() / weight.sizes[0] * kFloatBytes;
     const Array part = phases == 1 ? out : b.temporary_like(o.out, out.sizes);
-    slide(b, Combine::Weighted, x, weight, o.bias, axes, o.groups, part);
+    slide(b, {}, x, weight, o.bias, axes, o.groups, part);
     if (phases > 1) b.copy(part, out, true);
   }
+}
+
+void transposed_convolution(Builder& b, const Operands& o) {
+  // The kernel's vectors run along the outputs or the inputs of a group, so one must be enough.
+  const bool is_narrow = o.out.sizes[1] / o.groups < 6 && o.x.sizes[1] / o.groups < 16;
+  double reach = static_cast<double>(o.x.sizes[1] / o.groups);
+  for (const WindowAxis& axis : o.axes) {
+    reach *= static_cast<double>(axis.window) * static_cast<double>(axis.dilation);
+  }
+  if (is_narrow || reach > kLargestFilter) return transposed_by_phases(b, o);
+  slide(b, {.transposed = true}, o.x, o.weight, o.bias, o.axes, o.groups, o.out);
 }
 
 template <bool Transposed>
@@ -210,7 +230,7 @@ void weight_gradient(Builder& b, const Operands& o, const Array& given, const Ar
     axes[i].window = given.sizes[2 + i];
   }
   const Array sums = b.temporary(swapped(out).sizes);
-  slide(b, Combine::Weighted, swapped(o.x), swapped(given), {}, axes, 1, sums);
+  slide(b, {}, swapped(o.x), swapped(given), {}, axes, 1, sums);
   b.copy(swapped(sums), out);
 }
 
@@ -233,9 +253,11 @@ void convolution_gradients(Builder& b) {
 
 // ---- Pools ----
 
-void pool(Builder& b, Combine combine, const Array& x, const Axes& axes, const Array& out) {
+void pool(Builder& b, Combine combine, const Array& x, const Axes& axes, const Array& out,
+          double divisor = 1) {
   b.require(x.dtype == at::kFloat);
-  slide(b, combine, x, {}, {}, axes, x.sizes[1], out);
+  slide(b, {.combine = combine, .divisor = static_cast<float>(divisor)}, x, {}, {}, axes,
+        x.sizes[1], out);
 }
 
 Axes read_pool_axes(Builder& b, std::int64_t count) {
@@ -248,26 +270,50 @@ Axes read_pool_axes(Builder& b, std::int64_t count) {
   return axes;
 }
 
-// In three dimensions, a pool takes the planes of each channel in turn and then pools those.
-void pool_any(Builder& b, Combine combine, const Array& x, const Axes& axes, const Array& out) {
+double window_size(const Axes& axes) {
+  return static_cast<double>(axes[0].window * axes[1].window * axes[2].window);
+}
+
+// The dimensions that a single window covers, if it does nothing along the others.
+std::optional<Dims> covered_dims(const Array& x, const Axes& axes, const Array& out) {
+  Dims dims;
+  for (std::size_t i = 0; i < axes.size(); ++i) {
+    const WindowAxis& axis = axes[i];
+    dims[2 + i] = axis.window == x.sizes[2 + i] && axis.dilation == 1 && out.sizes[2 + i] == 1;
+    if (axis.padding != 0 || !(dims[2 + i] || (axis.window == 1 && axis.step == 1))) return {};
+  }
+  return dims;
+}
+
+// Where windows overlap in depth, a pool takes each plane once, and then pools the planes.
+void pool_any(Builder& b, Combine combine, const Array& x, const Axes& axes, const Array& out,
+              double divisor = 1) {
+  if (!b.require(x.rank() == 5 && out.rank() == 5 && x.dtype == at::kFloat)) return;
+  // A reduction is more accurate than a pool, and faster unless that has whole vectors of channels.
+  constexpr double kLargestCovering = 64;
+  const bool is_short =
+      x.strides[1] == kFloatBytes && x.sizes[1] >= 16 && window_size(axes) <= kLargestCovering;
+  if (const std::optional<Dims> dims = covered_dims(x, axes, out); dims && !is_short) {
+    if (combine == Combine::Max) return b.copy(b.reduce(kernels::Reduction::Max, x, *dims), out);
+    return b.copy(b.map(Op::Div, {b.reduce(kernels::Reduction::Sum, x, *dims), divisor}), out);
+  }
   const WindowAxis& depth = axes[0];
-  if (x.sizes[2] == 1 && depth.window == 1) return pool(b, combine, x, axes, out);
-  const Array dense = b.row_major(x);
-  const std::int64_t channels = x.sizes[0] * x.sizes[1];
-  const std::int64_t area = out.sizes[3] * out.sizes[4];
-  const Array planes = b.temporary({1, channels * x.sizes[2], 1, out.sizes[3], out.sizes[4]});
-  pool(b, combine, dense.reshaped({1, channels * x.sizes[2], 1, x.sizes[3], x.sizes[4]}),
-       {WindowAxis(), axes[1], axes[2]}, planes);
-  const Array pooled = b.temporary(out.sizes);
-  pool(b, combine, planes.reshaped({1, channels, 1, x.sizes[2], area}),
-       {WindowAxis(), depth, WindowAxis()}, pooled.reshaped({1, channels, 1, out.sizes[2], area}));
-  b.copy(pooled, out);
+  if (depth.window <= depth.step) return pool(b, combine, x, axes, out, divisor);
+  c10::DimVector sizes = out.sizes;
+  sizes[2] = x.sizes[2];
+  const Array planes = b.temporary_like(out, sizes);
+  pool(b, combine, x, {WindowAxis(), axes[1], axes[2]}, planes);
+  pool(b, combine, planes, {depth, WindowAxis(), WindowAxis()}, out, divisor);
 }
 
 template <int Count>
 void max_pool(Builder& b) {
-  pool_any(b, Combine::Max, with_all_axes(b.input("self"), Count), read_pool_axes(b, Count),
-           with_all_axes(b.result(), Count));
+  // In one dimension ATen has a kernel that is as fast on short windows.
+  constexpr std::int64_t kLargestLines = std::int64_t{1} << 14;
+  const Array x = with_all_axes(b.input("self"), Count);
+  const Axes axes = read_pool_axes(b, Count);
+  b.require(Count > 1 || x.elements() < kLargestLines || axes[2].window >= 16);
+  pool_any(b, Combine::Max, x, axes, with_all_axes(b.result(), Count));
 }
 
 void max_pool_with_indices(Builder& b) {
@@ -295,10 +341,6 @@ Array window_sums(Builder& b, const Array& x, const Axes& axes, const Array& lik
   return sums;
 }
 
-double window_size(const Axes& axes) {
-  return static_cast<double>(axes[0].window * axes[1].window * axes[2].window);
-}
-
 template <int Count>
 void average_pool(Builder& b) {
   const Array x = with_all_axes(b.input("self"), Count);
@@ -314,13 +356,13 @@ void average_pool(Builder& b) {
     box[2 + i] = x.sizes[2 + i] + (counts_padding ? 2 * std::exchange(axis.padding, 0) : 0);
     is_whole &= axis.padding == 0 && (out.sizes[2 + i] - 1) * axis.step + axis.window <= box[2 + i];
   }
-  Array divisor = b.number("divisor_override", window_size(axes));
-  if (!is_whole && !b.has("divisor_override")) {
-    const Array ones = b.temporary(box);
-    b.copy(1.0, ones);
-    divisor = window_sums(b, ones, in_box, out.narrow(0, 0, 1).narrow(1, 0, 1));
+  if (is_whole || b.has("divisor_override")) {
+    return pool_any(b, Combine::Sum, x, axes, out, b.number("divisor_override", window_size(axes)));
   }
-  b.copy(b.map(Op::Div, {window_sums(b, x, axes, out), divisor}), out);
+  const Array ones = b.temporary(box);
+  b.copy(1.0, ones);
+  const Array counts = window_sums(b, ones, in_box, out.narrow(0, 0, 1).narrow(1, 0, 1));
+  b.copy(b.map(Op::Div, {window_sums(b, x, axes, out), counts}), out);
 }
 
 // Only where the windows are alike and evenly spaced.
@@ -331,13 +373,9 @@ void adaptive_pool(Builder& b) {
   // To a single pixel, ATen pools any number of dimensions.
   if (!b.require(b.result().rank() <= Count + 2)) return;
   Axes axes;
-  Dims whole;
-  bool is_reduction = true;
   for (std::size_t i = 0; i < axes.size(); ++i) {
     const std::int64_t from = x.sizes[2 + i];
     const std::int64_t to = out.sizes[2 + i];
-    whole[2 + i] = to == 1;
-    is_reduction &= to == 1 || to == from;
     WindowAxis& axis = axes[i];
     axis.window = (from + to - 1) / to;
     axis.step = from / to;
@@ -347,15 +385,7 @@ void adaptive_pool(Builder& b) {
     }
     b.require(axis.step > 0);
   }
-  if (!b.accepted()) return;
-  if constexpr (How == Combine::Max) {
-    if (is_reduction) return b.copy(b.reduce(kernels::Reduction::Max, x, whole), out);
-    pool_any(b, How, x, axes, out);
-  } else {
-    const Array sums =
-        is_reduction ? b.reduce(kernels::Reduction::Sum, x, whole) : window_sums(b, x, axes, out);
-    b.copy(b.map(Op::Div, {sums, window_size(axes)}), out);
-  }
+  if (b.accepted()) pool_any(b, How, x, axes, out, window_size(axes));
 }
 
 constexpr Rule kConvolutionRules[] = {

@@ -9,6 +9,8 @@ namespace {
 
 // In multiply-adds. Beyond this ATen is faster at float64.
 constexpr std::int64_t kLargestWideProduct = 2048;
+// From this size in every dimension on, ATen is faster if the left operand is transposed.
+constexpr std::int64_t kLargestTransposed = 256;
 
 bool is_float_tensor(const Array& x) { return !x.is_number() && x.dtype == at::kFloat; }
 
@@ -219,6 +221,8 @@ Array multiply_matrices(Builder& builder, const Array& left, const Array& right,
     batch.erase(batch.begin());
   }
   builder.require(batch.size() <= 2);
+  builder.require(shape.a.column == 1 ||
+                  std::min({shape.m, shape.n, shape.k}) < kLargestTransposed);
   batch.resize(2);
   shape.inner = batch[0];
   shape.outer = batch[1];

@@ -1,4 +1,4 @@
-// Upsampling and padding. All but padding with a constant resample one dimension after another.
+// Upsampling and padding. All but padding with a constant resample some dimensions at a time.
 #include <algorithm>
 #include <cmath>
 #include <utility>
@@ -8,10 +8,28 @@
 namespace slipstream::compile {
 namespace {
 
-using kernels::Sample;
+struct Sample {
+  std::int32_t first = 0;
+  std::int32_t second = 0;
+  float share = 0;  // of the second
+};
 
 // So that a float holds any position exactly, and a plan's tables stay small.
 constexpr std::int64_t kLongestLine = std::int64_t{1} << 18;
+// A dimension that is resampled alone counts as rows if each position has so many floats.
+constexpr std::int64_t kShortestRow = 64;
+constexpr std::int64_t kLargestTurnedImage = std::int64_t{1} << 11;
+
+// Two neighbouring dimensions as one, if neither blends.
+kernels::Samples nested(const kernels::Samples& outer, const kernels::Samples& inner) {
+  kernels::Samples both{.length = outer.length * inner.length};
+  for (const std::int32_t line : outer.first) {
+    for (const std::int32_t at : inner.first) {
+      both.first.push_back(static_cast<std::int32_t>(line * inner.length + at));
+    }
+  }
+  return both;
+}
 
 // Resamples the last `count` dimensions of the input, the last one first. `sample_at(dim,
 // position)` says where each position of the result comes from.
@@ -20,21 +38,49 @@ void finish_resampled(Builder& b, std::int64_t count, bool blends, SampleAt samp
   const Array& out = b.result();
   const Order order = out.order();
   if (!b.require(out.dtype == at::kFloat)) return;
-  Array x = b.arranged(b.input(0), order, at::kFloat);
-  for (std::int64_t dim = out.rank() - 1; dim >= out.rank() - count; --dim) {
-    if (!b.require(std::max(x.sizes[dim], out.sizes[dim]) <= kLongestLine)) return;
-    kernels::Resample resample{.blends = blends};
-    for (const std::int64_t other : order) {
-      if (other == dim) break;
-      resample.lines.inner *= x.sizes[other];
+  Array x = b.input(0);
+  if (!b.require(x.rank() == out.rank())) return;
+  // A copy that goes across memory costs more than ATen's interpolation, unless that blends much.
+  const auto is_long = [&](std::int64_t dim) { return x.sizes[dim] > 1; };
+  b.require(x.elements() <= kLargestTurnedImage || b.has("pad") ||
+            (blends && out.elements() >= x.elements()) ||
+            x.strides[*std::ranges::find_if(order, is_long)] == x.item_size());
+  x = b.arranged(x, order, at::kFloat);
+  const auto samples_of = [&](std::int64_t dim) {
+    kernels::Samples samples{.length = x.sizes[dim]};
+    b.require(std::max(x.sizes[dim], out.sizes[dim]) <= kLongestLine);
+    for (std::int64_t at = 0; at < out.sizes[dim] && b.accepted(); ++at) {
+      const Sample sample = sample_at(dim, at);
+      samples.first.push_back(sample.first);
+      if (!blends) continue;
+      samples.second.push_back(sample.second);
+      samples.share.push_back(sample.share);
     }
-    resample.lines.length = x.sizes[dim];
-    resample.lines.outer = x.elements() / (resample.lines.inner * x.sizes[dim]);
-    for (std::int64_t at = 0; at < out.sizes[dim]; ++at) {
-      resample.samples.push_back(sample_at(dim, at));
-    }
+    return samples;
+  };
+  const std::int64_t first = out.rank() - count;
+  for (std::int64_t dim = out.rank() - 1; dim >= first && b.accepted(); --dim) {
+    kernels::Resample resample{.rows = {.first = {0}}, .columns = {.first = {0}}};
+    auto place = order.begin();
+    for (; *place != dim; ++place) resample.inner *= x.sizes[*place];
     c10::DimVector sizes = x.sizes;
     sizes[dim] = out.sizes[dim];
+    if (dim > first && ++place != order.end() && *place == dim - 1) {
+      resample.columns = samples_of(dim--);
+      resample.rows = samples_of(dim);
+      sizes[dim] = out.sizes[dim];
+      if (!blends && dim > first && ++place != order.end() && *place == dim - 1 &&
+          std::max(x.sizes[dim] * x.sizes[dim - 1], out.sizes[dim] * out.sizes[dim - 1]) <=
+              kLongestLine) {
+        resample.rows = nested(samples_of(--dim), resample.rows);
+        sizes[dim] = out.sizes[dim];
+      }
+    } else {
+      (resample.inner < kShortestRow ? resample.columns : resample.rows) = samples_of(dim);
+    }
+    resample.planes =
+        x.elements() /
+        std::max<std::int64_t>(resample.rows.length * resample.columns.length * resample.inner, 1);
     const Array next = b.temporary(sizes, order, at::kFloat);
     b.add(kernels::Routine(std::move(resample)), next.elements(),
           {x.access(order), next.access(order)});

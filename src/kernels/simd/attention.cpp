@@ -4,7 +4,6 @@
 
 #include "kernels/scratch.h"
 #include "kernels/simd/dots.h"
-#include "kernels/simd/functions.h"
 #include "kernels/simd/tile.h"
 #include "kernels/simd/transpose.h"
 
@@ -15,50 +14,84 @@ namespace {
 using std::int64_t;
 
 constexpr int64_t kKeysPerBlock = 128;
-constexpr int kMostQueries = 64;
-constexpr int kBandVectors = kMostQueries / kLanes;
+constexpr int kMostQueries = 128;
+// A block of values is asked for ahead of its use if it has more floats than this.
+constexpr int64_t kFetchedAhead = 1024;
 constexpr float kHidden = -__builtin_inff();
+// An exponential is one long chain of dependent steps, so this many are worked on side by side.
+constexpr int kTogether = 4;
 
-static_assert(kBandVectors % kSideBySide == 0 && kKeysPerBlock / kLanes % kSideBySide == 0);
+static_assert(kKeysPerBlock / kLanes % kTogether == 0 && kMostQueries % kPanelColumns == 0);
 
-// Replaces `count` floats, aligned to a vector, with their exponentials.
-void exponentiate(float* values, int64_t count) {
-  apply_function(Op::Exp, reinterpret_cast<Vec*>(values), static_cast<int>(count / kLanes));
+// The exponentials of numbers that are not positive. What is too small to be normal becomes zero.
+template <int Count>
+SLIPSTREAM_INLINE void exponentiate(Vec (&x)[Count]) {
+  // Adding this rounds to an integer, and leaves the exponent of its power of two in the low bits.
+  constexpr float kRounder = 0x1.8p23F + 127;
+  constexpr float kSeries[] = {0.00836627185F, 0.0416674353F, 0.166665465F, 0.49999997F, 1, 1};
+  using Bits = std::uint32_t __attribute__((vector_size(sizeof(Vec))));
+  Vec power[Count];
+  Vec series[Count];
+  SLIPSTREAM_UNROLL
+  for (int i = 0; i < Count; ++i) {
+    const IntVec vanishes = x[i] < -87.0F;
+    x[i] = vanishes ? Vec{} : x[i];
+    const Vec rounded = fma(x[i], broadcast(1.44269502F), broadcast(kRounder));
+    const Vec n = rounded - kRounder;
+    power[i] = vanishes ? Vec{} : reinterpret_cast<Vec>(reinterpret_cast<Bits>(rounded) << 23);
+    x[i] = fma(n, broadcast(-1.42860677e-6F), fma(n, broadcast(-0.693145751953125F), x[i]));
+    series[i] = broadcast(0.00138706958F);
+  }
+  SLIPSTREAM_UNROLL
+  for (const float coefficient : kSeries) {
+    SLIPSTREAM_UNROLL
+    for (int i = 0; i < Count; ++i) series[i] = fma(series[i], x[i], broadcast(coefficient));
+  }
+  SLIPSTREAM_UNROLL
+  for (int i = 0; i < Count; ++i) x[i] = series[i] * power[i];
+}
+
+// Turns `count` vectors of scores, `step` floats apart, into weights. Returns their sum.
+Vec weigh(float* scores, int64_t count, int64_t step, Vec shift) {
+  Vec total{};
+  for (; count > 0; count -= kTogether, scores += kTogether * step) {
+    Vec x[kTogether];
+    SLIPSTREAM_UNROLL
+    for (int i = 0; i < kTogether; ++i) x[i] = load(scores + i * step) - shift;
+    exponentiate(x);
+    SLIPSTREAM_UNROLL
+    for (int i = 0; i < kTogether; ++i) store(scores + i * step, x[i]);
+    total += (x[0] + x[1]) + (x[2] + x[3]);
+  }
+  return total;
 }
 
 // The softmax so far, with one lane for each query. A weight is exp(score - shift).
 struct Softmax {
-  explicit Softmax(int64_t queries) : vectors(static_cast<int>(divide_up(queries, kLanes))) {
-    for (int v = 0; v < round_up(vectors, kSideBySide); ++v) {
-      peak[v] = broadcast(kHidden);
-      total[v] = decay[v] = Vec{};
-    }
-  }
-
   // Takes in the largest scores of a block, and returns the shift for that block. It is zero for a
   // query that has seen no key, whose weights then come out as zero and not NaN.
-  SLIPSTREAM_INLINE Vec raise_peak(int v, Vec block_peak) {
-    const Vec raised = max(peak[v], block_peak);
+  SLIPSTREAM_INLINE Vec raise_peak(Vec block_peak, bool is_first) {
+    const Vec raised = is_first ? block_peak : max(peak, block_peak);
     const Vec shift = raised == kHidden ? Vec{} : raised;
-    decay[v] = peak[v] - shift;
-    peak[v] = raised;
+    if (is_first) {
+      total = Vec{};
+    } else {
+      Vec fall[] = {peak - shift};
+      exponentiate(fall);
+      total *= decay = fall[0];
+    }
+    peak = raised;
     return shift;
   }
 
-  // After `raise_peak`: turns `decay` into the factor by which earlier weights have shrunk.
-  void decay_totals() {
-    apply_function(Op::Exp, decay, static_cast<int>(round_up(vectors, kSideBySide)));
-    for (int v = 0; v < vectors; ++v) total[v] *= decay[v];
+  // The sums of a query that has seen no key are zero, and so is its total.
+  SLIPSTREAM_INLINE Vec normaliser(const AttentionShape& shape) const {
+    return 1.0F / (total == 0.0F ? broadcast(shape.nan_if_blind ? 0 : 1) : total);
   }
 
-  SLIPSTREAM_INLINE Vec normaliser(int v) const {
-    return 1.0F / (total[v] == 0.0F ? broadcast(1) : total[v]);
-  }
-
-  int vectors;
-  Vec peak[kBandVectors];
-  Vec total[kBandVectors];
-  Vec decay[kBandVectors];
+  Vec peak;
+  Vec total;
+  Vec decay;  // the factor by which the last block has shrunk the weights before it
 };
 
 // Some neighbouring queries of one head. `operands` start at the first of them, but for the mask.
@@ -86,6 +119,15 @@ struct MaskBlock {
   const float* data = nullptr;
   MatrixStrides strides;
 };
+
+// The `count` queries of a band from its `first` on.
+Band part_of(const Band& band, int64_t first, int64_t count) {
+  Band part{band.shape, band.operands, band.first + first, count, band.keys};
+  part.operands.query += first * band.shape.query.row;
+  part.operands.out += first * band.shape.out.row;
+  if (band.shape.causal) part.keys = min(band.keys, part.first + count);
+  return part;
+}
 
 // What the mask adds to the band's scores for `count` keys from `key` on. The keys of a query are
 // adjacent. `space` holds kKeysPerBlock floats for each query, in case they need converting.
@@ -116,103 +158,157 @@ MaskBlock read_mask(const Band& band, int64_t key, int64_t count, float* space) 
 // Queries, scores and sums are transposed panels. Keys and values are read where they lie, and
 // the softmax needs no work across lanes.
 
-// Turns the products for `count` keys from `key` on into weights, in place.
-void weigh_panel(const Band& band, int64_t key, int64_t count, const float* mask, float* scores,
-                 Softmax& softmax) {
-  const int64_t width = int64_t{softmax.vectors} * kLanes;
-  const int64_t padded = round_up(count, kSideBySide);
-  const Vec scale = broadcast(band.shape.scale);
-  for (int v = 0; v < softmax.vectors; ++v) {
-    const int64_t lane = int64_t{v} * kLanes;
-    // Under a causal mask, lane i sees the keys of this block up to `diagonal` + i.
-    const int64_t diagonal = band.shape.causal ? band.first + lane - key : count;
-    Vec peak = broadcast(kHidden);
-    for (int64_t i = 0; i < count; ++i) {
-      Vec score = load(scores + i * width + lane) * scale;
-      if (mask != nullptr) score += load(mask + i * width + lane);
-      if (i > diagonal) {
-        score = lane_indices() < static_cast<int>(i - diagonal) ? broadcast(kHidden) : score;
-      }
-      store(scores + i * width + lane, score);
-      peak = max(peak, score);
-    }
-    const Vec shift = softmax.raise_peak(v, peak);
-    for (int64_t i = 0; i < padded; ++i) {
-      float* score = scores + i * width + lane;
-      store(score, i < count ? load(score) - shift : broadcast(kHidden));
-    }
-  }
-  exponentiate(scores, padded * width);
-  if (key > 0) softmax.decay_totals();
-
-  static_assert(kSideBySide % 4 == 0);
-  for (int v = 0; v < softmax.vectors; ++v) {
-    Vec total{};
-    for (int64_t i = 0; i < padded; i += 4) {
-      const float* weights = scores + i * width + int64_t{v} * kLanes;
-      total += (load(weights) + load(weights + width)) +
-               (load(weights + 2 * width) + load(weights + 3 * width));
-    }
-    softmax.total[v] += total;
-  }
-}
-
 // Multiplies one vector of each of a panel's rows.
 void scale_lanes(float* first, int64_t rows, int64_t width, Vec factor) {
   for (int64_t row = 0; row < rows; ++row, first += width) store(first, load(first) * factor);
 }
 
-void attend_many(const Band& band) {
-  const AttentionShape& shape = band.shape;
-  const AttentionOperands& at = band.operands;
-  const int64_t width = round_up(band.queries, kLanes);
-  float* queries =
-      scratch_floats(width * (shape.key_width + shape.value_width + 3 * kKeysPerBlock));
-  float* sums = queries + width * shape.key_width;
-  float* scores = sums + width * shape.value_width;
-  float* mask_panel = scores + width * kKeysPerBlock;
-  float* mask_space = mask_panel + width * kKeysPerBlock;
-  Softmax softmax(band.queries);
-  Prefetcher ahead;
-
-  transpose_in(at.query, {shape.query.row, shape.query.column}, band.queries, shape.key_width,
-               queries);
-  for (int64_t key = 0; key == 0 || key < band.keys; key += kKeysPerBlock) {
-    const int64_t count = min(kKeysPerBlock, band.keys - key);
-    if (shape.value.column == 1 && count > 0) {
-      ahead.aim(at.value + key * shape.value.row, count, shape.value_width, shape.value.row,
-                (shape.key_width + 1) * tile_count(count, width));
-    }
-    multiply_tiles({at.key + key * shape.key.row, shape.key.row, shape.key.column, queries, width,
-                    shape.key_width, nullptr, 0, scores, width},
-                   count, width, ahead);
-    const MaskBlock mask = read_mask(band, key, count, mask_space);
-    if (mask.data != nullptr)
-      transpose_in(mask.data, mask.strides, band.queries, count, mask_panel);
-    weigh_panel(band, key, count, mask.data != nullptr ? mask_panel : nullptr, scores, softmax);
-    for (int v = 0; key > 0 && v < softmax.vectors; ++v) {
-      scale_lanes(sums + v * kLanes, shape.value_width, width, softmax.decay[v]);
-    }
-    const int64_t next = key + count;
-    if (shape.key.column == 1 && next < band.keys) {
-      ahead.aim(at.key + next * shape.key.row, min(kKeysPerBlock, band.keys - next),
-                shape.key_width, shape.key.row, count * tile_count(shape.value_width, width));
-    }
-    multiply_tiles({at.value + key * shape.value.row, shape.value.column, shape.value.row, scores,
-                    width, count, key > 0 ? sums : nullptr, width, sums, width},
-                   shape.value_width, width, ahead);
+// Replaces `count` vectors, `step` floats apart, with `score(i, vector)`. Returns the largest.
+template <class Score>
+SLIPSTREAM_INLINE Vec score_lanes(float* scores, int64_t count, int64_t step, Score score) {
+  Vec peaks[kTogether];
+  SLIPSTREAM_UNROLL
+  for (Vec& peak : peaks) peak = broadcast(kHidden);
+  const auto take = [&](int64_t i, Vec& peak) __attribute__((always_inline)) {
+    const Vec value = score(i, load(scores + i * step));
+    store(scores + i * step, value);
+    peak = max(peak, value);
+  };
+  int64_t i = 0;
+  for (; i + kTogether <= count; i += kTogether) {
+    SLIPSTREAM_UNROLL
+    for (int j = 0; j < kTogether; ++j) take(i + j, peaks[j]);
   }
+  for (; i < count; ++i) take(i, peaks[0]);
+  for (; i % kTogether != 0; ++i) store(scores + i * step, broadcast(kHidden));
+  return max(max(peaks[0], peaks[1]), max(peaks[2], peaks[3]));
+}
 
-  for (int v = 0; v < softmax.vectors; ++v) {
-    scale_lanes(sums + v * kLanes, shape.value_width, width, softmax.normaliser(v));
+// A panel of queries. Its scores are few enough to stay in the first-level cache.
+struct QueryPanel {
+  const Band& band;
+  int64_t width;
+  float* queries;
+  float* sums;
+  Softmax* softmax;  // one for each vector
+};
+
+// Turns the products for `count` keys from `key` on into weights, in place, and shrinks the sums
+// to match. The mask needs twice as much `space` as there are scores.
+void weigh_panel(const QueryPanel& panel, int64_t key, int64_t count, float* scores, float* space) {
+  const Band& band = panel.band;
+  const int64_t width = panel.width;
+  const MaskBlock mask = read_mask(band, key, count, space + width * kKeysPerBlock);
+  const bool is_shared = mask.strides.row == 0;
+  if (!is_shared) transpose_in(mask.data, mask.strides, band.queries, count, space);
+  const Vec scale = broadcast(band.shape.scale);
+  for (int64_t lane = 0; lane < width; lane += kLanes) {
+    // Under a causal mask, lane i sees the keys of this block up to `diagonal` + i.
+    const int64_t diagonal = band.shape.causal ? band.first + lane - key : count;
+    const auto plain = [=](int64_t /*i*/, Vec product) { return product * scale; };
+    const auto masked = [=](int64_t i, Vec product) {
+      return product * scale +
+             (is_shared ? broadcast(mask.data[i]) : load(space + i * width + lane));
+    };
+    const auto causal = [=](int64_t i, Vec product) {
+      const Vec score = mask.data != nullptr ? masked(i, product) : plain(i, product);
+      return lane_indices() < static_cast<int>(i - diagonal) ? broadcast(kHidden) : score;
+    };
+    const Vec peak = diagonal < count - 1   ? score_lanes(scores + lane, count, width, causal)
+                     : mask.data != nullptr ? score_lanes(scores + lane, count, width, masked)
+                                            : score_lanes(scores + lane, count, width, plain);
+    Softmax& softmax = panel.softmax[lane / kLanes];
+    const Vec shift = softmax.raise_peak(peak, key == 0);
+    softmax.total += weigh(scores + lane, count, width, shift);
+    if (key > 0) scale_lanes(panel.sums + lane, band.shape.value_width, width, softmax.decay);
+  }
+}
+
+void write_panel(const QueryPanel& panel) {
+  const Band& band = panel.band;
+  const AttentionShape& shape = band.shape;
+  float* out = band.operands.out;
+  for (int64_t lane = 0; lane < panel.width; lane += kLanes) {
+    scale_lanes(panel.sums + lane, shape.value_width, panel.width,
+                panel.softmax[lane / kLanes].normaliser(shape));
   }
   if (shape.out.column == 1) {
-    transpose_out(sums, band.queries, shape.value_width, {at.out, shape.out.row, nullptr, 0});
+    transpose_out(panel.sums, band.queries, shape.value_width, {out, shape.out.row, nullptr, 0});
     return;
   }
   for (int64_t column = 0; column < shape.value_width; ++column) {
     for (int64_t query = 0; query < band.queries; ++query) {
-      at.out[query * shape.out.row + column * shape.out.column] = sums[column * width + query];
+      out[query * shape.out.row + column * shape.out.column] =
+          panel.sums[column * panel.width + query];
+    }
+  }
+}
+
+void copy_rows(const float* from, int64_t from_row, int64_t rows, int64_t width, float* to,
+               int64_t to_row) {
+  for (; rows > 0; --rows, from += from_row, to += to_row) {
+    for (int64_t i = 0; i < width; i += kLanes) {
+      store(to + i, load_up_to(from + i, static_cast<int>(min<int64_t>(width - i, kLanes))));
+    }
+  }
+}
+
+// Each block of keys and values serves all panels of the band while it is in cache.
+void attend_many(const Band& whole) {
+  const AttentionShape& shape = whole.shape;
+  const float* keys = whole.operands.key;
+  const float* values = whole.operands.value;
+  const int64_t widths = shape.key_width + shape.value_width;
+  constexpr int64_t kScores = kPanelColumns * kKeysPerBlock;
+  // Rows that are a multiple of several cache lines apart fall in few of the cache's sets. Many
+  // queries gain from a copy whose rows are an odd number of lines apart.
+  const bool copies_values = whole.queries >= kMostQueries / 2 && whole.keys >= kKeysPerBlock &&
+                             shape.value.column == 1 && shape.value.row % 64 == 0;
+  const int64_t copy_row = copies_values ? round_up(shape.value_width + 16, 32) - 16 : 0;
+  float* copy = scratch_floats(kKeysPerBlock * copy_row + 3 * kScores +
+                               round_up(whole.queries, kLanes) * widths);
+  float* scores = copy + kKeysPerBlock * copy_row;
+  Softmax softmax[kMostQueries / kLanes];
+  Prefetcher ahead;
+
+  for (int64_t key = 0; key == 0 || key < whole.keys; key += kKeysPerBlock) {
+    const float* block = values + key * shape.value.row;
+    bool is_copied = false;
+    for (int64_t first = 0; first < whole.queries; first += kPanelColumns) {
+      const Band band = part_of(whole, first, min<int64_t>(kPanelColumns, whole.queries - first));
+      if (key > 0 && key >= band.keys) continue;
+      const int64_t width = round_up(band.queries, kLanes);
+      float* queries = scores + 3 * kScores + first * widths;
+      const QueryPanel panel{band, width, queries, queries + width * shape.key_width,
+                             softmax + first / kLanes};
+      if (key == 0) {
+        transpose_in(band.operands.query, {shape.query.row, shape.query.column}, band.queries,
+                     shape.key_width, queries);
+      }
+      const int64_t count = min(kKeysPerBlock, band.keys - key);
+      const int64_t next = key + kKeysPerBlock;
+      if (first == 0 && shape.value.column == 1 && count * shape.value_width > kFetchedAhead) {
+        ahead.aim(block, count, shape.value_width, shape.value.row,
+                  (shape.key_width + 1) * tile_count(count, width));
+      }
+      multiply_tiles({keys + key * shape.key.row, shape.key.row, shape.key.column, queries, width,
+                      shape.key_width, nullptr, 0, scores, width},
+                     count, width, ahead);
+      weigh_panel(panel, key, count, scores, scores + kScores);
+      if (first + band.queries == whole.queries && shape.key.column == 1 && next < band.keys) {
+        ahead.aim(keys + next * shape.key.row, min(kKeysPerBlock, band.keys - next),
+                  shape.key_width, shape.key.row, count * tile_count(shape.value_width, width));
+      }
+      if (copies_values && !is_copied) {
+        copy_rows(block, shape.value.row, min(kKeysPerBlock, whole.keys - key), shape.value_width,
+                  copy, copy_row);
+        is_copied = true;
+      }
+      multiply_tiles({copies_values ? copy : block, shape.value.column,
+                      copies_values ? copy_row : shape.value.row, scores, width, count,
+                      key > 0 ? panel.sums : nullptr, width, panel.sums, width},
+                     shape.value_width, width, ahead);
+      if (next >= band.keys) write_panel(panel);
     }
   }
 }
@@ -240,22 +336,17 @@ float score_row(float* scores, int64_t visible, int64_t padded, float scale, con
 // Turns the products for `count` keys from `key` on into weights, in place.
 void weigh_rows(const Band& band, int64_t key, int64_t count, MaskBlock mask, float* scores,
                 Softmax& softmax) {
-  const int64_t padded = round_up(count, int64_t{kSideBySide} * kLanes);
+  const int64_t padded = round_up(count, int64_t{kTogether} * kLanes);
   Vec peaks = broadcast(kHidden);
   for (int query = 0; query < band.queries; ++query) {
     const int64_t visible = band.shape.causal ? min(count, band.first + query + 1 - key) : count;
     peaks[query] = score_row(scores + query * kKeysPerBlock, visible, padded, band.shape.scale,
                              mask.data + query * mask.strides.row);
   }
-  const Vec shifts = softmax.raise_peak(0, peaks);
-  if (key > 0) softmax.decay_totals();
+  const Vec shifts = softmax.raise_peak(peaks, key == 0);
   for (int query = 0; query < band.queries; ++query) {
-    float* row = scores + query * kKeysPerBlock;
-    for (int64_t i = 0; i < padded; i += kLanes) store(row + i, load(row + i) - shifts[query]);
-    exponentiate(row, padded);
-    Vec total{};
-    for (int64_t i = 0; i < padded; i += kLanes) total += load(row + i);
-    softmax.total[0][query] += sum_lanes(total);
+    softmax.total[query] += sum_lanes(
+        weigh(scores + query * kKeysPerBlock, padded / kLanes, kLanes, broadcast(shifts[query])));
   }
 }
 
@@ -275,7 +366,7 @@ void attend_few(const Band& band) {
   const AttentionOperands& at = band.operands;
   float* scores = scratch_floats(2 * band.queries * kKeysPerBlock);
   float* mask_space = scores + band.queries * kKeysPerBlock;
-  Softmax softmax(band.queries);
+  Softmax softmax{};
   Prefetcher idle;
 
   for (int64_t key = 0; key == 0 || key < band.keys; key += kKeysPerBlock) {
@@ -284,33 +375,30 @@ void attend_few(const Band& band) {
                    shape.key_width, nullptr, 0, scores, kKeysPerBlock},
                   band.queries, count);
     weigh_rows(band, key, count, read_mask(band, key, count, mask_space), scores, softmax);
-    if (key > 0) scale_rows(band, softmax.decay[0]);
+    if (key > 0) scale_rows(band, softmax.decay);
     multiply_tiles({scores, kKeysPerBlock, 1, at.value + key * shape.value.row, shape.value.row,
                     count, key > 0 ? at.out : nullptr, shape.out.row, at.out, shape.out.row},
                    band.queries, shape.value_width, idle);
   }
-  scale_rows(band, softmax.normaliser(0));
+  scale_rows(band, softmax.normaliser(shape));
 }
 
 }  // namespace
 
-// A wide band reads the keys and values fewer times. A narrow one skips more of a causal mask.
+// A wide band reads the keys and values fewer times. Narrow ones are easier to share out.
 int64_t queries_per_band(const AttentionShape& shape) {
-  return shape.causal && shape.queries <= 256 ? kMostQueries / 2 : kMostQueries;
+  return shape.queries <= 512 ? kMostQueries / 2 : kMostQueries;
 }
 
 void attend(const AttentionShape& shape, const AttentionOperands& head, int64_t band) {
   const int64_t first = band * queries_per_band(shape);
   const int64_t queries = min(queries_per_band(shape), shape.queries - first);
-  const int64_t keys = shape.causal ? min(shape.keys, first + queries) : shape.keys;
-  AttentionOperands operands = head;
-  operands.query += first * shape.query.row;
-  operands.out += first * shape.out.row;
+  const Band part = part_of({shape, head, 0, shape.queries, shape.keys}, first, queries);
   const bool rows_are_dense = shape.query.column == 1 && shape.key.column == 1 &&
                               shape.value.column == 1 && shape.out.column == 1;
   // A row for each query costs more to set up, but leaves no lanes idle.
-  const bool few = queries < 4 || (2 * queries <= kLanes && keys >= kSideBySide * kLanes);
-  (rows_are_dense && few ? attend_few : attend_many)({shape, operands, first, queries, keys});
+  const bool few = queries < 4 || (2 * queries <= kLanes && part.keys >= kTogether * kLanes);
+  (rows_are_dense && few ? attend_few : attend_many)(part);
 }
 
 }  // namespace slipstream::kernels::SLIPSTREAM_ISA

@@ -1,9 +1,10 @@
-// Depthwise convolutions and pools, in which each channel of the result reads one of the input.
-#include "kernels/convolution.h"
+// Depthwise convolutions and pools with vectors along a row. A cell is a band of rows in one plane
+// of one channel.
+#include "kernels/simd/channelwise.h"
+
 #include "kernels/scratch.h"
 #include "kernels/simd/finish.h"
 #include "kernels/simd/quads.h"
-#include "kernels/simd/transpose.h"
 #include "kernels/simd/windows.h"
 
 namespace slipstream::kernels::SLIPSTREAM_ISA {
@@ -16,22 +17,9 @@ constexpr int kChains = 4;
 // The same for square windows of a known size: as many as fit in registers beside a column of taps.
 constexpr int kRowsTogether = 7;
 
-template <Combine How>
-constexpr float kNeutral = How == Combine::Max ? -__builtin_inff() : 0.0F;
-
-template <Combine How>
-SLIPSTREAM_INLINE Vec take(Vec total, Vec value, [[maybe_unused]] Vec weight) {
-  if constexpr (How == Combine::Weighted) return fma(value, weight, total);
-  if constexpr (How == Combine::Sum) return total + value;
-  // `max` keeps a NaN in its second argument, and a mask of all ones is one too.
-  return reinterpret_cast<Vec>(reinterpret_cast<IntVec>(max(value, total)) | (value != value));
-}
-
 SLIPSTREAM_INLINE int64_t extent(const WindowAxis& axis, int64_t outputs) {
   return (outputs - 1) * axis.step + (axis.window - 1) * axis.dilation + 1;
 }
-
-// ---- Vectors along a row. A cell is a band of rows in one channel of one image ----
 
 // The input of a band is staged with its padding, and stays in the first-level cache.
 struct Bands {
@@ -39,10 +27,11 @@ struct Bands {
 
   explicit Bands(const ConvolutionShape& shape)
       : pitch(round_up(shape.width.padding, kLanes) +
-              round_up(extent(shape.width, max<int64_t>(shape.width.output, kLanes)) + 1, kLanes)),
-        rows(even_piece(shape.height.output,
-                        round_up(1 + kFloats / pitch / shape.height.step, kRowsTogether),
-                        kRowsTogether)),
+              round_up(extent(shape.width, max<int64_t>(shape.width.output, kLanes)) + 3, kLanes)),
+        rows(even_piece(
+            shape.height.output,
+            round_up(1 + kFloats / pitch / shape.height.step / shape.depth.window, kRowsTogether),
+            kRowsTogether)),
         count(divide_up(shape.height.output, rows)) {}
 
   int64_t pitch;
@@ -98,18 +87,44 @@ SLIPSTREAM_INLINE Vec in_order(Vec value) {
 #undef SLIPSTREAM_PAIR
 }
 
-// Some staged rows, and where their results go.
+// Some staged rows, and where their results go. Each tap in depth has a plane of them.
 struct Band {
   const float* staged;
   int64_t pitch;
+  int64_t planes;
+  int64_t plane_floats;
   const float* weights;
   int64_t rows;
   int64_t index;  // of the first result
   int64_t end;    // of the results that this thread has yet to write
 };
 
-// For a square window of weights, with the same step both ways. Each vector that is read serves all
-// the rows whose windows hold it.
+// Each vector that is read serves all the rows whose windows hold it.
+template <int Step, int Window>
+SLIPSTREAM_INLINE void take_square(const float* corner, int64_t pitch, const float* square,
+                                   Vec (&totals)[kRowsTogether]) {
+#pragma GCC unroll 1
+  for (int x = 0; x < Window; ++x) {
+    Vec weights[Window];
+    SLIPSTREAM_UNROLL
+    for (int y = 0; y < Window; ++y) weights[y] = broadcast(square[y * Window + x]);
+    const float* from = corner + x;
+    SLIPSTREAM_UNROLL
+    for (int y = 0; y < (kRowsTogether - 1) * Step + Window; ++y) {
+      Vec value = load_every<Step>(from, Step);
+      from += pitch;
+      // One address and one load, where the compiler would keep many of each.
+      asm("" : "+r"(from), SLIPSTREAM_VECTOR_REGISTER(value));
+      SLIPSTREAM_UNROLL
+      for (int i = 0; i < kRowsTogether; ++i) {
+        const int tap = y - i * Step;
+        if (tap >= 0 && tap < Window) totals[i] = fma(value, weights[tap], totals[i]);
+      }
+    }
+  }
+}
+
+// For a square window of weights, with the same step both ways.
 template <int Step, int Window>
 SLIPSTREAM_INLINE void slide_square(int64_t width, const Band& band, const Finish& finish) {
   const int64_t pitch = band.pitch;
@@ -121,24 +136,10 @@ SLIPSTREAM_INLINE void slide_square(int64_t width, const Band& band, const Finis
       Vec totals[kRowsTogether];
       SLIPSTREAM_UNROLL
       for (Vec& total : totals) total = Vec{};
-#pragma GCC unroll 1
-      for (int x = 0; x < Window; ++x) {
-        Vec weights[Window];
-        SLIPSTREAM_UNROLL
-        for (int y = 0; y < Window; ++y) weights[y] = broadcast(band.weights[y * Window + x]);
-        const float* from = band.staged + (row * pitch + column) * Step + x;
-        SLIPSTREAM_UNROLL
-        for (int y = 0; y < (kRowsTogether - 1) * Step + Window; ++y) {
-          Vec value = load_every<Step>(from, Step);
-          from += pitch;
-          // One address and one load, where the compiler would keep many of each.
-          asm("" : "+r"(from), SLIPSTREAM_VECTOR_REGISTER(value));
-          SLIPSTREAM_UNROLL
-          for (int i = 0; i < kRowsTogether; ++i) {
-            const int tap = y - i * Step;
-            if (tap >= 0 && tap < Window) totals[i] = fma(value, weights[tap], totals[i]);
-          }
-        }
+      for (int64_t z = 0; z < band.planes; ++z) {
+        take_square<Step, Window>(
+            band.staged + z * band.plane_floats + (row * pitch + column) * Step, pitch,
+            band.weights + z * Window * Window, totals);
       }
       const int64_t index = band.index + row * width + column;
       if (rows == kRowsTogether && index + (rows - 1) * width + kLanes <= band.end) {
@@ -158,17 +159,47 @@ SLIPSTREAM_INLINE void slide_square(int64_t width, const Band& band, const Finis
   }
 }
 
+// One row of taps, which starts `at` floats after each of `from`.
+template <Combine How, int Step>
+SLIPSTREAM_INLINE void take_row(const WindowAxis& width, const float* const (&from)[kChains],
+                                int64_t at, const float* weights, Vec (&totals)[kChains]) {
+  const auto weight = [=](int64_t x) {
+    return How == Combine::Weighted ? broadcast(weights[x]) : Vec{};
+  };
+  const int64_t step = width.step;
+  if (Step == 0 && width.dilation == 1) {
+    // The lanes lie far apart, but the taps of each are adjacent.
+    for (int64_t x = 0; x < width.window; x += 4) {
+      SLIPSTREAM_UNROLL
+      for (int i = 0; i < kChains; ++i) {
+        Vec four[4];
+        read_across([&](int lane) { return from[i] + at + x + lane * step; }, four);
+        SLIPSTREAM_UNROLL
+        for (int j = 0; j < 4; ++j) {
+          if (x + j < width.window) totals[i] = take<How>(totals[i], four[j], weight(x + j));
+        }
+      }
+    }
+    return;
+  }
+  for (int64_t x = 0; x < width.window; ++x, at += width.dilation) {
+    SLIPSTREAM_UNROLL
+    for (int i = 0; i < kChains; ++i) {
+      totals[i] = take<How>(totals[i], load_every<Step>(from[i] + at, step), weight(x));
+    }
+  }
+}
+
 // For any window.
 template <Combine How, int Step>
 SLIPSTREAM_INLINE void slide(const ConvolutionShape& shape, const Band& band,
                              const Finish& finish) {
-  const auto [staged, pitch, weights, rows, index, end] = band;
+  const auto [staged, pitch, planes, plane_floats, weights, rows, index, end] = band;
   const int64_t width = shape.width.output;
   const int64_t step = Step != 0 ? Step : shape.width.step;
   const int64_t down = shape.height.window;
   const int64_t across = shape.width.window;
   const int64_t tap_row = pitch * shape.height.dilation;
-  const int64_t tap_column = shape.width.dilation;
   const int64_t row_step = shape.height.step * pitch;
   const int64_t last = max<int64_t>(width - kLanes, 0);
   // The chains take neighbouring rows if there are several, and otherwise neighbouring vectors.
@@ -187,75 +218,21 @@ SLIPSTREAM_INLINE void slide(const ConvolutionShape& shape, const Band& band,
         to[i] = index + y * width + column;
         totals[i] = broadcast(kNeutral<How>);
       }
-      for (int64_t y = 0; y < down; ++y) {
-        for (int64_t x = 0; x < across; ++x) {
-          const Vec weight = How == Combine::Weighted ? broadcast(weights[y * across + x]) : Vec{};
-          SLIPSTREAM_UNROLL
-          for (int i = 0; i < kChains; ++i) {
-            const Vec value = load_every<Step>(from[i] + y * tap_row + x * tap_column, step);
-            totals[i] = take<How>(totals[i], value, weight);
-          }
+      for (int64_t z = 0; z < planes; ++z) {
+        for (int64_t y = 0; y < down; ++y) {
+          const float* taps =
+              How == Combine::Weighted ? weights + (z * down + y) * across : nullptr;
+          take_row<How, Step>(shape.width, from, z * plane_floats + y * tap_row, taps, totals);
         }
       }
       SLIPSTREAM_UNROLL
       for (int i = 0; i < kChains; ++i) {
-        finish.write(to[i], in_order<Step>(totals[i]),
+        finish.write(to[i], conclude<How>(in_order<Step>(totals[i]), shape),
                      static_cast<int>(min<int64_t>(end - to[i], kLanes)));
       }
     }
   }
 }
-
-// The last vector of a row overlaps the one before it. That of a short row runs on into the next,
-// which is written later. A `Window` other than zero is the known size of a square one.
-template <Combine How, int Step, int Window = 0>
-bool along_rows(const ConvolutionShape& shape, const ConvolutionOperands& operands, int64_t begin,
-                int64_t end) {
-  const Bands bands(shape);
-  const WindowAxis& height = shape.height;
-  const int64_t floats =
-      extent(height, Window != 0 ? round_up(bands.rows, kRowsTogether) : bands.rows) * bands.pitch;
-  float* staged = scratch_floats(floats);
-  const Vec neutral = broadcast(kNeutral<How>);
-  for (int64_t at = 0; at < floats; at += kLanes) store(staged + at, neutral);
-  staged += round_up(shape.width.padding, kLanes);
-
-  const int64_t channels = shape.groups * shape.outputs;
-  const int64_t limit =
-      (end / bands.count * height.output + end % bands.count * bands.rows) * shape.width.output;
-  int64_t band = begin % bands.count;
-  int64_t channel = begin / bands.count % channels;
-  int64_t image = begin / bands.count / channels;
-  for (; begin < end; ++begin) {
-    const int64_t first = band * bands.rows;
-    const int64_t rows = min(bands.rows, height.output - first);
-    const int64_t source = shape.outputs == 1 ? channel : channel / shape.outputs;
-    stage_rows(shape, operands.input + image * shape.image_stride + source * shape.channel_stride,
-               first * height.step - height.padding, extent(height, rows), neutral, staged,
-               bands.pitch);
-    const Band rows_at{
-        staged - shape.width.padding,
-        bands.pitch,
-        How == Combine::Weighted ? operands.weight + channel * taps_of(shape) : nullptr,
-        rows,
-        ((image * channels + channel) * height.output + first) * shape.width.output,
-        limit};
-    const Finish finish(shape, operands, channel);
-    if constexpr (Window != 0) {
-      slide_square<Step, Window>(shape.width.output, rows_at, finish);
-    } else {
-      slide<How, Step>(shape, rows_at, finish);
-    }
-    if (++band < bands.count) continue;
-    band = 0;
-    if (++channel < channels) continue;
-    channel = 0;
-    ++image;
-  }
-  return true;
-}
-
-// ---- Vectors along channels. A cell is one row of one image ----
 
 // The taps of one window that lie inside the input.
 struct Taps {
@@ -270,69 +247,70 @@ struct Taps {
   int64_t end;
 };
 
-template <Combine How, int Chains>
-SLIPSTREAM_INLINE void combine_channels(const ConvolutionShape& shape,
-                                        const ConvolutionOperands& operands, const float* image,
-                                        const float* weights, Taps down, Taps across, int64_t index,
-                                        int64_t channel, int lanes) {
+// The last vector of a row overlaps the one before it. That of a short row runs on into the next,
+// which is written later. A `Window` other than zero is the known size of a square one.
+template <Combine How, int Step, int Window = 0>
+bool along_rows(const ConvolutionShape& shape, const ConvolutionOperands& operands, int64_t begin,
+                int64_t end) {
+  const Bands bands(shape);
   const WindowAxis& height = shape.height;
-  const WindowAxis& width = shape.width;
-  const int64_t weight_row = round_up(shape.groups, kLanes);
-  Vec totals[Chains];
-  SLIPSTREAM_UNROLL
-  for (Vec& total : totals) total = broadcast(kNeutral<How>);
-  for (int64_t y = down.first; y < down.end; ++y) {
-    const float* row = image + (down.start + y * height.dilation) * height.stride + channel;
-    for (int64_t x = across.first; x < across.end; ++x) {
-      const float* from = row + (across.start + x * width.dilation) * width.stride;
-      const int64_t tap = (y * width.window + x) * weight_row + channel;
-      SLIPSTREAM_UNROLL
-      for (int i = 0; i < Chains; ++i) {
-        const Vec weight = How == Combine::Weighted ? load(weights + tap + i * kLanes) : Vec{};
-        totals[i] = take<How>(totals[i], load_up_to(from + i * kLanes, lanes), weight);
-      }
-    }
-  }
-  SLIPSTREAM_UNROLL
-  for (int i = 0; i < Chains; ++i, channel += kLanes) {
-    Finish(shape, operands, channel, lanes).write(index + channel, totals[i], lanes);
-  }
-}
+  const WindowAxis& depth = shape.depth;
+  const int64_t plane_floats =
+      extent(height, Window != 0 ? round_up(bands.rows, kRowsTogether) : bands.rows) * bands.pitch;
+  const int64_t floats = depth.window * plane_floats;
+  float* staged = scratch_floats(floats);
+  const Vec neutral = broadcast(kNeutral<How>);
+  for (int64_t at = 0; at < floats; at += kLanes) store(staged + at, neutral);
+  staged += round_up(shape.width.padding, kLanes);
 
-template <Combine How>
-bool along_channels(const ConvolutionShape& shape, const ConvolutionOperands& operands,
-                    int64_t begin, int64_t end) {
-  const int64_t channels = shape.groups;
-  float* weights = nullptr;
-  if constexpr (How == Combine::Weighted) {
-    weights = scratch_floats(taps_of(shape) * round_up(channels, kLanes));
-    transpose_in(operands.weight, {taps_of(shape), 1}, channels, taps_of(shape), weights);
-  }
-  for (int64_t row = begin; row < end; ++row) {
-    const float* image = operands.input + row / shape.height.output * shape.image_stride;
-    const Taps down(shape.height, row % shape.height.output);
-    for (int64_t x = 0; x < shape.width.output; ++x) {
-      const Taps across(shape.width, x);
-      const int64_t index = (row * shape.width.output + x) * channels;
-      int64_t c = 0;
-      for (; c + kChains * kLanes <= channels; c += kChains * kLanes) {
-        combine_channels<How, kChains>(shape, operands, image, weights, down, across, index, c,
-                                       kLanes);
-      }
-      for (; c < channels; c += kLanes) {
-        combine_channels<How, 1>(shape, operands, image, weights, down, across, index, c,
-                                 static_cast<int>(min<int64_t>(channels - c, kLanes)));
-      }
+  const int64_t channels = shape.groups * shape.outputs;
+  const int64_t limit =
+      (end / bands.count * height.output + end % bands.count * bands.rows) * shape.width.output;
+  int64_t band = begin % bands.count;
+  int64_t z = begin / bands.count % depth.output;
+  int64_t channel = begin / bands.count / depth.output % channels;
+  int64_t image = begin / bands.count / depth.output / channels;
+  for (; begin < end; ++begin) {
+    const int64_t first = band * bands.rows;
+    const int64_t rows = min(bands.rows, height.output - first);
+    const int64_t source = shape.outputs == 1 ? channel : channel / shape.outputs;
+    const float* volume =
+        operands.input + image * shape.image_stride + source * shape.channel_stride;
+    const Taps taps(depth, z);
+    for (int64_t tap = taps.first; tap < taps.end; ++tap) {
+      stage_rows(shape, volume + (taps.start + tap * depth.dilation) * depth.stride,
+                 first * height.step - height.padding, extent(height, rows), neutral,
+                 staged + (tap - taps.first) * plane_floats, bands.pitch);
     }
+    const int64_t tap = (channel * depth.window + taps.first) * height.window * shape.width.window;
+    const int64_t plane = (image * channels + channel) * depth.output + z;
+    const Band rows_at{staged - shape.width.padding,
+                       bands.pitch,
+                       taps.end - taps.first,
+                       plane_floats,
+                       How == Combine::Weighted ? operands.weight + tap : nullptr,
+                       rows,
+                       (plane * height.output + first) * shape.width.output,
+                       limit};
+    const Finish finish(shape, operands, channel);
+    if constexpr (Window != 0) {
+      slide_square<Step, Window>(shape.width.output, rows_at, finish);
+    } else {
+      slide<How, Step>(shape, rows_at, finish);
+    }
+    if (++band < bands.count) continue;
+    band = 0;
+    if (++z < depth.output) continue;
+    z = 0;
+    if (++channel < channels) continue;
+    channel = 0;
+    ++image;
   }
   return true;
 }
 
 template <Combine How>
 ConvolutionMethod method_for(const ConvolutionShape& shape) {
-  if (shape.channels_last) {
-    return {"channelwise", along_channels<How>, shape.images * shape.height.output};
-  }
   const int64_t step = shape.width.step;
   auto run = step == 1 ? along_rows<How, 1> : step == 2 ? along_rows<How, 2> : along_rows<How, 0>;
   if constexpr (How == Combine::Weighted) {
@@ -346,12 +324,14 @@ ConvolutionMethod method_for(const ConvolutionShape& shape) {
     if (window == 5 && step <= 2) run = step == 1 ? along_rows<How, 1, 5> : along_rows<How, 2, 5>;
     if (window == 7 && step == 1) run = along_rows<How, 1, 7>;
   }
-  return {"channelwise", run, shape.images * shape.groups * shape.outputs * Bands(shape).count};
+  const int64_t planes = shape.images * shape.groups * shape.outputs * shape.depth.output;
+  return {"channelwise", run, planes * Bands(shape).count};
 }
 
 }  // namespace
 
 ConvolutionMethod channelwise_method(const ConvolutionShape& shape) {
+  if (shape.channels_last) return channelwise_last_method(shape);
   switch (shape.combine) {
     case Combine::Sum: return method_for<Combine::Sum>(shape);
     case Combine::Max: return method_for<Combine::Max>(shape);

@@ -10,6 +10,8 @@ namespace slipstream::kernels::SLIPSTREAM_ISA {
 
 class Finish {
  public:
+  Finish() = default;
+
   // For vectors of pixels in one channel.
   SLIPSTREAM_INLINE Finish(const ConvolutionShape& shape, const ConvolutionOperands& operands,
                            std::int64_t channel)
@@ -27,6 +29,10 @@ class Finish {
     Vec value = fma(sums + bias_, scale_, shift_);
     if (residual_ != nullptr) value += load_up_to(residual_ + index, count);
     store_up_to(out_ + index, min(high_, max(low_, value)), count);
+  }
+
+  SLIPSTREAM_INLINE void write_at(const float* element, Vec sums, int count = kLanes) const {
+    write(element - out_, sums, count);
   }
 
  private:

@@ -39,6 +39,22 @@ Destination destination(const MatmulShape& shape, const MatmulOperands& at, int6
   return {out, shape.c_row_stride, at.bias == nullptr ? nullptr : at.bias + column, 0};
 }
 
+// ---- No vectors: for a few dozen multiply-adds ----
+
+void multiply_tiny(const MatmulShape& shape, const MatmulOperands& at, const MatmulBlock& part,
+                   const MatmulEpilogue& epilogue) {
+  for (int64_t row = 0; row < shape.m; ++row) {
+    for (int64_t column = 0; column < shape.n; ++column) {
+      const float* a = at.a + row * shape.a.row;
+      const float* b = at.b + column * shape.b.column;
+      float sum = 0;
+      for (int64_t k = 0; k < shape.k; ++k) sum += a[k * shape.a.column] * b[k * shape.b.row];
+      at.c[row * shape.c_row_stride + column] = at.bias != nullptr ? sum + at.bias[column] : sum;
+    }
+  }
+  finish(epilogue, part, 0, part.columns);
+}
+
 // ---- Vectors along k: for few rows or few columns ----
 
 void multiply_along_k(const MatmulShape& shape, const MatmulOperands& operands,
@@ -183,6 +199,70 @@ void multiply_along_n(const MatmulShape& shape, const MatmulOperands& operands,
   }
 }
 
+// ---- Vectors along n, through a packed copy of B: for many rows ----
+//
+// A block of B stays in the second-level cache while all rows pass over it, and C is written in
+// order, straight from the tiles.
+
+struct Block {
+  int64_t depth;
+  int64_t width;
+};
+
+Block block_for(const MatmulShape& shape, int64_t rows) {
+  // Long rows of B come from memory fastest, and with few rows of A that is what counts.
+  if (shape.b.column == 1) return {384, 128};
+  return rows < 128 ? Block{1536, max(32, kPanelColumns)} : Block{768, 64};
+}
+
+void multiply_packed(const MatmulShape& shape, const MatmulOperands& operands,
+                     const MatmulBlock& part, const MatmulEpilogue& epilogue) {
+  constexpr int64_t kBand = 120;  // rows that go to the epilogue together
+  const Block block = block_for(shape, part.rows);
+  const int64_t slab = even_piece(shape.k, block.depth, 16);
+  const int64_t width = even_piece(part.columns, block.width, kPanelColumns);
+  float* panels = scratch_floats(slab * round_up(width, kLanes));
+  const MatmulOperands at = corner(shape, operands, part);
+  Prefetcher ahead;
+  for (int64_t column = 0; column < part.columns; column += width) {
+    const int64_t columns = min(width, part.columns - column);
+    for (int64_t k = 0; k < shape.k; k += slab) {
+      const int64_t depth = min(slab, shape.k - k);
+      const int64_t piece = even_piece(depth, 2 * kSummedDepth, 16);
+      pack_panels(at.b + k * shape.b.row + column * shape.b.column, shape.b, depth, columns,
+                  panels);
+      const int64_t next_k = k + depth < shape.k ? k + depth : 0;
+      const int64_t next_column = next_k > 0 ? column : column + columns;
+      if (next_column < part.columns) {
+        const float* next = at.b + next_k * shape.b.row + next_column * shape.b.column;
+        const int64_t down = min(slab, shape.k - next_k);
+        const int64_t across = min(width, part.columns - next_column);
+        const int64_t steps =
+            Prefetcher::kInterval * divide_up(depth, piece) * tile_count(part.rows, columns);
+        shape.b.column == 1 ? ahead.aim(next, down, across, shape.b.row, steps)
+                            : ahead.aim(next, across, down, shape.b.column, steps);
+      }
+      const Destination to = destination(shape, at, k, column);
+      for (int64_t row = 0, rows = 0; row < part.rows; row += rows) {
+        rows = part.rows - row < kBand + kBand / 2 ? part.rows - row : kBand;
+        const Tile tile{at.a + row * shape.a.row + k,
+                        shape.a.row,
+                        1,
+                        panels,
+                        kPanelColumns,
+                        depth,
+                        to.addend == nullptr ? nullptr : to.addend + row * to.addend_row,
+                        to.addend_row,
+                        to.out + row * to.out_row,
+                        to.out_row};
+        multiply_across(tile, rows, columns, piece, ahead);
+        if (k + depth < shape.k) continue;
+        finish(epilogue, {part.batch, part.row + row, rows, part.column}, column, columns);
+      }
+    }
+  }
+}
+
 // ---- Vectors along m: for a B stored as [n, k], or in any other way ----
 //
 // This computes the transpose of C. A is transposed into panels, which is cheap because it is the
@@ -308,6 +388,13 @@ MatmulMethod choose_matmul_method(const MatmulShape& shape) {
     consider({multiply_small_copy, along_n.cell_rows, along_n.cell_columns},
              vectors(shape.n) * k * (m + 6) + 50);
   }
+  if (shape.n >= kPanelColumns && shape.m >= 12 && (shape.b.row == 1 || shape.b.column == 1) &&
+      shape.a.column == 1) {
+    consider({multiply_packed, even_piece(shape.m, shape.n < 256 ? 576 : 1152, 6),
+              max(32, kPanelColumns)},
+             vectors(shape.n) * k * (0.95 * m + 4.5) + 100);
+  }
+  if (shape.b.column != 1 && m * n * (k + 2) <= 64) return {multiply_tiny, shape.m, shape.n};
   if (both_along_k) {
     consider(along_k, m * static_cast<double>(round_up(shape.n, 4)) * (1.4 * vectors(shape.k) + 4));
   }

@@ -1,8 +1,29 @@
 #include "kernels/simd/panels.h"
 
+#include "kernels/simd/transpose.h"
+
 namespace slipstream::kernels::SLIPSTREAM_ISA {
 
 using std::int64_t;
+
+void pack_panels(const float* b, MatrixStrides strides, int64_t depth, int64_t columns, float* to) {
+  int64_t column = 0;
+  if (strides.column == 1) {
+    column = columns / kPanelColumns * kPanelColumns;
+    for (int64_t k = 0; k < depth; ++k) {
+      for (int64_t c = 0; c < column; c += kPanelColumns) {
+        SLIPSTREAM_UNROLL
+        for (int v = 0; v < kPanelColumns; v += kLanes) {
+          store(to + c * depth + k * kPanelColumns + v, load(b + k * strides.row + c + v));
+        }
+      }
+    }
+  }
+  for (; column < columns; column += kPanelColumns) {
+    transpose_in(b + column * strides.column, {strides.column, strides.row},
+                 min<int64_t>(kPanelColumns, columns - column), depth, to + column * depth);
+  }
+}
 
 void multiply_terms(const Panels& panels, int64_t first, int64_t count, const float* b,
                     MatrixStrides strides, int64_t columns, float* sums, Prefetcher& ahead) {
@@ -16,7 +37,7 @@ void multiply_terms(const Panels& panels, int64_t first, int64_t count, const fl
 
 void multiply_strip(const Panels& panels, const float* b, MatrixStrides strides, int64_t columns,
                     float* sums, Prefetcher& ahead) {
-  const int64_t piece = even_piece(panels.depth, kSummedDepth + kSummedDepth / 4, 16);
+  const int64_t piece = even_piece(panels.depth, kLongestSum, 16);
   for (int64_t k = 0; k < panels.depth; k += piece) {
     multiply_terms(panels, k, min(piece, panels.depth - k), b + k * strides.row, strides, columns,
                    sums, ahead);

@@ -11,6 +11,8 @@ namespace slipstream::kernels::SLIPSTREAM_ISA {
 
 // Running sums are set aside after this many terms, which keeps rounding errors small.
 inline constexpr std::int64_t kSummedDepth = 128;
+// The same, where a sum is cut into equal pieces.
+inline constexpr std::int64_t kLongestSum = kSummedDepth + kSummedDepth / 4;
 // A weight of up to this many elements is taken to be in cache.
 inline constexpr std::int64_t kSmallMatrix = 16384;
 // Columns of a weight that pass over a panel while it is in the first-level cache.
@@ -30,6 +32,10 @@ struct Panels {
     return min<std::int64_t>(kPanelColumns, rows - row / kPanelColumns * kPanelColumns);
   }
 };
+
+// Copies `depth` rows of `b` into panels, which have a lane for each of its `columns`.
+void pack_panels(const float* b, MatrixStrides strides, std::int64_t depth, std::int64_t columns,
+                 float* to);
 
 // Adds `count` terms from the `first` on to sums[c][r], the dot product of column c of `b` and row
 // r of the panels. `b` starts at those terms. The very first replace what `sums` holds.

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "kernels/simd/finish.h"
 #include "kernels/simd/vec.h"
 
 namespace slipstream::kernels::SLIPSTREAM_ISA {
@@ -80,6 +81,13 @@ constexpr std::int64_t tile_count(std::int64_t rows, std::int64_t columns) {
 
 // Computes any number of rows and columns, as a grid of tiles. It touches no other element.
 void multiply_tiles(const Tile& tile, std::int64_t rows, std::int64_t columns, Prefetcher& ahead);
+
+// The same, for adjacent scalars and `vectors` that are dense panels, one after another. Each band
+// of rows goes across all of them, so its scalars stay in the first-level cache. The last panel may
+// have fewer whole vectors. It sums `piece` steps in one go, and `ahead` advances once for each.
+// If there are `finishes`, one for each row, the sums go through them to `out`.
+void multiply_across(const Tile& tile, std::int64_t rows, std::int64_t columns, std::int64_t piece,
+                     Prefetcher& ahead, const Finish* finishes = nullptr);
 
 // The same, for more rows than one tile has and `vectors` whose steps lie far apart. Those fall in
 // few cache sets, and each on its own page. So the first tile to read a panel of them leaves a

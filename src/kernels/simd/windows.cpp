@@ -34,6 +34,23 @@ SLIPSTREAM_INLINE int64_t reach(const WindowAxis& axis) { return (axis.input - 1
 
 }  // namespace
 
+double gather_cost(const ConvolutionShape& shape) {
+  const WindowAxis& width = shape.width;
+  const int64_t step = width.step * width.stride;
+  const double by_taps = 26.0 / static_cast<double>(min<int64_t>(width.window, 4)) + 2;
+  const double uneven = width.dilation * width.stride == 1 ? by_taps
+                        : shape.channel_stride == 1
+                            ? 40.0 / static_cast<double>(min<int64_t>(shape.inputs, 4))
+                            : 3 * kLanes;
+  if (step > 2) return uneven;
+  // A vector that holds the ends of two rows is evenly spaced only if the input's rows are as long.
+  const bool rows_join = shape.height.step * shape.height.stride == width.output * step;
+  const double split = rows_join || width.output % kLanes == 0
+                           ? 0
+                           : min(1.0, kLanes / static_cast<double>(width.output));
+  return split * uneven + (1 - split) * (step == 2 ? 10 : 5);
+}
+
 // One row of taps, in some channels.
 struct Windows::Row {
   int64_t at;

@@ -16,6 +16,9 @@ SLIPSTREAM_INLINE std::int64_t taps_of(const ConvolutionShape& shape) {
   return shape.depth.window * shape.height.window * shape.width.window;
 }
 
+// What it costs to gather one vector, in vector multiply-adds.
+double gather_cost(const ConvolutionShape& shape);
+
 // Where the vector for each channel, and each tap of the window, is stored.
 struct WindowPanel {
   float* data;

@@ -2,6 +2,7 @@
 // four results and not 36. Its only factor is a half, so it is as accurate as the direct method.
 // But it subtracts, which would turn an infinity into NaN: it gives up if a sum is not finite.
 //
+// A window's taps in depth count as further input channels, and both are called terms here.
 // Each lane has a square. A cell is a strip of channels in a block of squares, and transforms the
 // weights that it needs.
 #include "kernels/convolution.h"
@@ -18,8 +19,9 @@ using std::int64_t;
 
 constexpr int kPoints = 16;
 constexpr int64_t kWidestBlock = 64;
+constexpr int64_t kDeepestWindow = 8;
 constexpr int64_t kStrip = kStripColumns;
-// Input channels whose weights are transformed together.
+// Terms whose weights are transformed together.
 constexpr int64_t kDepth = 64;
 // Between the matrices of two points, so that they fall in different cache sets.
 constexpr int64_t kSkew = 16;
@@ -61,32 +63,39 @@ SLIPSTREAM_INLINE void transform_inputs(Vec& a, Vec& b, Vec& c, Vec& d) {
 // `panels` are those of the first point, and the others follow `point` floats apart.
 void transform_block(const ConvolutionShape& squares, Windows& windows, int64_t group,
                      int64_t count, const Panels& panels, int64_t point) {
-  constexpr int64_t kChannels = 16;
-  Vec patches[kChannels][kPoints];
+  constexpr int64_t kTerms = 2 * kDeepestWindow;
+  Vec patches[kTerms][kPoints];
+  const int64_t planes = squares.depth.window;
+  const int64_t together = kTerms / planes;
   for (int64_t square = 0; square < count; square += kLanes) {
     windows.advance(static_cast<int>(min<int64_t>(count - square, kLanes)));
+    // Terms are in the order of the weights.
     const int64_t width = panels.width_at(square);
-    float* to = panels.lanes_at(square);
-    for (int64_t channel = 0; channel < squares.inputs; channel += kChannels) {
-      const int64_t channels = min(kChannels, squares.inputs - channel);
+    const int64_t channel_step = squares.weight_channels_last ? width : planes * width;
+    const int64_t plane_step = squares.weight_channels_last ? squares.inputs * width : width;
+    for (int64_t channel = 0; channel < squares.inputs; channel += together) {
+      const int64_t channels = min(together, squares.inputs - channel);
       windows.gather(group * squares.inputs + channel, channels,
-                     {reinterpret_cast<float*>(patches), kPoints * kLanes, kLanes});
-      for (int64_t c = 0; c < channels; ++c, to += width) {
-        Vec d[kPoints];
-        SLIPSTREAM_UNROLL
-        for (int i = 0; i < kPoints; ++i) d[i] = patches[c][i];
-        SLIPSTREAM_UNROLL
-        for (int i = 0; i < 4; ++i) transform_inputs(d[i], d[4 + i], d[8 + i], d[12 + i]);
-        SLIPSTREAM_UNROLL
-        for (int i = 0; i < kPoints; i += 4) transform_inputs(d[i], d[i + 1], d[i + 2], d[i + 3]);
-        SLIPSTREAM_UNROLL
-        for (int i = 0; i < kPoints; ++i) store(to + i * point, d[i]);
+                     {reinterpret_cast<float*>(patches), planes * kPoints * kLanes, kLanes});
+      for (int64_t z = 0; z < planes; ++z) {
+        float* to = panels.lanes_at(square) + channel * channel_step + z * plane_step;
+        for (int64_t c = 0; c < channels; ++c, to += channel_step) {
+          Vec d[kPoints];
+          SLIPSTREAM_UNROLL
+          for (int i = 0; i < kPoints; ++i) d[i] = patches[c * planes + z][i];
+          SLIPSTREAM_UNROLL
+          for (int i = 0; i < 4; ++i) transform_inputs(d[i], d[4 + i], d[8 + i], d[12 + i]);
+          SLIPSTREAM_UNROLL
+          for (int i = 0; i < kPoints; i += 4) transform_inputs(d[i], d[i + 1], d[i + 2], d[i + 3]);
+          SLIPSTREAM_UNROLL
+          for (int i = 0; i < kPoints; ++i) store(to + i * point, d[i]);
+        }
       }
     }
   }
 }
 
-// The nine taps of `lanes` input channels, from `channel` on, in the weights of one output.
+// The nine taps of `lanes` terms, from `channel` on, in one plane of the weights of one output.
 SLIPSTREAM_INLINE void read_taps(const ConvolutionShape& shape, const float* weights,
                                  int64_t channel, int lanes, Vec (&taps)[9]) {
   if (shape.weight_channels_last) {
@@ -110,10 +119,15 @@ SLIPSTREAM_INLINE void read_taps(const ConvolutionShape& shape, const float* wei
   read([=](int lane) { return first + 9 * min(lane, lanes - 1); });
 }
 
-// to[point][output][channel], for `depth` input channels from `first` on.
+// to[point][output][term], for `depth` terms from `first` on.
 void transform_weights(const ConvolutionShape& shape, const float* weights, int64_t outputs,
                        int64_t first, int64_t depth, float* to) {
-  for (int64_t output = 0; output < outputs; ++output, weights += 9 * shape.inputs, to += kDepth) {
+  if (shape.weight_channels_last) {
+    weights += first / shape.inputs * 9 * shape.inputs;
+    first %= shape.inputs;
+  }
+  const int64_t filter = shape.inputs * taps_of(shape);
+  for (int64_t output = 0; output < outputs; ++output, weights += filter, to += kDepth) {
     for (int64_t c = 0; c < depth; c += kLanes) {
       Vec g[9];
       read_taps(shape, weights, first + c, static_cast<int>(min<int64_t>(depth - c, kLanes)), g);
@@ -186,8 +200,10 @@ void write_squares(const ConvolutionShape& shape, const ConvolutionOperands& ope
     const int64_t run = min(count, across - x);
     Sums half = sums;
     const int64_t top = row % down * 2;
+    const int64_t plane = row / down;
+    const int64_t above = plane % shape.depth.output * shape.height.output;
     for (int64_t y = top; y < min(top + 2, shape.height.output); ++y, half.data += lower) {
-      write_pixels(shape, operands, half, row / down, y * width + 2 * x,
+      write_pixels(shape, operands, half, plane / shape.depth.output, (above + y) * width + 2 * x,
                    min(2 * run, width - 2 * x));
     }
     sums.data += 2 * run;
@@ -200,14 +216,17 @@ bool convolve(const ConvolutionShape& shape, const ConvolutionOperands& operands
   const ConvolutionShape squares = squares_of(shape);
   const Grid grid(squares);
   const int64_t widest = round_up(grid.block, kLanes);
-  const int64_t input_point = round_up(shape.inputs * widest, 64) + kSkew;
+  const int64_t terms = shape.inputs * shape.depth.window;
+  // Weights are transformed together only within a run of terms whose taps lie alike.
+  const int64_t run = shape.weight_channels_last ? shape.inputs : terms;
+  const int64_t input_point = round_up(terms * widest, 64) + kSkew;
   const int64_t sum_point = kStrip * widest + kSkew;
   float* weights = scratch_floats(kPoints * (kWeightPoint + sum_point + input_point));
   float* sums = weights + kPoints * kWeightPoint;
   float* inputs = sums + kPoints * sum_point;
   float* halves = weights;  // once the products are done
   static_assert(4 * kStrip * kWidestBlock < kPoints * kWeightPoint);
-  const int64_t filter = 9 * shape.inputs;
+  const int64_t filter = 9 * terms;
   Prefetcher ahead;
 
   while (begin < end) {
@@ -216,27 +235,27 @@ bool convolve(const ConvolutionShape& shape, const ConvolutionOperands& operands
     const int64_t count = min(grid.block, grid.count - first);
     const int64_t rows = round_up(count, kLanes);
     Windows windows(squares, operands.input, first);
-    transform_block(squares, windows, group, count, {inputs, rows, shape.inputs}, input_point);
+    transform_block(squares, windows, group, count, {inputs, rows, terms}, input_point);
     for (int64_t strip = begin % grid.strips; strip < grid.strips && begin < end;
          ++strip, ++begin) {
       const int64_t channel = group * shape.outputs + strip * kStrip;
       const int64_t left = shape.outputs - strip * kStrip;
       const int64_t channels = min(kStrip, left);
       const float* filters = operands.weight + channel * filter;
-      for (int64_t k = 0; k < shape.inputs; k += kDepth) {
-        const int64_t depth = min(kDepth, shape.inputs - k);
+      for (int64_t k = 0, depth = 0; k < terms; k += depth) {
+        depth = min(kDepth, run - k % run);
         transform_weights(shape, filters, channels, k, depth, weights);
-        const int64_t next = k + depth < shape.inputs ? k + depth : 0;
+        const int64_t next = k + depth < terms ? k + depth : 0;
         const int64_t steps = kPoints * depth * tile_count(channels, rows);
         if (next == 0 && channels == left) {
           windows.aim_ahead(ahead, count, group * shape.inputs, shape.inputs, steps);
         } else if (!shape.weight_channels_last) {
           ahead.aim(filters + (next > 0 ? 9 * next : channels * filter),
                     next > 0 ? channels : min(kStrip, left - channels),
-                    9 * min(kDepth, shape.inputs - next), filter, steps);
+                    9 * min(kDepth, terms - next), filter, steps);
         }
         for (int point = 0; point < kPoints; ++point) {
-          multiply_terms({inputs + point * input_point, rows, shape.inputs}, k, depth,
+          multiply_terms({inputs + point * input_point, rows, terms}, k, depth,
                          weights + point * kWeightPoint, {1, kDepth}, channels,
                          sums + point * sum_point, ahead);
         }
@@ -255,21 +274,22 @@ ConvolutionMethod winograd_method(const ConvolutionShape& shape) {
   const auto suits = [](const WindowAxis& axis) {
     return axis.window == 3 && axis.step == 1 && axis.dilation == 1;
   };
-  if (!suits(shape.height) || !suits(shape.width) || shape.depth.window != 1 ||
-      shape.depth.output != 1) {
-    return {};
-  }
-  const Grid grid(squares_of(shape));
-  // Rough costs in vector multiply-adds: the products, and then the three transforms.
-  const auto inputs = static_cast<double>(shape.inputs);
+  if (!suits(shape.height) || !suits(shape.width) || shape.depth.window > kDeepestWindow) return {};
+  const ConvolutionShape squares = squares_of(shape);
+  const Grid grid(squares);
+  // The products, and then the three transforms.
+  const int64_t terms = shape.inputs * shape.depth.window;
+  const auto inputs = static_cast<double>(terms);
   const auto outputs = static_cast<double>(shape.outputs);
   const auto vectors = [](int64_t lanes) { return static_cast<double>(divide_up(lanes, kLanes)); };
-  const double direct = vectors(shape.images * pixels_of(shape)) * 9 * inputs * (outputs + 4);
   const double cost =
-      vectors(grid.count) * (kPoints * (inputs + 6) * outputs + 160 * inputs + 100 * outputs) +
-      80 * static_cast<double>(grid.blocks) * vectors(shape.inputs) * outputs;
-  if (cost >= direct) return {};
-  return {"winograd", convolve, shape.groups * grid.blocks * grid.strips};
+      vectors(grid.count) *
+          (kPoints * (inputs + 6) * outputs +
+           (80 + kPoints * gather_cost(squares) * (shape.channel_stride == 1 ? 2.25 : 1.6)) *
+               inputs +
+           100 * outputs) +
+      80 * static_cast<double>(grid.blocks) * vectors(terms) * outputs;
+  return {"winograd", convolve, shape.groups * grid.blocks * grid.strips, cost};
 }
 
 }  // namespace slipstream::kernels::SLIPSTREAM_ISA

@@ -85,7 +85,7 @@ Problem random_problem(std::mt19937& random, bool transposed) {
   const int64_t axes = random() % 2 == 0 ? 2 : up_to(3);
   const bool depthwise = random() % 3 == 0;
   const int64_t groups = depthwise ? up_to(70) : random() % 2 == 0 ? 1 : up_to(3);
-  const int64_t inputs = depthwise ? 1 : up_to(11);
+  const int64_t inputs = depthwise ? 1 : up_to(random() % 4 == 0 ? 40 : 11);
   const int64_t outputs = depthwise ? (random() % 3 == 0 ? 2 : 1) : up_to(55);
   Ints sizes = {up_to(3), groups * inputs};
   Ints filter = transposed ? Ints{groups * inputs, outputs} : Ints{groups * outputs, inputs};
@@ -120,13 +120,16 @@ TEST_EACH_ISA(convolutions_of_every_shape_and_layout_are_accurate) {
 
 TEST_EACH_ISA(convolutions_by_winograd_are_accurate) {
   for (const Layout layout : {Layout::Planar, Layout::ChannelsLast, Layout::Gapped}) {
-    for (const Ints& size : {Ints{14, 14}, Ints{15, 23}, Ints{1, 300}, Ints{7, 7}}) {
+    for (const Ints& size : {Ints{14, 14}, Ints{15, 23}, Ints{4, 300}, Ints{7, 7}}) {
       Problem problem = square(2, 150, 77, size, 3, layout);
-      if (size[0] == 1) problem.padding = {2, 0};
+      if (size[0] == 4) problem.padding = {2, 0};
       if (size[0] == 15) problem.weight = random_tensor({77, 150, 3, 3}, layout);
       problem.check(isa, "winograd");
     }
   }
+  Problem flat = square(2, 150, 77, {1, 300}, 3);
+  flat.padding = {2, 0};
+  flat.check(isa);
   square(1, 128, 128, {24, 24}, 3, Layout::Planar, 2).check(isa, "winograd");
   // Terms of one sign, whose errors grow fastest.
   const Problem positive = square(1, 256, 64, {16, 16}, 3);
@@ -135,8 +138,82 @@ TEST_EACH_ISA(convolutions_by_winograd_are_accurate) {
   positive.check(isa, "winograd");
 }
 
+Problem cube(int64_t inputs, int64_t outputs, Ints size, Ints window, Layout layout,
+             int64_t groups = 1) {
+  return {
+      .x = random_tensor({2, inputs, size[0], size[1], size[2]}, layout),
+      .weight = random_tensor({outputs, inputs / groups, window[0], window[1], window[2]}, layout),
+      .bias = at::randn({outputs}),
+      .stride = {1, 1, 1},
+      .padding = {window[0] / 2, window[1] / 2, window[2] / 2},
+      .dilation = {1, 1, 1},
+      .output_padding = {0, 0, 0},
+      .groups = groups};
+}
+
+Problem upwards(int64_t inputs, int64_t outputs, int64_t side, int64_t window, int64_t stride,
+                Layout layout) {
+  return {.x = random_tensor({2, inputs, side, side + 1}, layout),
+          .weight = random_tensor({inputs, outputs, window, window}, layout),
+          .bias = at::randn({outputs}),
+          .stride = {stride, stride},
+          .transposed = true,
+          .output_padding = {0, stride - 1}};
+}
+
+constexpr Layout kDenseLayouts[] = {Layout::Planar, Layout::ChannelsLast};
+
+TEST_EACH_ISA(convolutions_in_three_dimensions_are_accurate) {
+  for (const Layout layout : kDenseLayouts) {
+    cube(70, 150, {7, 12, 11}, {3, 3, 3}, layout).check(isa, "winograd");
+    cube(40, 150, {6, 16, 16}, {1, 3, 3}, layout).check(isa, "winograd");
+    cube(20, 30, {5, 9, 10}, {1, 1, 1}, layout).check(isa);
+    for (const int64_t window : {3, 7}) {
+      cube(77, 77, {5, 9, 10}, {window, window, window}, layout, 77).check(isa, "channelwise");
+    }
+  }
+  cube(32, 64, {6, 7, 8}, {5, 5, 5}, Layout::ChannelsLast).check(isa, "packed");
+}
+
+TEST_EACH_ISA(convolutions_with_packed_weights_are_accurate) {
+  const Layout last = Layout::ChannelsLast;
+  // Several boxes, several batches of strips, and sums that are cut in pieces.
+  square(1, 200, 128, {40, 31}, 5, last).check(isa, "packed");
+  square(2, 640, 512, {25, 25}, 1, last, 16).check(isa, "packed");
+  square(1, 256, 256, {25, 25}, 3, last, 16).check(isa);
+  square(1, 3, 32, {70, 300}, 3, last).check(isa, "packed");
+  // A dilation at which a patch has a piece for each tap, and some windows lie in the padding.
+  for (const Layout layout : kDenseLayouts) {
+    Problem dilated = square(1, 16, 16, {40, 45}, 3, layout);
+    dilated.dilation = {17, 9};
+    dilated.padding = {40, 9};
+    dilated.check(isa, "packed");
+    for (const int64_t outputs : {1, 2, 3, 4}) {
+      square(2, 171, outputs, {30, 21}, 5, layout).check(isa, "packed");
+      upwards(45, outputs, 9, 4, 2, layout).check(isa, "packed");
+    }
+  }
+}
+
+TEST_EACH_ISA(convolutions_that_are_transposed_take_any_window_and_stride) {
+  for (const Layout layout : kDenseLayouts) {
+    for (const int64_t window : {1, 2, 3, 4, 9}) {
+      for (const int64_t stride : {1, 2, 5}) {
+        Problem problem = upwards(19, 37, 13, window, stride, layout);
+        problem.check(isa, "packed");
+        problem.dilation = {2, 3};
+        problem.check(isa, "packed");
+      }
+    }
+    upwards(300, 70, 3, 4, 2, layout).check(isa, "packed");
+  }
+}
+
 std::vector<Problem> large_problems() {
-  return {square(1, 64, 80, {30, 30}, 3), square(2, 200, 130, {19, 19}, 1),
+  return {square(1, 64, 80, {30, 30}, 3),
+          upwards(24, 40, 20, 4, 2, Layout::Planar),
+          square(1, 32, 64, {20, 37}, 1, Layout::ChannelsLast),
+          square(2, 200, 130, {19, 19}, 1),
           square(1, 40, 50, {21, 21}, 5, Layout::ChannelsLast),
           square(1, 6, 6, {150, 170}, 3, Layout::Planar, 6),
           square(1, 90, 90, {23, 23}, 5, Layout::ChannelsLast, 90)};
@@ -163,7 +240,7 @@ TEST_EACH_ISA(convolutions_keep_nan_and_infinity_to_their_windows) {
 
 TEST_EACH_ISA(convolutions_round_what_they_absorb_as_loops_do) {
   for (const Problem& problem : large_problems()) {
-    const int64_t channels = problem.weight.size(0);
+    const int64_t channels = problem.bias.size(0);
     problem.x[0][0][3][3].fill_(NAN);
     Tracer trace;
     const auto per_channel = [&] { return trace.input(fenced(at::randn({channels}).abs())); };

@@ -90,8 +90,9 @@ Product make(Sizes sizes, Layout a, Layout b, bool with_bias = true) {
 constexpr Layout kWeightLayouts[] = {Layout::Rows, Layout::Columns};
 
 // Between them these cross every boundary at which a method splits its work.
-constexpr Sizes kLarge[] = {{1, 2301, 1100}, {3, 1030, 530},  {8, 353, 2100}, {16, 1100, 384},
-                            {33, 601, 1601}, {300, 277, 790}, {700, 2, 300}};
+constexpr Sizes kLarge[] = {{1, 2301, 1100}, {3, 1030, 530},  {8, 353, 2100},
+                            {16, 1100, 384}, {33, 601, 1601}, {300, 277, 790},
+                            {700, 2, 300},   {601, 150, 70},  {109, 90, 1700}};
 
 TEST_EACH_ISA(matmul_handles_every_ragged_edge) {
   for (const Layout b : kWeightLayouts) {
@@ -211,7 +212,8 @@ void double_block(void* context, const MatmulBlock& block) {
 
 TEST_EACH_ISA(matmul_hands_each_finished_element_to_the_epilogue_once) {
   for (const Layout b : kWeightLayouts) {
-    for (const auto [m, n, k] : {Sizes{2, 3, 0}, {1, 2301, 40}, {140, 300, 800}}) {
+    for (const auto [m, n, k] :
+         {Sizes{2, 3, 0}, {1, 2301, 40}, {33, 300, 800}, {140, 300, 800}, {400, 77, 9}}) {
       Product product(at::randn({2, 2, m, k}), matrix(k, n, b).expand({2, 2, k, n}), true);
       const Tensor doubled = product.run(isa).mul(2);
       for (const int count : {1, 3}) {
