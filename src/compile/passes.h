@@ -31,6 +31,9 @@ void simplify(ir::Graph& graph, const Storages& storages);
 // Turns views into strides, and each other node into kernel kernels or a boxed call.
 Schedule lower(ir::Graph graph, Storages storages);
 
+// Puts an attention kernel in the place of each product, softmax and product that amount to one.
+void find_attention(Schedule& schedule);
+
 // For a graph that writes to its inputs: makes those writes follow all that may fail. Gives the
 // nodes that prevent it, and if there are any, leaves the schedule unfit for use.
 std::vector<ir::Node> defer_writes(Schedule& schedule);

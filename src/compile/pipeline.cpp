@@ -18,6 +18,7 @@ Planned run_passes(ir::Graph graph, Writes writes, kernels::Isa isa) {
   Storages storages = study_storages(graph);
   simplify(graph, storages);
   Schedule schedule = lower(std::move(graph), std::move(storages));
+  find_attention(schedule);
   if (writes == Writes::ToInputs) {
     std::vector<ir::Node> obstacles = defer_writes(schedule);
     if (!obstacles.empty()) return {.obstacles = std::move(obstacles)};
