@@ -4,6 +4,7 @@
 # make format    reformat the code
 # make bench     race eager, Inductor and TorchScript; BENCH_ARGS="--group small" picks workloads
 # make bench-jobs    time whole jobs on real libraries; JOBS_ARGS="serving --threads 2" picks some
+# make bench-sweep   time each heavy operator beside PyTorch's; SWEEP_ARGS="conv3d" picks some
 # make bench-types   measure the type functions' coverage and cost
 # make counts    check the workloads' correctness and counts; make counts-update accepts a change
 # make build     only build; afterwards `.venv/bin/python` can import slipstream
@@ -59,7 +60,7 @@ RUNTIME_Sanitize = PYTHONMALLOC=malloc ASAN_OPTIONS=detect_leaks=0$(ASAN_MORE) \
 SANITIZED_TESTS = tests/cpython tests/guards tests/parity
 
 .PHONY: demo test test-cpp test-python test-matrix lint lint-cpp lint-python format bench build
-.PHONY: bench-jobs bench-types test-types test-install test-samples fuzz counts counts-update debug sanitize type-checks clean
+.PHONY: bench-jobs bench-sweep bench-types test-types test-install test-samples fuzz counts counts-update debug sanitize type-checks clean
 .NOTPARALLEL:
 
 demo: build $(HAS)-demo
@@ -114,6 +115,9 @@ bench: build $(HAS)-bench
 bench-jobs: build $(HAS)-jobs $(if $(findstring onnxruntime,$(JOBS_ARGS))$(findstring openvino,$(JOBS_ARGS)),$(HAS)-peers)
 	$(RUN) benchmarks/jobs/run.py --csv build/jobs.csv $(JOBS_ARGS)
 	$(RUN) benchmarks/chart.py build/jobs.csv build/jobs.svg
+
+bench-sweep: build
+	$(RUN) benchmarks/sweep.py $(SWEEP_ARGS)
 
 bench-types: type-checks $(HAS)-jobs
 	$(RUN) benchmarks/type_functions.py

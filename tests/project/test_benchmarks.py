@@ -55,6 +55,15 @@ def test_no_workload_is_expected_to_be_wrong_or_to_throw():
     assert {(row[1], row[-1]) for row in rows} == {("ok", "0")}
 
 
+def test_the_sweep_checks_each_row_and_says_whose_kernel_ran():
+    rows = "conv2d 16x6x14x14|max_pool1d 8x64x1000 planar"
+    command = [sys.executable, BENCHMARKS / "sweep.py", "--only", rows, "--turns", "1"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    table, _, failures = done.stdout.partition("Rows that are wrong or below 0.95x: ")
+    assert re.findall(r"µs +(\S+)", table) == ["ours", "ours", "PyTorch's"]
+    assert done.returncode == (not failures.startswith("0"))
+
+
 def test_a_race_writes_its_table_and_its_chart(tmp_path):
     table, chart = tmp_path / "race.csv", tmp_path / "race.svg"
     command = [sys.executable, BENCHMARKS / "race.py", "--only", "ensemble", "--vs", "slipstream"]
