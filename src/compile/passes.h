@@ -19,6 +19,10 @@ std::vector<ir::Node> admit_generators(ir::Graph& graph);
 // For a transaction: finds what it does to each of its inputs.
 std::vector<runtime::TransactionInput> study_inputs(const ir::Graph& graph);
 
+// Where only the first or the last position of a result is read, computes only that one. It takes
+// the whole graph of a stretch, whose sizes may be dynamic.
+void narrow_to_what_is_read(ir::Graph& graph);
+
 // Turns each `_foreach_` operator on the CPU into one ordinary operator for each tensor.
 void unroll_foreach(ir::Graph& graph);
 

@@ -32,6 +32,7 @@ Planned run_passes(ir::Graph graph, Writes writes, kernels::Isa isa) {
 
 std::unique_ptr<runtime::Program> plan_stretch(ir::Graph graph, kernels::Isa isa) {
   if (graph.intercepted) return runtime::make_boxed(std::move(graph), false);
+  narrow_to_what_is_read(graph);
   if (!ir::is_dynamic(graph)) return run_passes(std::move(graph), Writes::ToOwnMemory, isa).program;
   const auto planner = [isa](ir::Graph fixed) {
     return run_passes(std::move(fixed), Writes::ToOwnMemory, isa).program;
