@@ -200,8 +200,9 @@ void transposed_by_phases(Builder& b, const Operands& o) {
 
 void transposed_convolution(Builder& b, const Operands& o) {
   // The kernel's vectors run along the outputs or the inputs of a group, so one must be enough.
-  const bool is_narrow = o.out.sizes[1] / o.groups < 6 && o.x.sizes[1] / o.groups < 16;
-  double reach = static_cast<double>(o.x.sizes[1] / o.groups);
+  const std::int64_t inputs = o.x.sizes[1] / o.groups;
+  const bool is_narrow = o.out.sizes[1] / o.groups < 6 && inputs < 16;
+  auto reach = static_cast<double>(inputs);
   for (const WindowAxis& axis : o.axes) {
     reach *= static_cast<double>(axis.window) * static_cast<double>(axis.dilation);
   }

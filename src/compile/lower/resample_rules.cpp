@@ -65,11 +65,15 @@ void finish_resampled(Builder& b, std::int64_t count, bool blends, SampleAt samp
     for (; *place != dim; ++place) resample.inner *= x.sizes[*place];
     c10::DimVector sizes = x.sizes;
     sizes[dim] = out.sizes[dim];
-    if (dim > first && ++place != order.end() && *place == dim - 1) {
+    // Whether the dimension before `dim` is resampled too, and is that far beyond `place`.
+    const auto has_neighbour = [&](std::int64_t distance) {
+      return dim > first && order.end() - place > distance && place[distance] == dim - 1;
+    };
+    if (has_neighbour(1)) {
       resample.columns = samples_of(dim--);
       resample.rows = samples_of(dim);
       sizes[dim] = out.sizes[dim];
-      if (!blends && dim > first && ++place != order.end() && *place == dim - 1 &&
+      if (!blends && has_neighbour(2) &&
           std::max(x.sizes[dim] * x.sizes[dim - 1], out.sizes[dim] * out.sizes[dim - 1]) <=
               kLongestLine) {
         resample.rows = nested(samples_of(--dim), resample.rows);

@@ -63,11 +63,10 @@ template <int Rows, int Vectors>
             for (int v = 0; v < Vectors; ++v) accumulate(sums[r][v], scalar, factors[v]);
           }
         }
-        at += steps;
         asm("" : "+r"(at));  // or the compiler keeps an address for each row
       };
-      while (at + 4 <= stop) take(4);
-      while (at != stop) take(1);
+      for (; at + 4 <= stop; at += 4) take(4);
+      for (; at != stop; ++at) take(1);
     }
     if (finishes && pass.is_first && count >= Rows && product.channels == kWidth) {
       SLIPSTREAM_UNROLL

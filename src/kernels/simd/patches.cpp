@@ -2,11 +2,15 @@
 #include "kernels/simd/patches.h"
 
 #include "kernels/simd/quads.h"
+#include "kernels/simd/windows.h"
 
 namespace slipstream::kernels::SLIPSTREAM_ISA {
 namespace {
 
 using std::int64_t;
+
+// Each team has a list of its taps, and with more than this those would take too much memory.
+constexpr int64_t kMostTrimmedTaps = 512;
 
 // For a `size` of either sign.
 SLIPSTREAM_INLINE int64_t ceiling_of(int64_t size, int64_t unit) {
@@ -99,10 +103,11 @@ void Patch::choose_trims() {
   };
   Taps taps[kBoxAxes][2];
   bool overhangs[kBoxAxes] = {};
+  const bool may_trim = taps_of(shape_) <= kMostTrimmedTaps;
   for (int i = 1; i < kBoxAxes; ++i) {
     Axis& axis = axes_[i];
     overhangs[i] = axis.start < 0 || axis.start + axis.length > axis.window.input;
-    for (int trimmed = 0; trimmed <= static_cast<int>(overhangs[i]); ++trimmed) {
+    for (int trimmed = 0; trimmed <= static_cast<int>(may_trim && overhangs[i]); ++trimmed) {
       axis.is_trimmed = trimmed != 0;
       for (int64_t remainder = 0; remainder < min(axis.apart, box_.count[i]); ++remainder) {
         for (int64_t first = remainder, end = 0; first < box_.count[i]; first = end) {
@@ -119,7 +124,7 @@ void Patch::choose_trims() {
     }
   }
   const bool must_copy = is_copied_;
-  for (unsigned choice = 0; choice < 1U << kBoxAxes; choice += 2) {
+  for (unsigned choice = 0; choice < (may_trim ? 1U << kBoxAxes : 1); choice += 2) {
     Taps all{static_cast<double>(box_.count[0]), kIdleRows};
     bool copies = must_copy;
     for (int i = 1; i < kBoxAxes; ++i) {
@@ -221,6 +226,7 @@ const float* Patch::read(const float* input, float* room) const {
 }
 
 int64_t Patch::most_teams() const {
+  if (taps_of(shape_) > kMostTrimmedTaps) return 1;
   int64_t teams = 1;
   for (int i = 1; i < kBoxAxes; ++i) {
     const WindowAxis& window = axes_[i].window;

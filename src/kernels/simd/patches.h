@@ -71,7 +71,7 @@ class Patch {
 
   // The taps of all pixels, and of the idle rows in their tiles.
   [[nodiscard]] SLIPSTREAM_INLINE double work() const { return work_; }
-  // The most teams that meet one tap, in this box or a smaller one.
+  // The most teams that meet one tap, in this box or a smaller one, under Trim::WhereItPays.
   [[nodiscard]] std::int64_t most_teams() const;
   [[nodiscard]] Team first_team() const;
   // Moves on to the next team, if there is one.

@@ -182,6 +182,7 @@ TEST_EACH_ISA(convolutions_with_packed_weights_are_accurate) {
   square(1, 200, 128, {40, 31}, 5, last).check(isa, "packed");
   square(2, 640, 512, {25, 25}, 1, last, 16).check(isa, "packed");
   square(1, 256, 256, {25, 25}, 3, last, 16).check(isa);
+  square(1, 3, 32, {40, 33}, 23, last).check(isa, "packed");
   square(1, 3, 32, {70, 300}, 3, last).check(isa, "packed");
   // A dilation at which a patch has a piece for each tap, and some windows lie in the padding.
   for (const Layout layout : kDenseLayouts) {
