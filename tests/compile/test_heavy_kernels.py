@@ -64,6 +64,11 @@ DECLINED = {
     ),
     "a long pool in one dimension": (lambda x: F.max_pool1d(x, 3, 1), (2, 16, 1000), False),
     "a pool to very few pixels": (lambda x: F.max_pool2d(x, 7), (4, 25, 10, 15), False),
+    "a volume that shrinks much": (
+        lambda x: F.interpolate(x, scale_factor=0.25, mode="trilinear"),
+        (1, 4, 12, 12, 12),
+        False,
+    ),
     "resampling across memory": (lambda x: F.interpolate(x, 300), (2, 16, 1000), True),
 }
 

@@ -50,8 +50,10 @@ bool is_faster_in_aten(const ConvolutionShape& shape) {
     return !shape.channels_last && width.window > 5 && shape.height.output * width.output <= 4 &&
            shape.images * shape.groups >= 16;
   }
-  if (shape.groups == 1 || shape.outputs != 1 || width.window <= 7) return false;
-  return shape.depth.window > 1 || (!shape.channels_last && width.step > 1);
+  if (shape.groups == 1 || shape.outputs != 1) return false;
+  if (shape.channels_last) return shape.depth.window > 5 && width.window > 5;
+  if (shape.depth.window > 1) return width.window > (width.step > 1 ? 5 : 7);
+  return width.window > 7 && width.step > 1;
 }
 
 // The arrays have all five dimensions, and `out` is dense. A pool has no weight. Of `shape`, only

@@ -45,6 +45,9 @@ void finish_resampled(Builder& b, std::int64_t count, bool blends, SampleAt samp
   b.require(x.elements() <= kLargestTurnedImage || b.has("pad") ||
             (blends && out.elements() >= x.elements()) ||
             x.strides[*std::ranges::find_if(order, is_long)] == x.item_size());
+  // Planes are resampled before they are blended, even those that no sample reads.
+  b.require(!blends || count < 3 || x.sizes[2] <= 2 * out.sizes[2] + 1 ||
+            x.elements() <= kLargestTurnedImage);
   x = b.arranged(x, order, at::kFloat);
   const auto samples_of = [&](std::int64_t dim) {
     kernels::Samples samples{.length = x.sizes[dim]};

@@ -111,7 +111,11 @@ void combine_team(const Cell& cell, const Spot* pixels, int64_t count, int64_t c
   }
   const int64_t paired = channels / (2 * kLanes) * (2 * kLanes);
   if (done < paired) combine_channels<How, 2>(cell, pixels, count, done, paired);
-  if (paired < channels) combine_channels<How, 1>(cell, pixels, count, paired, channels);
+  // The last vector overlaps the one before it.
+  for (int64_t c = paired; c < channels; c += kLanes) {
+    const int64_t end = min(c + kLanes, channels);
+    combine_channels<How, 1>(cell, pixels, count, max<int64_t>(end - kLanes, 0), end);
+  }
 }
 
 template <Combine How>
@@ -136,7 +140,7 @@ bool along_channels(const ConvolutionShape& shape, const ConvolutionOperands& op
     const Box box = grid.boxes[begin / grid.slabs];
     const int64_t first = begin % grid.slabs * grid.slab;
     const int64_t count = min(grid.slab, grid.channels - first);
-    const Patch patch(shape, box, {first, count, round_up(count, kLanes), shape.outputs},
+    const Patch patch(shape, box, {first, count, max<int64_t>(count, kLanes), shape.outputs},
                       Trim::Always);
     const float* data = patch.read(operands.input, room);
     Team team = patch.first_team();

@@ -110,7 +110,8 @@ struct Slab {
   bool copied;
 };
 
-Slab slab_for(int64_t rows) {
+Slab slab_for(int64_t rows, int64_t columns) {
+  if (rows <= 2 && columns <= 128) return {kSummedDepth, 128, false, false};
   // Memory is the limit here, and the processor's own prefetcher does best on a few long rows.
   if (rows <= 2) return {8, 4096, false, false};
   // Up to a point, longer rows save more time in memory than shorter sums cost.
@@ -154,7 +155,7 @@ void multiply_copies(Tile tile, int64_t rows, int64_t columns, float* copies, Pr
 
 void multiply_along_n(const MatmulShape& shape, const MatmulOperands& operands,
                       const MatmulBlock& part, const MatmulEpilogue& epilogue) {
-  const Slab slab = slab_for(part.rows);
+  const Slab slab = slab_for(part.rows, shape.n);
   const int64_t width = even_piece(part.columns, slab.width, kPanelColumns);
   const int64_t span = span_for(shape.k, slab.depth);
   const int64_t span_row = span < shape.k ? round_up(width, kLanes) : 0;
@@ -207,12 +208,15 @@ void multiply_along_n(const MatmulShape& shape, const MatmulOperands& operands,
 struct Block {
   int64_t depth;
   int64_t width;
+  bool prefetched;
 };
 
 Block block_for(const MatmulShape& shape, int64_t rows) {
-  // Long rows of B come from memory fastest, and with few rows of A that is what counts.
-  if (shape.b.column == 1) return {384, 128};
-  return rows < 128 ? Block{1536, max(32, kPanelColumns)} : Block{768, 64};
+  // With so many rows the wait for B is short, and the next block would only crowd the cache.
+  if (rows >= 384) return {1024, 64, false};
+  // With few, the first block must come soon, and long runs of B come from memory fastest.
+  if (rows < 128 && shape.b.row == 1) return {1536, max(32, kPanelColumns), true};
+  return {768, 64, true};
 }
 
 void multiply_packed(const MatmulShape& shape, const MatmulOperands& operands,
@@ -233,7 +237,7 @@ void multiply_packed(const MatmulShape& shape, const MatmulOperands& operands,
                   panels);
       const int64_t next_k = k + depth < shape.k ? k + depth : 0;
       const int64_t next_column = next_k > 0 ? column : column + columns;
-      if (next_column < part.columns) {
+      if (block.prefetched && next_column < part.columns) {
         const float* next = at.b + next_k * shape.b.row + next_column * shape.b.column;
         const int64_t down = min(slab, shape.k - next_k);
         const int64_t across = min(width, part.columns - next_column);
@@ -390,9 +394,11 @@ MatmulMethod choose_matmul_method(const MatmulShape& shape) {
   }
   if (shape.n >= kPanelColumns && shape.m >= 12 && (shape.b.row == 1 || shape.b.column == 1) &&
       shape.a.column == 1) {
+    // As so many more rows. A B stored as [k, n] is cheaper to read in place, above all if deep.
+    const double packing = shape.b.column != 1 || small ? 4.5 : shape.k <= 1536 ? 9 : 20;
     consider({multiply_packed, even_piece(shape.m, shape.n < 256 ? 576 : 1152, 6),
               max(32, kPanelColumns)},
-             vectors(shape.n) * k * (0.95 * m + 4.5) + 100);
+             vectors(shape.n) * k * (0.95 * m + packing) + 100);
   }
   if (shape.b.column != 1 && m * n * (k + 2) <= 64) return {multiply_tiny, shape.m, shape.n};
   if (both_along_k) {

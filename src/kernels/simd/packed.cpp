@@ -134,10 +134,15 @@ void pack(const ConvolutionShape& shape, const float* weight, int64_t first, int
 }
 
 // From sums[pixel][channel] to a result with a plane for each channel.
-void write_planes(const ConvolutionOperands& operands, const PatchProduct& product, int64_t count) {
+template <int64_t Width = kStrip>
+[[gnu::noinline]] void write_planes(const ConvolutionOperands& operands,
+                                    const PatchProduct& product, int64_t count) {
+  if constexpr (Width > kLanes) {
+    if (product.channels <= Width - kLanes)
+      return write_planes<Width - kLanes>(operands, product, count);
+  }
   const ConvolutionShape& shape = product.shape;
   const int64_t plane = pixels_of(shape);
-  const int64_t width = round_up(product.channels, kLanes);
   for (int64_t done = 0, run = 0; done < count; done += run) {
     const int64_t image = (product.first_pixel + done) / plane;
     const int64_t pixel = (product.first_pixel + done) % plane;
@@ -149,17 +154,19 @@ void write_planes(const ConvolutionOperands& operands, const PatchProduct& produ
       const int64_t index = (image * shape.groups * shape.outputs + channel) * plane + pixel;
       Finish finishes[4];
       for (int64_t i = 0; i < channels; ++i) finishes[i] = Finish(shape, operands, channel + i);
-      // The last vector overlaps the one before it.
-      for (int64_t next = 0; next < run; next += kLanes) {
-        const int64_t at = min(next, run - lanes);
-        const float* from = product.sums + (done + at) * width + c;
+      const auto write = [&](int64_t at, int64_t count, int lanes) __attribute__((always_inline)) {
+        const float* from = product.sums + (done + at) * Width + c;
         Vec four[4];
-        read_across([&](int lane) { return from + lane * width; }, four);
+        read_across([&](int lane) { return from + lane * Width; }, four);
         SLIPSTREAM_UNROLL
         for (int i = 0; i < 4; ++i) {
-          if (i < channels) finishes[i].write(index + i * plane + at, four[i], lanes);
+          if (i < count) finishes[i].write(index + i * plane + at, four[i], lanes);
         }
-      }
+      };
+      int64_t at = 0;
+      for (; channels == 4 && at + kLanes <= run; at += kLanes) write(at, 4, kLanes);
+      // The last vector overlaps the one before it.
+      for (; at < run; at += kLanes) write(min(at, run - lanes), channels, lanes);
     }
   }
 }

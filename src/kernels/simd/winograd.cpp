@@ -282,10 +282,12 @@ ConvolutionMethod winograd_method(const ConvolutionShape& shape) {
   const auto inputs = static_cast<double>(terms);
   const auto outputs = static_cast<double>(shape.outputs);
   const auto vectors = [](int64_t lanes) { return static_cast<double>(divide_up(lanes, kLanes)); };
+  // The transformed inputs of a block may not fit the second-level cache.
+  const double transform = terms > 128 ? 160 : 80;
   const double cost =
       vectors(grid.count) *
           (kPoints * (inputs + 6) * outputs +
-           (80 + kPoints * gather_cost(squares) * (shape.channel_stride == 1 ? 2.25 : 1.6)) *
+           (transform + kPoints * gather_cost(squares) * (shape.channel_stride == 1 ? 2.25 : 1.6)) *
                inputs +
            100 * outputs) +
       80 * static_cast<double>(grid.blocks) * vectors(terms) * outputs;

@@ -169,10 +169,11 @@ TEST_EACH_ISA(convolutions_in_three_dimensions_are_accurate) {
     cube(70, 150, {7, 12, 11}, {3, 3, 3}, layout).check(isa, "winograd");
     cube(40, 150, {6, 16, 16}, {1, 3, 3}, layout).check(isa, "winograd");
     cube(20, 30, {5, 9, 10}, {1, 1, 1}, layout).check(isa);
-    for (const int64_t window : {3, 7}) {
+    for (const int64_t window : {3, 5}) {
       cube(77, 77, {5, 9, 10}, {window, window, window}, layout, 77).check(isa, "channelwise");
     }
   }
+  cube(9, 9, {5, 9, 10}, {7, 7, 7}, Layout::Planar, 9).check(isa, "channelwise");
   cube(32, 64, {6, 7, 8}, {5, 5, 5}, Layout::ChannelsLast).check(isa, "packed");
 }
 

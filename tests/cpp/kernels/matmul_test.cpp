@@ -92,7 +92,7 @@ constexpr Layout kWeightLayouts[] = {Layout::Rows, Layout::Columns};
 // Between them these cross every boundary at which a method splits its work.
 constexpr Sizes kLarge[] = {{1, 2301, 1100}, {3, 1030, 530},  {8, 353, 2100},
                             {16, 1100, 384}, {33, 601, 1601}, {300, 277, 790},
-                            {700, 2, 300},   {601, 150, 70},  {109, 90, 1700}};
+                            {700, 2, 300},   {1201, 270, 70}, {109, 90, 1700}};
 
 TEST_EACH_ISA(matmul_handles_every_ragged_edge) {
   for (const Layout b : kWeightLayouts) {
