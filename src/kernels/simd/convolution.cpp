@@ -143,9 +143,11 @@ bool convolve(const ConvolutionShape& shape, const ConvolutionOperands& operands
 
 ConvolutionMethod direct_method(const ConvolutionShape& shape) {
   const Grid grid(shape);
+  // The panels of very large windows do not stay in the second-level cache.
+  const double gathering = (is_matrix(shape) ? 3 : gather_cost(shape)) +
+                           (grid.depth * grid.block > 2 * kPanelFloats ? 4 : 0);
   const double per_vector =
-      static_cast<double>(grid.depth) *
-          (static_cast<double>(shape.outputs) + (is_matrix(shape) ? 3 : gather_cost(shape))) +
+      static_cast<double>(grid.depth) * (static_cast<double>(shape.outputs) + gathering) +
       static_cast<double>(shape.outputs) * (shape.channels_last ? 16 : 7) +
       (is_matrix(shape) ? 30
                         : 160 + 40 * static_cast<double>(shape.depth.window * shape.height.window));

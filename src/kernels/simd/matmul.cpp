@@ -212,6 +212,8 @@ struct Block {
 };
 
 Block block_for(const MatmulShape& shape, int64_t rows) {
+  // A deep A would leave the cache between narrow blocks, so it meets whole rows of B.
+  if (shape.b.column == 1 && shape.k > 1536) return {kSummedDepth, 768, false};
   // With so many rows the wait for B is short, and the next block would only crowd the cache.
   if (rows >= 384) return {1024, 64, false};
   // With few, the first block must come soon, and long runs of B come from memory fastest.
@@ -394,8 +396,8 @@ MatmulMethod choose_matmul_method(const MatmulShape& shape) {
   }
   if (shape.n >= kPanelColumns && shape.m >= 12 && (shape.b.row == 1 || shape.b.column == 1) &&
       shape.a.column == 1) {
-    // As so many more rows. A B stored as [k, n] is cheaper to read in place, above all if deep.
-    const double packing = shape.b.column != 1 || small ? 4.5 : shape.k <= 1536 ? 9 : 20;
+    // As so many more rows. A B stored as [k, n] is cheaper to read in place.
+    const double packing = shape.b.column != 1 || small ? 4.5 : 9;
     consider({multiply_packed, even_piece(shape.m, shape.n < 256 ? 576 : 1152, 6),
               max(32, kPanelColumns)},
              vectors(shape.n) * k * (0.95 * m + packing) + 100);

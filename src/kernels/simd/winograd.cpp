@@ -283,7 +283,7 @@ ConvolutionMethod winograd_method(const ConvolutionShape& shape) {
   const auto outputs = static_cast<double>(shape.outputs);
   const auto vectors = [](int64_t lanes) { return static_cast<double>(divide_up(lanes, kLanes)); };
   // The transformed inputs of a block may not fit the second-level cache.
-  const double transform = terms > 128 ? 160 : 80;
+  const double transform = terms > 128 ? 220 : 80;
   const double cost =
       vectors(grid.count) *
           (kPoints * (inputs + 6) * outputs +

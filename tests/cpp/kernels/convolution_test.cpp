@@ -124,8 +124,8 @@ TEST_EACH_ISA(convolutions_by_winograd_are_accurate) {
       Problem problem = square(2, 150, 77, size, 3, layout);
       if (size[0] == 4) problem.padding = {2, 0};
       if (size[0] == 15) problem.weight = random_tensor({77, 150, 3, 3}, layout);
-      // So few squares, gathered lane by lane, do not pay with the widest vectors.
-      problem.check(isa, size[0] == 7 && layout == Layout::Gapped ? "" : "winograd");
+      // Whether squares pay if they are gathered lane by lane depends on the instruction set.
+      problem.check(isa, layout == Layout::Gapped && isa != kernels::Isa::Avx2 ? "" : "winograd");
     }
   }
   Problem flat = square(2, 150, 77, {1, 300}, 3);
