@@ -38,8 +38,14 @@ std::vector<ir::Node> defer_writes(Schedule& schedule);
 // Merges into each convolution the batch norm, residual sum and bounds that follow it.
 void absorb(Schedule& schedule);
 
+// Writes out the work on a short innermost dimension, such as x, y and z, once for each component.
+void unroll(Schedule& schedule);
+
 // Drops the kernels that nothing needs, and merges pointwise kernels into loops.
 void fuse(Schedule& schedule);
+
+// Lets loops read the parts of a `roll`, a `pad` or a `cat` where they lie, and drops the copies.
+void remap(Schedule& schedule);
 
 // Finds the runs of kernels that can work through their data together, a block at a time.
 std::vector<Group> group(const Schedule& schedule);

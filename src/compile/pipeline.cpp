@@ -23,7 +23,9 @@ Planned run_passes(ir::Graph graph, Writes writes, kernels::Isa isa) {
     if (!obstacles.empty()) return {.obstacles = std::move(obstacles)};
   }
   absorb(schedule);
+  unroll(schedule);
   fuse(schedule);
+  remap(schedule);
   return {runtime::make_program(lay_out(schedule, group(schedule), isa))};
 }
 

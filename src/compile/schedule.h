@@ -64,6 +64,8 @@ struct Access {
     return extents.empty() || (extents.size() == 1 && extents[0].stride == item_size);
   }
 
+  [[nodiscard]] bool is_adjacent() const { return is_adjacent(info(format).size); }
+
   [[nodiscard]] bool is_adjacent_floats() const {
     return format == kernels::Format::Float && is_adjacent(sizeof(float));
   }
@@ -99,10 +101,11 @@ struct PointwiseWork {
 struct LoopWork {
   std::vector<kernels::Term> terms;
   kernels::Format domain = kernels::Format::Float;
+  kernels::LoopNest nest;  // only if it has regions; otherwise the operands tell
 };
 
 using runtime::NumberWork;
-using runtime::ReduceWork;
+using ReduceWork = kernels::ReduceShape;
 
 struct Kernel {
   std::variant<BoxedWork, NumberWork, PointwiseWork, LoopWork, ReduceWork, kernels::MatmulShape,
@@ -119,6 +122,9 @@ struct Kernel {
   }
 };
 
+// The nest in which a loop goes through these accesses, with a dimension for each cut.
+kernels::LoopNest nest_for(std::span<const Access> accesses, const Cuts& cuts);
+
 struct Schedule {
   ir::Graph graph;
   Storages storages;
@@ -130,6 +136,16 @@ struct Schedule {
   [[nodiscard]] std::int32_t storage_of(const Access& access) const {
     return buffers[access.buffer].storage;
   }
+
+  // Memory for an intermediate result.
+  BufferId add_buffer(std::int64_t bytes) {
+    buffers.push_back({kNone, static_cast<std::int32_t>(storages.size()), bytes});
+    storages.emplace_back();
+    return static_cast<BufferId>(buffers.size() - 1);
+  }
+
+  // For each buffer, whether only kernels see it. A pass may then lay it out anew, or drop it.
+  [[nodiscard]] std::vector<bool> private_buffers() const;
 
   [[nodiscard]] bool writes_outside(const Kernel& kernel) const {
     return std::ranges::any_of(kernel.writes(), [&](const Access& access) {

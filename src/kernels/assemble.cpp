@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <bit>
 #include <bitset>
+#include <cstring>
 #include <utility>
 
 #include "kernels/loop.h"
@@ -16,9 +17,14 @@ class Assembler {
   using Terms = std::bitset<kMaxTerms>;
 
   // The `early` loads are made before anything else.
-  Assembler(std::span<const Term> terms, int streams, Terms early)
+  Assembler(std::span<const Term> terms, int streams, Format domain, Terms early)
       : terms_(terms), early_(early), next_slot_(streams) {
-    slots_.fill(kNone);
+    code_.domain = domain;
+    code_.instructions.reserve(2 * terms.size());
+    for (int id = 0; id < count(); ++id) facts_[id] = {kNone, 0, false, false};
+    for (const Term& term : terms) {
+      if (term.op == Op::Store) facts_[term.arguments[0]].stored = true;
+    }
     for (int id = 0; id < count(); ++id) {
       if (early_[id]) schedule(id);
     }
@@ -56,38 +62,46 @@ class Assembler {
 
   // Depth first, so that most results are used by the next instruction and never leave registers.
   void schedule(int id) {
-    if (std::exchange(scheduled_[id], true)) return;
+    if (std::exchange(facts_[id].scheduled, true)) return;
     const Term& term = terms_[id];
     if (term.op == Op::Constant) {
-      slots_[id] = constant_slot(term.constant);
+      facts_[id].slot = constant_slot(term.constant);
       return;
     }
     code_.cost += info(term.op).cost;
+    if (term.op == Op::Load) {
+      code_.loaded |= 1U << term.stream;
+      code_.in_place |= term.overwritten_by != kNone;
+    }
     if (term.op == Op::Load && !early_[id]) {
-      slots_[id] = term.stream;
+      facts_[id].slot = term.stream;
       return;
     }
     for (const int argument : arguments(id)) {
       schedule(argument);
-      ++uses_[argument];
+      ++facts_[argument].uses;
     }
     order_.push_back(id);
     // Store a result while it is at hand, unless the loads have yet to be made.
-    if (term.op == Op::Load) return;
+    if (term.op == Op::Load || !facts_[id].stored) return;
     for (int user = id + 1; user < count(); ++user) {
       if (terms_[user].op == Op::Store && terms_[user].arguments[0] == id) schedule(user);
     }
   }
 
   int constant_slot(double value) {
-    const int known = static_cast<int>(code_.numbers.size());
-    for (int i = 0; i < known; ++i) {
-      if (std::bit_cast<std::int64_t>(code_.numbers[i]) == std::bit_cast<std::int64_t>(value)) {
-        return next_slot_ - known + i;
-      }
-    }
-    code_.numbers.push_back(value);
-    code_.constants.insert(code_.constants.end(), kMaxLanes, static_cast<float>(value));
+    Code::Constant constant;
+    with_lane(code_.domain, [&]<class T> {
+      std::array<T, kMaxVectorBytes / sizeof(T)> numbers;
+      numbers.fill(static_cast<T>(value));
+      constant = std::bit_cast<Code::Constant>(numbers);
+    });
+    const auto known = std::ranges::find_if(code_.constants, [&](const Code::Constant& other) {
+      return std::memcmp(other.data(), constant.data(), sizeof(double)) == 0;
+    });
+    if (known != code_.constants.end())
+      return next_slot_ - static_cast<int>(code_.constants.end() - known);
+    code_.constants.push_back(constant);
     return next_slot_++;
   }
 
@@ -105,7 +119,7 @@ class Assembler {
       keep_accumulator(0);
       held = inputs.begin();
       accumulator_ = *held;
-      add(Op::Load, 0, slots_[accumulator_]);
+      add(Op::Load, 0, facts_[accumulator_].slot);
     }
     if (term.op == Op::Store) {
       add(Op::Store, 0, term.stream);
@@ -115,24 +129,25 @@ class Assembler {
       std::array<int, 2> others = {};
       int* other = others.data();
       for (auto input = inputs.begin(); input != inputs.end(); ++input) {
-        if (input != held) *other++ = slots_[*input];
+        if (input != held) *other++ = facts_[*input].slot;
       }
       add(term.op, static_cast<int>(held - inputs.begin()), others[0], others[1]);
       accumulator_ = id;
     }
     for (const int input : inputs) {
-      if (--uses_[input] == 0 && slots_[input] >= next_slot_) free_slots_.push_back(slots_[input]);
+      if (--facts_[input].uses == 0 && facts_[input].slot >= next_slot_)
+        free_slots_.push_back(facts_[input].slot);
     }
   }
 
   // Copies the accumulator to a temporary, if it has more uses than the `spared` that come next.
   void keep_accumulator(int spared) {
-    if (accumulator_ == kNone || slots_[accumulator_] != kNone) return;
-    if (uses_[accumulator_] <= spared) return;
+    if (accumulator_ == kNone || facts_[accumulator_].slot != kNone) return;
+    if (facts_[accumulator_].uses <= spared) return;
     if (free_slots_.empty()) free_slots_.push_back(next_slot_ + code_.temporaries++);
-    slots_[accumulator_] = free_slots_.back();
+    facts_[accumulator_].slot = free_slots_.back();
     free_slots_.pop_back();
-    add(Op::Store, 0, slots_[accumulator_]);
+    add(Op::Store, 0, facts_[accumulator_].slot);
   }
 
   void add(Op op, int position, int first, int second = 0) {
@@ -143,9 +158,13 @@ class Assembler {
   std::span<const Term> terms_;
   Terms early_;
   int next_slot_;  // once all is scheduled, the first temporary
-  std::array<bool, kMaxTerms> scheduled_ = {};
-  std::array<int, kMaxTerms> uses_ = {};
-  std::array<int, kMaxTerms> slots_ = {};
+  struct Facts {
+    int slot;
+    int uses;
+    bool scheduled;
+    bool stored;
+  };
+  std::array<Facts, kMaxTerms> facts_;  // for each term
   std::vector<int> order_;
   std::vector<int> free_slots_;
   int accumulator_ = kNone;
@@ -181,13 +200,11 @@ std::vector<Term> with_products_merged(std::span<const Term> given) {
 
 Code assemble(std::span<const Term> terms, int streams, Format domain) {
   const std::vector<Term> merged =
-      domain == Format::Float ? with_products_merged(terms) : std::vector<Term>();
+      is_real(domain) ? with_products_merged(terms) : std::vector<Term>();
   if (!merged.empty()) terms = merged;
-  Assembler plain(terms, streams, {});
+  Assembler plain(terms, streams, domain, {});
   const Assembler::Terms stale = plain.stale_loads();
-  Code code = stale.any() ? Assembler(terms, streams, stale).run() : std::move(plain).run();
-  code.domain = domain;
-  return code;
+  return stale.any() ? Assembler(terms, streams, domain, stale).run() : std::move(plain).run();
 }
 
 }  // namespace slipstream::kernels

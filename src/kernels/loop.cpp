@@ -1,209 +1,386 @@
-// Cuts a loop nest into blocks, and shows each block to the machine as plain arrays of floats.
+// Cuts a loop nest into blocks, and shows each block to the machine as plain arrays.
 #include "kernels/loop.h"
 
 #include <algorithm>
 #include <cstdlib>
+#include <cstring>
 #include <utility>
-
-#include "kernels/wide_loop.h"
 
 namespace slipstream::kernels {
 namespace {
 
-constexpr std::int64_t kStagedElements = 512;
-constexpr std::int64_t kDirectElements = std::int64_t{1} << 30;
+using std::int64_t;
 
-// Rows shorter than this are staged several at a time, to fill the accumulator.
-constexpr std::int64_t kShortRow = 32;
+// The machine counts bytes in an int.
+constexpr int64_t kLongestBlock = int64_t{1} << 27;
+
+// The staged copies of a loop share about this much of the first-level cache.
+constexpr int64_t kStagedBudget = 16384;
+constexpr int64_t kSmallestStaged = 1024;
+constexpr int64_t kLargestStaged = 4096;
+// Each call stages again a short row that all others share, so flat blocks are smaller.
+constexpr int64_t kLargestFlat = 2048;
+// Each element of a transposed operand has a cache line of its own, which the next rows use too.
+constexpr int64_t kTransposedColumns = 128;
+
+// Rows shorter than this are always staged several at a time, to fill the accumulator.
+constexpr int64_t kShortRow = 32;
 
 // An array of this many bytes is taken not to be in the nearer caches.
-constexpr std::int64_t kLargeArray = std::int64_t{1} << 20;
+constexpr int64_t kLargeArray = int64_t{1} << 20;
 
-constexpr std::int64_t kFloat = sizeof(float);
+constexpr int64_t kTemporaryBytes = kAccumulatorVectors * kMaxVectorBytes;
+constexpr int64_t kUniformBytes = 2 * kMaxVectorBytes;
+constexpr int kMaxSlots = kMaxStreams + kMaxTerms;
+static_assert(kMaxSlots <= 256, "an instruction names a slot in a byte");
 
-// The floats that each kind of slot takes. All keep the next slot aligned.
-constexpr std::int64_t kStagedFloats = kStagedElements + kMaxLanes;
-constexpr std::int64_t kUniformFloats = 2 * kMaxLanes;
-constexpr std::int64_t kTemporaryFloats = kAccumulatorVectors * kMaxLanes;
-
-std::int64_t bytes_in(const Stream& stream, const LoopNest& nest) {
-  std::int64_t bytes = 0;
+int64_t bytes_in(const Stream& stream, const LoopNest& nest) {
+  int64_t bytes = 0;
   for (std::size_t dim = 0; dim < nest.sizes.size(); ++dim) {
     bytes = std::max(bytes, nest.sizes[dim] * stream.strides[dim]);
   }
   return bytes;
 }
 
-// Whether the rows are too short to fill the accumulator, and it can have a vector in each of
-// several.
-bool can_go_down(Isa isa, const LoopNest& nest) {
-  // Rows that lie a multiple of this apart would all fall in a few sets of the cache.
-  constexpr std::int64_t kCriticalStride = 2048;
-  const std::int64_t lanes = isa == Isa::Avx512 ? 16 : isa == Isa::Avx2 ? 8 : 4;
-  const auto suits = [](const Stream& stream) {
-    const std::int64_t step = stream.strides[1];
-    return stream.format == Format::Float &&
-           (stream.strides[0] == kFloat
-                ? step == 0 || (step % kCriticalStride != 0 && std::abs(step) < kDirectElements)
-                : stream.strides[0] == 0 && step == 0);
+bool has(std::uint32_t set, std::size_t stream) { return (set >> stream & 1) != 0; }
+
+// Whether it moves rows of a format that the machine would widen and narrow again.
+bool is_narrow_copy(const Code& code, const LoopNest& nest) {
+  const Format format = nest.streams[0].format;
+  const auto is_alike = [&](const Stream& stream) {
+    return stream.format == format && stream.strides[0] == info(format).size;
   };
-  return nest.sizes.size() > 1 && nest.sizes[0] % lanes == 0 &&
-         nest.sizes[0] < kAccumulatorVectors * lanes && nest.sizes[1] >= kAccumulatorVectors &&
-         std::ranges::all_of(nest.streams, suits);
+  return format != code.domain && format != Format::Bool && code.instructions.size() == 3 &&
+         code.loaded == 1 && nest.streams.size() == 2 && nest.regions.empty() &&
+         std::ranges::all_of(nest.streams, is_alike);
 }
 
 }  // namespace
 
 // Left uninitialised: a small loop uses very little of it.
 struct Loop::Workspace {
-  Slot slots[2 * kMaxTerms];
-  // What each staged copy holds, so that a broadcast stream is not gathered again for every block.
+  Slot slots[kMaxSlots];
+  std::byte* const* data;
+  // Where the patch starts, in the nest and in each stream.
+  std::array<int64_t, kMaxRank> index;
+  std::byte* at[kMaxStreams];
+  Stage stages[kMaxStreams];
+  std::byte* copies[kMaxStreams];
+  // What each copy holds, so that a broadcast stream is not staged again for every block.
   const std::byte* staged_from[kMaxStreams];
-  std::int64_t staged_count;
+  int64_t staged_rows;
+  int64_t staged_columns;
 };
 
 Loop::Loop(Isa isa, Code code, LoopNest nest)
-    : isa_(isa), code_(std::move(code)), nest_(std::move(nest)), block_columns_(kDirectElements) {
-  scratch_floats_ = code_.temporaries * kTemporaryFloats;
-  const std::int64_t width = nest_.sizes[0];
-  goes_down_ = can_go_down(isa_, nest_);
-  if (nest_.sizes.size() > 1 && width < kShortRow && !goes_down_)
-    block_rows_ = kStagedElements / width;
+    : isa_(isa),
+      machine_(&SLIPSTREAM_FOR_ISA(isa, machine_for)(code.domain)),
+      code_(std::move(code)),
+      nest_(std::move(nest)),
+      item_(info(code_.domain).size),
+      block_columns_(kLongestBlock) {
+  if (is_narrow_copy(code_, nest_)) {
+    walk_ = Walk::Copy;
+    routes_.fill(Route::Unused);
+    return;
+  }
+  // Staging a repeated number may spill into the rows after its own.
+  std::ranges::sort(nest_.regions, {}, [](const Region& region) { return region.begin[1]; });
+  if (nest_.sizes.size() > 1) walk_ = choose_for_short_rows();
+  choose_routes();
+  choose_blocks();
+}
+
+Loop::Walk Loop::choose_for_short_rows() const {
+  // Rows that lie a multiple of this apart would all fall in a few sets of the cache.
+  constexpr int64_t kCriticalStride = 2048;
+  const int64_t row = nest_.sizes[0] * item_;
+  const int64_t accumulator = kAccumulatorVectors * machine_->vector_bytes;
+  const auto goes_down = [&](const Stream& stream) {
+    const int64_t step = stream.strides[1];
+    return stream.format == code_.domain &&
+           (stream.strides[0] == item_
+                ? step == 0 || (step % kCriticalStride != 0 && std::abs(step) < kLongestBlock)
+                : stream.strides[0] == 0 && step == 0);
+  };
+  if (machine_->interpret_down != nullptr && row % machine_->vector_bytes == 0 &&
+      row < accumulator && nest_.sizes[1] >= kAccumulatorVectors && nest_.regions.empty() &&
+      std::ranges::all_of(nest_.streams, goes_down)) {
+    return Walk::Down;
+  }
+  const auto has_gaps = [&](const Stream& stream) {
+    return stream.format == code_.domain && stream.strides[0] == item_ && stream.strides[1] != 0 &&
+           stream.strides[1] != row;
+  };
+  const bool gains = nest_.regions.empty()
+                         ? row < accumulator && nest_.sizes[1] >= kAccumulatorVectors
+                         : 2 * row <= kLargestStaged;
+  const bool is_flat =
+      nest_.sizes[0] < kShortRow || (gains && std::ranges::none_of(nest_.streams, has_gaps));
+  return is_flat ? Walk::Flat : Walk::Rows;
+}
+
+void Loop::choose_routes() {
+  std::uint32_t mapped = 0;
+  for (const Region& region : nest_.regions) mapped |= 1U << region.stream;
   for (std::size_t i = 0; i < nest_.streams.size(); ++i) {
     const Stream& stream = nest_.streams[i];
-    const auto advances_by = [&](std::int64_t stride) {
+    const auto advances_by = [&](int64_t stride) {
       return stream.strides[0] == stride &&
-             (block_rows_ == 1 || stream.strides[1] == width * stride);
+             (walk_ != Walk::Flat || stream.strides[1] == nest_.sizes[0] * stride);
     };
-    const bool stored = (code_.stored >> i & 1) != 0;
-    if (stream.format == Format::Float && advances_by(kFloat)) {
+    if (!has(code_.loaded | code_.stored, i)) {
+      routes_[i] = Route::Unused;
+    } else if (has(mapped, i)) {
+      routes_[i] = Route::Mapped;
+    } else if (stream.format == code_.domain && advances_by(item_)) {
       routes_[i] = Route::Direct;
-      if (bytes_in(stream, nest_) >= kLargeArray && code_.domain == Format::Float) {
+      if (bytes_in(stream, nest_) >= kLargeArray) {
         code_.instructions.insert(code_.instructions.begin(),
                                   {kPrefetch, static_cast<std::uint8_t>(i)});
       }
-    } else if (!stored && advances_by(0)) {
+    } else if (!has(code_.stored, i) && advances_by(0)) {
       routes_[i] = Route::Uniform;
-      scratch_floats_ += kUniformFloats;
     } else {
       routes_[i] = Route::Staged;
-      scratch_floats_ += kStagedFloats;
-      block_columns_ = kStagedElements;
-      stages_stores_ |= stored;
+      stages_stores_ |= has(code_.stored, i);
     }
-    has_plain_rows_ &=
-        block_rows_ == 1 && routes_[i] != Route::Staged && stream.format == Format::Float;
   }
 }
 
-inline void Loop::prepare(Workspace& workspace, float* scratch) const {
+void Loop::choose_blocks() {
+  int64_t copies = 0;
+  bool is_plain = true;     // nothing need be staged from one row to the next
+  bool is_shared = false;   // a staged row serves all others
+  bool is_crossed = false;  // a staged stream lies the other way
+  scratch_bytes_ = code_.temporaries * kTemporaryBytes;
+  for (std::size_t i = 0; i < nest_.streams.size(); ++i) {
+    const Stream& stream = nest_.streams[i];
+    if (routes_[i] == Route::Uniform) {
+      scratch_bytes_ += kUniformBytes;
+      is_plain &= stream.format == code_.domain || stream.strides[1] == 0;
+    } else if (routes_[i] == Route::Staged || routes_[i] == Route::Mapped) {
+      ++copies;
+      const bool repeats = routes_[i] == Route::Staged && stream.strides[1] == 0;
+      is_plain &= repeats;
+      is_shared |= repeats;
+      is_crossed |= !repeats && std::abs(stream.strides[1]) < std::abs(stream.strides[0]);
+    }
+  }
+  const int64_t width = nest_.sizes[0];
+  const int64_t accumulator = kAccumulatorVectors * machine_->vector_bytes / item_;
+  const int64_t largest =
+      walk_ == Walk::Flat && nest_.regions.empty() ? kLargestFlat : kLargestStaged;
+  int64_t staged =
+      std::clamp(kStagedBudget / std::max<int64_t>(copies, 1), kSmallestStaged, largest) /
+      kTemporaryBytes * kTemporaryBytes / item_;
+  if (walk_ == Walk::Flat) {
+    block_rows_ = std::max<int64_t>(staged / width, 1);
+    staged = block_rows_ * width;
+  } else if (copies != 0) {
+    if (is_crossed) staged = std::min(staged, kTransposedColumns);
+    // In equal blocks, so that the last is not a scrap.
+    const int64_t blocks = (width + staged - 1) / staged;
+    staged = block_columns_ =
+        ((width + blocks - 1) / blocks + accumulator - 1) / accumulator * accumulator;
+  }
+  // A gap keeps the copies from falling in the same sets of the cache.
+  staged_bytes_ = (staged * item_ / kMaxVectorBytes + 2) * kMaxVectorBytes;
+  scratch_bytes_ += copies * staged_bytes_;
+  if (walk_ != Walk::Rows || nest_.sizes.size() == 1) return;
+  if (is_plain) {
+    walk_ = Walk::Plain;
+  } else if (is_shared || is_crossed) {
+    walk_ = Walk::Columns;
+  }
+}
+
+inline void Loop::prepare(Workspace& workspace, std::byte* scratch) const {
   Slot* slot = workspace.slots;
   for (std::size_t i = 0; i < nest_.streams.size(); ++i) {
-    const std::int32_t mask = routes_[i] == Route::Uniform ? 0 : -1;
+    const Route route = routes_[i];
+    const std::int32_t mask = route == Route::Uniform ? 0 : -1;
     *slot++ = {scratch, mask, mask};
-    if (routes_[i] == Route::Uniform) scratch += kUniformFloats;
-    if (routes_[i] == Route::Staged) scratch += kStagedFloats;
+    workspace.at[i] = workspace.data[i];
+    if (route == Route::Direct || route == Route::Unused) continue;
+    const auto find = has(code_.stored, i) ? SLIPSTREAM_FOR_ISA(isa_, stage_out)
+                                           : SLIPSTREAM_FOR_ISA(isa_, stage_in);
+    workspace.stages[i] = find(nest_.streams[i].format, code_.domain);
+    workspace.copies[i] = scratch;
+    scratch += route == Route::Uniform ? kUniformBytes : staged_bytes_;
   }
-  for (std::size_t i = 0; i < code_.constants.size(); i += kMaxLanes) {
-    *slot++ = {const_cast<float*>(&code_.constants[i]), 0, 0};
+  for (const Code::Constant& constant : code_.constants) {
+    *slot++ = {const_cast<std::byte*>(constant.data()), 0, 0};
   }
-  for (int i = 0; i < code_.temporaries; ++i) *slot++ = {scratch + i * kTemporaryFloats, 0, -1};
-  workspace.staged_count = 0;
+  for (int i = 0; i < code_.temporaries; ++i) *slot++ = {scratch + i * kTemporaryBytes, 0, -1};
+  workspace.staged_rows = workspace.staged_columns = 0;
 }
 
-inline void Loop::run_block(Workspace& workspace, std::byte* const* data, std::int64_t rows,
-                            std::int64_t columns) const {
-  const std::size_t streams = nest_.streams.size();
-  const std::int64_t count = rows * columns;
-  const auto patch = [&](std::size_t i) {
-    const Stream& stream = nest_.streams[i];
-    return Patch{data[i], stream.format, rows, columns, stream.strides[1], stream.strides[0]};
-  };
-  for (std::size_t i = 0; i < streams; ++i) {
-    if (routes_[i] == Route::Direct) {
-      workspace.slots[i].data = reinterpret_cast<float*>(data[i]);
+void Loop::stage_regions(Workspace& workspace, const Block& block) const {
+  const std::array<int64_t, kMaxRank>& index = workspace.index;
+  const int64_t top = index[1] + block.row;
+  const int64_t left = index[0] + block.column;
+  for (const Region& region : nest_.regions) {
+    const int64_t row = std::max(top, region.begin[1]);
+    const int64_t rows = std::min(top + block.rows, region.end[1]) - row;
+    if (rows <= 0) continue;
+    const int64_t column = std::max(left, region.begin[0]);
+    const int64_t columns = std::min(left + block.columns, region.end[0]) - column;
+    bool meets = columns > 0;
+    int64_t offset = region.offset + (row - region.begin[1]) * region.strides[1] +
+                     (column - region.begin[0]) * region.strides[0];
+    for (std::size_t dim = 2; dim < nest_.sizes.size(); ++dim) {
+      meets &= region.begin[dim] <= index[dim] && index[dim] < region.end[dim];
+      offset += (index[dim] - region.begin[dim]) * region.strides[dim];
+    }
+    if (!meets) continue;
+    std::byte* from = region.source == Region::kConstant
+                          ? const_cast<std::byte*>(region.constant.data())
+                          : workspace.data[region.source] + offset;
+    Slot& slot = workspace.slots[region.stream];
+    if (rows == block.rows && columns == block.columns && region.strides[0] == item_ &&
+        nest_.streams[region.stream].format == code_.domain &&
+        (rows == 1 || region.strides[1] == columns * item_)) {
+      slot.data = from;
       continue;
     }
-    if ((code_.stored >> i & 1) != 0) continue;
-    if (workspace.staged_count == count && workspace.staged_from[i] == data[i]) continue;
-    workspace.staged_from[i] = data[i];
-    const Patch from = routes_[i] == Route::Staged
-                           ? patch(i)
-                           : Patch{data[i], nest_.streams[i].format, 1, kMaxLanes, 0, 0};
-    SLIPSTREAM_FOR_ISA(isa_, gather)(from, workspace.slots[i].data);
+    slot.data = workspace.copies[region.stream];
+    workspace.stages[region.stream](
+        {from, rows, columns, region.strides[1], region.strides[0]},
+        slot.data + ((row - top) * block.columns + column - left) * item_, block.columns);
   }
-  workspace.staged_count = count;
-  const auto interpret = SLIPSTREAM_FOR_ISA(isa_, interpret);
-  interpret(code_.instructions.data(), workspace.slots, static_cast<int>(count));
+}
+
+// Makes the slot of each stream that is loaded hold the block.
+inline void Loop::stage(Workspace& workspace, const Block& block) const {
+  const bool is_alike =
+      block.rows <= workspace.staged_rows && block.columns == workspace.staged_columns;
+  workspace.staged_rows = block.rows;
+  workspace.staged_columns = block.columns;
+  for (std::size_t i = 0; i < nest_.streams.size(); ++i) {
+    const Route route = routes_[i];
+    const auto& strides = nest_.streams[i].strides;
+    std::byte* from = workspace.at[i] + block.row * strides[1] + block.column * strides[0];
+    if (route == Route::Direct) {
+      workspace.slots[i].data = from;
+      continue;
+    }
+    if (route > Route::Staged || has(code_.stored, i)) continue;
+    if (is_alike && workspace.staged_from[i] == from) continue;
+    workspace.staged_from[i] = from;
+    const Patch patch = route == Route::Staged
+                            ? Patch{from, block.rows, block.columns, strides[1], strides[0]}
+                            : Patch{from, 1, machine_->vector_bytes / item_, 0, 0};
+    workspace.stages[i](patch, workspace.copies[i], patch.columns);
+  }
+  if (!nest_.regions.empty()) stage_regions(workspace, block);
+}
+
+inline void Loop::run_block(Workspace& workspace, const Block& block) const {
+  stage(workspace, block);
+  machine_->interpret({code_.instructions.data(), workspace.slots,
+                       static_cast<int>(block.rows * block.columns * item_), !code_.in_place});
   if (!stages_stores_) return;
-  for (std::size_t i = 0; i < streams; ++i) {
-    if (routes_[i] == Route::Staged && (code_.stored >> i & 1) != 0) {
-      SLIPSTREAM_FOR_ISA(isa_, scatter)(workspace.slots[i].data, patch(i));
+  for (std::size_t i = 0; i < nest_.streams.size(); ++i) {
+    if (routes_[i] != Route::Staged || !has(code_.stored, i)) continue;
+    const auto& strides = nest_.streams[i].strides;
+    std::byte* to = workspace.at[i] + block.row * strides[1] + block.column * strides[0];
+    workspace.stages[i]({to, block.rows, block.columns, strides[1], strides[0]},
+                        workspace.copies[i], block.columns);
+  }
+}
+
+inline void Loop::run_rows(Workspace& workspace, const Block& block) const {
+  stage(workspace, {0, block.column, 1, block.columns});
+  RowStep steps[kMaxStreams];
+  const auto streams = static_cast<int>(nest_.streams.size());
+  for (int i = 0; i < streams; ++i) {
+    const auto& strides = nest_.streams[i].strides;
+    const bool moves =
+        routes_[i] == Route::Direct || (routes_[i] == Route::Uniform && strides[1] != 0);
+    steps[i] = {moves ? workspace.at[i] + block.column * strides[0] : nullptr, strides[1]};
+    if (moves) workspace.staged_from[i] = nullptr;
+  }
+  Pass pass{code_.instructions.data(), workspace.slots, static_cast<int>(block.columns * item_),
+            !code_.in_place};
+  const int64_t down = walk_ == Walk::Down ? block.rows - block.rows % kAccumulatorVectors : 0;
+  if (down != 0) {
+    const int slot_count = streams + static_cast<int>(code_.constants.size()) + code_.temporaries;
+    Slot slots[kMaxSlots];
+    std::copy_n(workspace.slots, slot_count, slots);
+    machine_->interpret_down({pass.code, slots, pass.length, false}, slot_count, steps, streams,
+                             down);
+    for (int i = 0; i < streams; ++i) {
+      if (steps[i].data != nullptr) steps[i].data += down * steps[i].stride;
     }
   }
+  machine_->interpret_rows(pass, steps, streams, block.rows - down);
 }
 
-// For streams that are all Direct, or Uniform floats. The machine then goes from row to row itself.
-inline void Loop::run_rows(Workspace& workspace, std::byte* const* data, std::int64_t rows) const {
-  RowStep steps[kMaxStreams];
-  const std::size_t streams = nest_.streams.size();
-  for (std::size_t i = 0; i < streams; ++i) {
-    steps[i] = {data[i], nest_.streams[i].strides[1]};
+void Loop::run_patch(Workspace& workspace, int64_t rows, int64_t columns) const {
+  const auto width_at = [&](int64_t column) { return std::min(block_columns_, columns - column); };
+  switch (walk_) {
+    case Walk::Flat:
+      for (int64_t row = 0; row < rows; row += block_rows_)
+        run_block(workspace, {row, 0, std::min(block_rows_, rows - row), columns});
+      return;
+    case Walk::Down:
+    case Walk::Plain:
+      for (int64_t column = 0; column < columns; column += block_columns_)
+        run_rows(workspace, {0, column, rows, width_at(column)});
+      return;
+    case Walk::Rows:
+    case Walk::Columns:
+      // Rows take all columns as one strip, and Columns take a block of them.
+      for (int64_t first = 0, strip = walk_ == Walk::Rows ? columns : block_columns_;
+           first < columns; first += strip) {
+        for (int64_t row = 0; row < rows; ++row) {
+          for (int64_t column = first; column < std::min(first + strip, columns);
+               column += block_columns_)
+            run_block(workspace, {row, column, 1, width_at(column)});
+        }
+      }
+      return;
+    case Walk::Copy:
+      for (int64_t row = 0; row < rows; ++row) {
+        std::memmove(workspace.at[1] + row * nest_.streams[1].strides[1],
+                     workspace.at[0] + row * nest_.streams[0].strides[1],
+                     columns * nest_.streams[0].strides[0]);
+      }
   }
-  workspace.staged_count = 0;
-  if (const std::int64_t down = goes_down_ ? rows - rows % kAccumulatorVectors : 0; down != 0) {
-    const int slot_count = static_cast<int>(streams + code_.numbers.size()) + code_.temporaries;
-    Slot slots[2 * kMaxTerms];
-    std::copy_n(workspace.slots, slot_count, slots);
-    SLIPSTREAM_FOR_ISA(isa_, interpret_down)(code_.instructions.data(), slots, slot_count, steps,
-                                             static_cast<int>(streams), down,
-                                             static_cast<int>(nest_.sizes[0]));
-    for (std::size_t i = 0; i < streams; ++i) steps[i].data += down * steps[i].stride;
-    rows -= down;
-  }
-  SLIPSTREAM_FOR_ISA(isa_, interpret_rows)(code_.instructions.data(), workspace.slots, steps,
-                                           static_cast<int>(streams), rows,
-                                           static_cast<int>(nest_.sizes[0]));
 }
 
-void Loop::operator()(std::byte* const* data, std::int64_t begin, std::int64_t end) const {
-  if (code_.domain != Format::Float) return run_wide_loop(code_, nest_, data, begin, end);
+void Loop::operator()(std::byte* const* data, int64_t begin, int64_t end) const {
   Workspace workspace;
+  workspace.data = data;
   constexpr int kCacheLineBits = 512;
-  void* scratch = __builtin_alloca_with_align(scratch_floats_ * kFloat, kCacheLineBits);
-  prepare(workspace, static_cast<float*>(scratch));
+  prepare(workspace,
+          static_cast<std::byte*>(__builtin_alloca_with_align(scratch_bytes_, kCacheLineBits)));
+  std::array<int64_t, kMaxRank>& index = workspace.index = {};
   const std::size_t rank = nest_.sizes.size();
-  if (rank == 1 && begin == 0 && end <= block_columns_) return run_block(workspace, data, 1, end);
+  if (rank == 1 && begin == 0 && end <= block_columns_ && walk_ == Walk::Rows)
+    return run_block(workspace, {0, 0, 1, end});
 
   const std::size_t streams = nest_.streams.size();
-  std::array<std::int64_t, kMaxRank> index = {};
-  std::byte* at[kMaxStreams];
-  std::copy_n(data, streams, at);
-  const auto move = [&](std::size_t dim, std::int64_t distance) {
+  const auto move = [&](std::size_t dim, int64_t distance) {
     index[dim] += distance;
-    for (std::size_t i = 0; i < streams; ++i) at[i] += distance * nest_.streams[i].strides[dim];
+    for (std::size_t i = 0; i < streams; ++i)
+      workspace.at[i] += distance * nest_.streams[i].strides[dim];
   };
-  std::int64_t rest = begin;
+  int64_t rest = begin;
   for (std::size_t dim = 0; rest != 0; ++dim) {
-    const std::int64_t size = nest_.sizes[dim];
+    const int64_t size = nest_.sizes[dim];
     move(dim, rest < size ? rest : rest % size);
     rest = rest < size ? 0 : rest / size;
   }
 
-  const std::int64_t width = nest_.sizes[0];
-  for (std::int64_t left = end - begin;;) {
-    const std::int64_t columns = std::min({width - index[0], left, block_columns_});
+  const int64_t width = nest_.sizes[0];
+  for (int64_t left = end - begin;;) {
+    const int64_t columns = std::min(width - index[0], left);
     const bool whole_rows = columns == width && rank > 1;
-    std::int64_t rows = 1;
-    if (whole_rows && (block_rows_ > 1 || has_plain_rows_)) {
-      rows = std::min(has_plain_rows_ ? left : block_rows_, nest_.sizes[1] - index[1]);
-      if (rows * width > left) rows = left / width;
-    }
-    if (whole_rows && has_plain_rows_) {
-      run_rows(workspace, at, rows);
-    } else {
-      run_block(workspace, at, rows, columns);
-    }
+    int64_t rows = whole_rows ? nest_.sizes[1] - index[1] : 1;
+    if (rows * columns > left) rows = left / width;
+    run_patch(workspace, rows, columns);
     left -= rows * columns;
     if (left == 0) return;
     std::size_t dim = whole_rows ? 1 : 0;

@@ -1,55 +1,85 @@
-// The operations that fused loops are made of. A truth value is 0 or 1.
+// The operations that fused loops are made of. A truth value is 0 or 1, and integers wrap around.
 #pragma once
 
 #include <cstdint>
 
-// A new operation is a row here and a kernel for vectors of floats. The build fails without that.
+#include "kernels/format.h"
+
+// A new operation is a row here and a kernel for vectors. The build fails without that.
 
 // These run in registers, and have their kernels in simd/machine.cpp. A row has the name, the
-// number of arguments, whether it takes integers, and what it gives for the numbers `a`, `b` and
-// `c`. Arithmetic on `ring(a)` wraps around.
-#define SLIPSTREAM_BASIC_OPS(X)                                                      \
-  X(Neg, 1, true, -ring(a))                                                          \
-  X(Abs, 1, true, std::signbit(a) ? -ring(a) : ring(a))                              \
-  X(Square, 1, true, ring(a) * ring(a))                                              \
-  X(Add, 2, true, ring(a) + ring(b))                                                 \
-  X(Sub, 2, true, ring(a) - ring(b))                                                 \
-  X(Mul, 2, true, ring(a) * ring(b))                                                 \
-  X(Div, 2, false, a / b)                                                            \
-  X(Max, 2, true, a > b || std::isnan(a) ? a : b)                                    \
-  X(Min, 2, true, a < b || std::isnan(a) ? a : b)                                    \
-  X(AtLeast, 2, true, b > a ? b : a) /* a faster Max, for a `b` that is not NaN */   \
-  X(AtMost, 2, true, b < a ? b : a)                                                  \
-  X(Less, 2, true, a < b)                                                            \
-  X(LessEqual, 2, true, a <= b)                                                      \
-  X(Equal, 2, true, a == b)                                                          \
-  X(NotEqual, 2, true, a != b)                                                       \
-  X(And, 2, true, a != 0 && b != 0) /* of truth values */                            \
-  X(Or, 2, true, a != 0 || b != 0)                                                   \
-  X(Where, 3, true, a != 0 ? b : c)                                                  \
-  X(MulAdd, 3, true, rounded_once(ring(a), ring(b), ring(c)))                        \
-  X(AddProduct, 3, false, c + a * b) /* only the assembler makes it, and the next */ \
-  X(SubProduct, 3, false, c - a * b)
+// number of arguments, and the kinds of number that it takes.
+#define SLIPSTREAM_BASIC_OPS(X)                                               \
+  X(Neg, 1, All)                                                              \
+  X(Abs, 1, All)                                                              \
+  X(Square, 1, All)                                                           \
+  X(Sqrt, 1, Reals)                                                           \
+  X(Add, 2, All)                                                              \
+  X(Sub, 2, All)                                                              \
+  X(Mul, 2, All)                                                              \
+  X(Div, 2, Reals)                                                            \
+  X(Max, 2, All)                                                              \
+  X(Min, 2, All)                                                              \
+  X(AtLeast, 2, All) /* a faster Max, for a second that is not NaN */         \
+  X(AtMost, 2, All)                                                           \
+  X(CopySign, 2, Reals)                                                       \
+  X(BitAnd, 2, Integers)                                                      \
+  X(BitOr, 2, Integers)                                                       \
+  X(BitXor, 2, Integers)                                                      \
+  X(ShiftLeft, 2, Integers) /* by less than the domain has bits */            \
+  X(ShiftRight, 2, Integers)                                                  \
+  X(Less, 2, All)                                                             \
+  X(LessEqual, 2, All)                                                        \
+  X(Equal, 2, All)                                                            \
+  X(NotEqual, 2, All)                                                         \
+  X(And, 2, All) /* of truth values */                                        \
+  X(Or, 2, All)                                                               \
+  X(Where, 3, All)                                                            \
+  X(MulAdd, 3, All)       /* a * b + c, rounded once */                       \
+  X(AddProduct, 3, Reals) /* c + a * b; the assembler makes these last two */ \
+  X(SubProduct, 3, Reals)
 
-// These take one argument, and are long enough to be called rather than inlined. A row has the
-// name, the kernel in simd/functions.cpp, and what it gives for the number `a`.
-#define SLIPSTREAM_FUNCTIONS(X)                                          \
-  X(Sqrt, sqrt, std::sqrt(a))                                            \
-  X(Exp, exp, std::exp(a))                                               \
-  X(Expm1, expm1, std::expm1(a))                                         \
-  X(Log, log, std::log(a))                                               \
-  X(Log1p, log1p, std::log1p(a))                                         \
-  X(Tanh, tanh, std::tanh(a))                                            \
-  X(Sigmoid, sigmoid, 1 / (1 + std::exp(-a)))                            \
-  X(Silu, silu, a / (1 + std::exp(-a)))                                  \
-  X(Erf, erf, std::erf(a))                                               \
-  X(Gelu, gelu, a * 0.5 * (1 + std::erf(a * (std::numbers::sqrt2 / 2)))) \
-  X(Sin, sin, std::sin(a))                                               \
-  X(Cos, cos, std::cos(a))                                               \
-  X(Round, round, std::nearbyint(a))                                     \
-  X(Floor, floor, std::floor(a))                                         \
-  X(Ceil, ceil, std::ceil(a))                                            \
-  X(Trunc, trunc, std::trunc(a))
+// These take one real number, and are long enough to be called rather than inlined. A row has the
+// name, and the kernel in simd/functions.cpp and simd/wide_functions.cpp.
+#define SLIPSTREAM_FUNCTIONS(X) \
+  X(Exp, exp)                   \
+  X(Expm1, expm1)               \
+  X(Log, log)                   \
+  X(Log1p, log1p)               \
+  X(Tanh, tanh)                 \
+  X(Sigmoid, sigmoid)           \
+  X(Silu, silu)                 \
+  X(Erf, erf)                   \
+  X(Gelu, gelu)                 \
+  X(Sin, sin)                   \
+  X(Cos, cos)                   \
+  X(Round, round)               \
+  X(Floor, floor)               \
+  X(Ceil, ceil)                 \
+  X(Trunc, trunc)
+
+// These real functions come from the SLEEF that PyTorch has. A row has the name, the number of
+// arguments, the name in C, and the suffix by which SLEEF states its accuracy.
+#define SLIPSTREAM_LIBRARY_FUNCTIONS(X) \
+  X(Tan, 1, tan, "_u10")                \
+  X(Asin, 1, asin, "_u10")              \
+  X(Acos, 1, acos, "_u10")              \
+  X(Atan, 1, atan, "_u10")              \
+  X(Exp2, 1, exp2, "_u10")              \
+  X(Log2, 1, log2, "_u10")              \
+  X(Log10, 1, log10, "_u10")            \
+  X(Erfc, 1, erfc, "_u15")              \
+  X(Sinh, 1, sinh, "_u10")              \
+  X(Cosh, 1, cosh, "_u10")              \
+  X(Pow, 2, pow, "_u10")                \
+  X(Atan2, 2, atan2, "_u10")            \
+  X(Hypot, 2, hypot, "_u05")            \
+  X(Fmod, 2, fmod, "")
+
+// Division of integers, which rounds towards zero. Both give 0 for a divisor of 0.
+#define SLIPSTREAM_DIVISIONS(X) \
+  X(Quotient)                   \
+  X(Rest)
 
 namespace slipstream::kernels {
 
@@ -59,31 +89,44 @@ enum class Op : std::uint8_t {
   Constant,
 #define SLIPSTREAM_ENUMERATOR(name, ...) name,
   SLIPSTREAM_BASIC_OPS(SLIPSTREAM_ENUMERATOR) SLIPSTREAM_FUNCTIONS(SLIPSTREAM_ENUMERATOR)
+      SLIPSTREAM_LIBRARY_FUNCTIONS(SLIPSTREAM_ENUMERATOR)
+          SLIPSTREAM_DIVISIONS(SLIPSTREAM_ENUMERATOR)
 #undef SLIPSTREAM_ENUMERATOR
 };
 
 struct OpInfo {
+  enum Takes : std::uint8_t { All, Reals, Integers };
+
   const char* name;
   int arity;
   int cost;  // roughly, in additions
-  bool takes_integers = true;
+  Takes takes = All;
+
+  [[nodiscard]] constexpr bool works_in(Format domain) const {
+    return takes == All || (takes == Reals) == is_real(domain);
+  }
 };
 
+// clang-format off
 inline constexpr OpInfo kOps[] = {
     {"Load", 0, 1},
     {"Store", 1, 1},
     {"Constant", 0, 0},
-#define SLIPSTREAM_BASIC_ROW(name, arity, integers, meaning) {#name, arity, 1, integers},
-#define SLIPSTREAM_FUNCTION_ROW(name, kernel, meaning) {#name, 1, 16, false},
-    SLIPSTREAM_BASIC_OPS(SLIPSTREAM_BASIC_ROW) SLIPSTREAM_FUNCTIONS(SLIPSTREAM_FUNCTION_ROW)
+#define SLIPSTREAM_BASIC_ROW(name, arity, takes) {#name, arity, 1, OpInfo::takes},
+#define SLIPSTREAM_FUNCTION_ROW(name, kernel) {#name, 1, 16, OpInfo::Reals},
+#define SLIPSTREAM_LIBRARY_ROW(name, arity, ...) {#name, arity, 64, OpInfo::Reals},
+#define SLIPSTREAM_DIVISION_ROW(name) {#name, 2, 32, OpInfo::Integers},
+    SLIPSTREAM_BASIC_OPS(SLIPSTREAM_BASIC_ROW)
+    SLIPSTREAM_FUNCTIONS(SLIPSTREAM_FUNCTION_ROW)
+    SLIPSTREAM_LIBRARY_FUNCTIONS(SLIPSTREAM_LIBRARY_ROW)
+    SLIPSTREAM_DIVISIONS(SLIPSTREAM_DIVISION_ROW)
 #undef SLIPSTREAM_BASIC_ROW
 #undef SLIPSTREAM_FUNCTION_ROW
+#undef SLIPSTREAM_LIBRARY_ROW
+#undef SLIPSTREAM_DIVISION_ROW
 };
+// clang-format on
 
-constexpr const OpInfo& info(Op op) { return kOps[static_cast<int>(op)]; }
-
-// How elements lie in memory. Loading converts to the loop's domain, and only that and Bool can
-// be stored. Loading and storing a Float keeps its bits.
-enum class Format : std::uint8_t { Float, Bool, UInt8, Int32, Int64, Double };
+[[gnu::always_inline]] constexpr const OpInfo& info(Op op) { return kOps[static_cast<int>(op)]; }
 
 }  // namespace slipstream::kernels

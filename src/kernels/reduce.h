@@ -1,17 +1,20 @@
-// Reductions of rows of adjacent floats, along them or across them.
+// Reductions along the middle dimension of an array, in any domain.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 
+#include "kernels/format.h"
 #include "kernels/per_isa.h"
 
 // A row has the name, the term that is made of each element, how terms are combined, and the
 // reduction that finishes the work from the results for equal parts.
-#define SLIPSTREAM_REDUCTIONS(X)    \
-  X(Sum, Element, Add, Sum)         \
-  X(SumOfSquares, Square, Add, Sum) \
-  X(Mean, Distance, Add, Mean)      \
-  X(Max, Element, Greatest, Max)    \
+#define SLIPSTREAM_REDUCTIONS(X)         \
+  X(Sum, Element, Add, Sum)              \
+  X(SumOfSquares, Square, Add, Sum)      \
+  X(Mean, Distance, Add, Mean)           \
+  X(Product, Element, Multiply, Product) \
+  X(Max, Element, Greatest, Max)         \
   X(Min, Element, Least, Min)
 
 namespace slipstream::kernels {
@@ -23,11 +26,11 @@ enum class Reduction : std::uint8_t {
 };
 
 struct ReductionInfo {
-  // Distances are from the row's first element, and give a mean, which is then exact for equal
-  // numbers. A norm would magnify any error in it.
+  // Distances are from the line's first element, and give a mean, which is then exact for equal
+  // numbers. A norm would magnify any error in it. Integers have only the first kind of term.
   enum Term : std::uint8_t { Element, Square, Distance };
-  // Greatest and Least give NaN for a row that has one.
-  enum Combine : std::uint8_t { Add, Greatest, Least };
+  // Greatest and Least give NaN for a line that has one.
+  enum Combine : std::uint8_t { Add, Multiply, Greatest, Least };
 
   const char* name;
   Term term;
@@ -51,38 +54,40 @@ constexpr const ReductionInfo& info(Reduction reduction) {
   return kReductions[static_cast<int>(reduction)];
 }
 
-// Calls `kernel.operator()<reduction>()`. Kernels only add terms or pick an element, so a row of
-// another kind does not compile until it has kernels of its own.
-template <class Kernel>
-[[gnu::always_inline]] inline void with_reduction(Reduction reduction, const Kernel& kernel) {
-  switch (reduction) {
-#define SLIPSTREAM_CASE(name, ...)                                       \
-  case Reduction::name:                                                  \
-    static_assert(info(Reduction::name).combine == ReductionInfo::Add || \
-                  info(Reduction::name).picks());                        \
-    return kernel.template operator()<Reduction::name>();
-    SLIPSTREAM_REDUCTIONS(SLIPSTREAM_CASE)
-#undef SLIPSTREAM_CASE
-  }
-}
-
-struct Rows {
-  const float* data = nullptr;
-  std::int64_t count = 0;
-  std::int64_t width = 0;   // at least 1
-  std::int64_t stride = 0;  // in elements
+// A dense array [outer, length, inner] of a domain's numbers, worked on along its length.
+struct Lines {
+  Format format = Format::Float;
+  std::int64_t outer = 1;
+  std::int64_t length = 1;
+  std::int64_t inner = 1;
 };
 
-// Writes one float for each row, on this thread.
-SLIPSTREAM_DECLARE_PER_ISA(void reduce_rows(Reduction reduction, const Rows& rows, float* out));
+// From lines to a dense [outer, inner].
+struct ReduceShape {
+  enum class Result : std::uint8_t {
+    Value,
+    Position,   // of a Max or a Min, as an int64: that of the first NaN, or else the first extreme
+    Variance,   // about a Mean, worked out in float64
+    Deviation,  // its root
+  };
 
-inline constexpr std::int64_t kWidestColumns = 512;
+  Reduction reduction = Reduction::Sum;
+  Lines lines;
+  std::int64_t stride =
+      0;  // the elements from one outer position to the next, which may leave gaps
+  Result result = Result::Value;
+  double divisor = 1;  // of a variance
 
-// Writes one float for each of at most kWidestColumns columns, on this thread.
-SLIPSTREAM_DECLARE_PER_ISA(void reduce_columns(Reduction reduction, const Rows& rows, float* out));
+  [[nodiscard]] std::int64_t results() const { return lines.outer * lines.inner; }
+};
 
-inline void reduce(Isa isa, Reduction reduction, const Rows& rows, float* out) {
-  SLIPSTREAM_FOR_ISA(isa, reduce_rows)(reduction, rows, out);
+// Writes the results from `begin` to `end`, on this thread. None depends on the range.
+SLIPSTREAM_DECLARE_PER_ISA(void reduce(const ReduceShape& shape, const std::byte* from,
+                                       std::byte* to, std::int64_t begin, std::int64_t end));
+
+inline void reduce(Isa isa, const ReduceShape& shape, const std::byte* from, std::byte* to,
+                   std::int64_t begin, std::int64_t end) {
+  SLIPSTREAM_FOR_ISA(isa, reduce)(shape, from, to, begin, end);
 }
 
 }  // namespace slipstream::kernels

@@ -39,36 +39,10 @@ struct Gather {
   bool wraps = false;                 // whether a negative index counts from the end
 };
 
-// A dense array [outer, length, inner] of Float, Double or Int64, worked on along its length.
-struct Lines {
-  Format format = Format::Float;
-  std::int64_t outer = 1;
-  std::int64_t length = 1;
-  std::int64_t inner = 1;
-};
-
-// Lines, and [outer, inner].
-struct Fold {
-  Lines lines;
-  Reduction reduction = Reduction::Sum;
-};
-
-// Lines, and the int64 position of each one's first NaN or else first extreme.
-struct Locate {
-  Lines lines;
-  bool greatest = true;
-};
-
-// Lines, and their running sums.
+// Lines, and their running sums or products.
 struct Scan {
   Lines lines;
-};
-
-// Lines of Float or Double, and [outer, inner]: their variances, worked out in float64.
-struct Spread {
-  Lines lines;
-  double divisor = 1;
-  bool root = false;  // for standard deviations
+  bool multiplies = false;
 };
 
 // Lines of Float, and lines as long as the list of samples.
@@ -86,8 +60,10 @@ struct Peaks {
   WindowAxis width;
 };
 
-// One float, and a result that is never written. Fails unless the float is zero.
-struct Forbid {};
+// One number, and a result that is never written. Fails unless the number is zero.
+struct Forbid {
+  Format domain = Format::Float;
+};
 
 // A, B and X, of Float or Double, with A @ X = B. A is square, and `shape.inner` is the only batch.
 // Fails if A is so nearly singular that LAPACK might call it so, or is not finite.
@@ -104,21 +80,17 @@ struct WideProduct {
   MatmulShape shape;
 };
 
-using Routine =
-    std::variant<Gather, Fold, Locate, Scan, Spread, Resample, Peaks, Forbid, Solve, WideProduct>;
+using Routine = std::variant<Gather, Scan, Resample, Peaks, Forbid, Solve, WideProduct>;
 
 inline constexpr std::size_t kMaxRoutineOperands = Gather::kMaxIndices + 2;
 
 // These return false on failure, and the operator is then to be left to ATen.
 bool run(Isa isa, const Gather& shape, std::byte* const* operands);
-bool run(Isa isa, const Fold& shape, std::byte* const* operands);
-bool run(Isa isa, const Locate& shape, std::byte* const* operands);
 bool run(Isa isa, const Scan& shape, std::byte* const* operands);
-bool run(Isa isa, const Spread& shape, std::byte* const* operands);
 bool run(Isa isa, const Resample& shape, std::byte* const* operands);
 bool run(Isa isa, const Peaks& shape, std::byte* const* operands);
-inline bool run(Isa /*isa*/, Forbid /*shape*/, std::byte* const* operands) {
-  return *reinterpret_cast<const float*>(operands[0]) == 0;
+inline bool run(Isa /*isa*/, Forbid shape, std::byte* const* operands) {
+  return with_lane(shape.domain, [&]<class T> { return *reinterpret_cast<T*>(operands[0]) == 0; });
 }
 bool run(Isa isa, const Solve& shape, std::byte* const* operands);
 bool run(Isa isa, const WideProduct& shape, std::byte* const* operands);

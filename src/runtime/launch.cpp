@@ -37,11 +37,8 @@ void run_member(kernels::Isa isa, const std::variant<BoundLoop, BoundReduction>&
     return;
   }
   const auto& reduce = std::get<BoundReduction>(member);
-  const std::int64_t first = begin * reduce.results_per_row;
-  kernels::Rows rows = reduce.work.rows;
-  rows.data = memory.at<const float>(reduce.source) + first * rows.stride;
-  rows.count = (end - begin) * reduce.results_per_row;
-  kernels::reduce(isa, reduce.work.reduction, rows, memory.at<float>(reduce.result) + first);
+  kernels::reduce(isa, reduce.shape, memory.at(reduce.source), memory.at(reduce.result),
+                  begin * reduce.results_per_row, end * reduce.results_per_row);
 }
 
 struct Epilogue {
@@ -103,6 +100,11 @@ void launch(kernels::Isa /*isa*/, const ConvolutionStep& step, std::byte* const*
 bool exchange(const NumberStep& step, std::byte* const* bases, ir::Number* numbers) {
   const Memory memory{bases};
   ir::Number& number = numbers[step.work.number];
+  if (!step.work.from_memory && step.format == kernels::Format::Double) {
+    *memory.at<double>(step.element) =
+        number.is_float() ? number.real() : static_cast<double>(number.bits);
+    return true;
+  }
   if (!step.work.from_memory) {
     float& element = *memory.at<float>(step.element);
     element =

@@ -44,12 +44,7 @@ struct Binding {
   bool written = false;
 };
 
-struct ReduceWork {
-  kernels::Reduction reduction = kernels::Reduction::Sum;
-  kernels::Rows rows;
-};
-
-// Writes a register's number to one float, or reads one element into a register.
+// Writes a register's number to one real element, or reads one element into a register.
 struct NumberWork {
   ir::NumberId number = ir::kNoNumber;
   bool from_memory = false;
@@ -78,7 +73,7 @@ struct BoundLoop {
 };
 
 struct BoundReduction {
-  ReduceWork work;
+  kernels::ReduceShape shape;
   Address source;
   Address result;
   std::int64_t results_per_row = 1;

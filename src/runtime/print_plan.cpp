@@ -10,8 +10,8 @@
 namespace slipstream::runtime {
 namespace {
 
-constexpr const char* kRoutines[] = {"gather",   "fold",  "locate", "scan",  "spread",
-                                     "resample", "peaks", "forbid", "solve", "matmul Double"};
+constexpr const char* kRoutines[] = {"gather", "scan",  "resample",     "peaks",
+                                     "forbid", "solve", "matmul Double"};
 static_assert(std::size(kRoutines) == std::variant_size_v<kernels::Routine>);
 
 class Printer {
@@ -61,10 +61,9 @@ class Printer {
   void operator()(const BoundLoop& member) {
     const std::vector<std::int64_t>& sizes = member.loop.nest().sizes;
     out_ << "loop " << c10::IntArrayRef(std::vector(sizes.rbegin(), sizes.rend()));
-    if (const kernels::Format domain = member.loop.code().domain;
-        domain != kernels::Format::Float) {
-      out_ << (domain == kernels::Format::Double ? " in Double" : " in Long");
-    }
+    print_domain(member.loop.code().domain);
+    if (const std::size_t regions = member.loop.nest().regions.size(); regions != 0)
+      out_ << " through " << regions << " regions";
     for (const kernels::Instruction& instruction : member.loop.code().instructions) {
       if (kernels::op_of(instruction.opcode) == kernels::Op::Constant) continue;
       out_ << ' ' << kernels::info(kernels::op_of(instruction.opcode)).name;
@@ -72,8 +71,14 @@ class Printer {
   }
 
   void operator()(const BoundReduction& member) {
-    out_ << "reduce [" << member.work.rows.count << ", " << member.work.rows.width << "] "
-         << info(member.work.reduction).name;
+    const kernels::Lines& lines = member.shape.lines;
+    out_ << "reduce [" << lines.outer << ", " << lines.length;
+    if (lines.inner != 1) out_ << ", " << lines.inner;
+    out_ << ']';
+    print_domain(lines.format);
+    constexpr const char* kResults[] = {"", "Position of ", "Variance about ", "Deviation about "};
+    out_ << ' ' << kResults[static_cast<int>(member.shape.result)]
+         << info(member.shape.reduction).name;
   }
 
   void operator()(const BandStep& step) {
@@ -116,6 +121,10 @@ class Printer {
   void operator()(const RoutineStep& step) { out_ << kRoutines[step.routine.index()]; }
 
  private:
+  void print_domain(kernels::Format domain) {
+    if (domain != kernels::Format::Float) out_ << " in " << info(domain).name;
+  }
+
   const Plan& plan_;
   std::ostringstream out_;
 };

@@ -175,7 +175,7 @@ def test_integers_that_floats_cannot_tell_apart():
         a = torch.tensor([2**24, 2**24 + 1, 2**62 + 1])
         return a, a - 1, torch.tensor([255, 44, 43], dtype=torch.uint8)
 
-    assert boxed_calls(assert_replays_like_eager(fn, make_args)) == ["eq", "eq", "lt"]
+    assert boxed_calls(assert_replays_like_eager(fn, make_args)) == ["eq", "lt"]
 
 
 @pytest.mark.parametrize(

@@ -136,10 +136,10 @@ def test_what_depends_on_no_input_is_folded():
 
 def test_repeated_work_is_done_once_but_outputs_stay_apart():
     def fn(x):
-        return x.cumprod(0) * x.cumprod(0), x.exp(), x.exp()
+        return x.logcumsumexp(0) * x.logcumsumexp(0), x.exp(), x.exp()
 
     compiled = assert_replays_like_eager(fn, randn((5,)))
-    assert boxed_calls(compiled) == ["cumprod"]
+    assert boxed_calls(compiled) == ["logcumsumexp"]
     _, first, second = warm(compiled, torch.randn(5))
     assert first.data_ptr() != second.data_ptr()
 
@@ -174,11 +174,11 @@ def test_unused_work_is_dropped_unless_it_can_raise():
 
 def test_kernels_and_boxed_calls_write_to_the_same_memory():
     def fn(x, weight):
-        y = F.conv1d(x, weight).atan().relu_()
+        y = F.conv1d(x, weight).asinh().relu_()
         row = y[0]
         old = row * 2
         y[:, :, 1:] = x[:, :2, :4]
-        row.cumprod_(-1)
+        row.asinh_()
         y[1].mul_(row)
         return y, row, old
 

@@ -24,6 +24,8 @@ std::optional<Format> format_of(c10::ScalarType dtype) {
     case at::kFloat: return Format::Float;
     case at::kBool: return Format::Bool;
     case at::kByte: return Format::UInt8;
+    case at::kChar: return Format::Int8;
+    case at::kShort: return Format::Int16;
     case at::kInt: return Format::Int32;
     case at::kLong: return Format::Int64;
     case at::kDouble: return Format::Double;

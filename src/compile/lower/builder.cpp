@@ -12,9 +12,8 @@ namespace {
 using kernels::Format;
 using kernels::Op;
 
-// Loops in float64 and int64 use no wide vectors, so beyond these sizes ATen is faster.
-constexpr std::int64_t kLargestWideLoop = 2048;
-constexpr std::int64_t kLargestWideFunction = 128;
+// Integers of one or two bytes are widened to four, so beyond this ATen's arithmetic is faster.
+constexpr std::int64_t kLargestNarrowLoop = 1 << 14;
 // How many kernels may lie between a padding and a convolution that looks through it.
 constexpr std::size_t kFarthestPadding = 64;
 // Each tensor of a list is a kernel, which takes time in the length of the list to plan.
@@ -23,15 +22,24 @@ constexpr std::size_t kLongestList = 128;
 bool gives_truth(Op op) { return op >= Op::Less && op <= Op::Or; }
 static_assert(static_cast<int>(Op::Or) - static_cast<int>(Op::Less) == 5);
 
-Order row_major_order(std::int64_t rank) {
-  Order order;
-  while (rank-- > 0) order.push_back(rank);
-  return order;
+// Whether a number can stand in the type as it is, or for a real type once it is rounded.
+bool holds(c10::ScalarType dtype, double number) {
+  if (c10::isFloatingType(dtype) || dtype == at::kBool) return true;
+  const auto bits = static_cast<int>(8 * c10::elementSize(dtype));
+  const double end = std::ldexp(1, dtype == at::kByte ? bits : std::min(bits - 1, 53));
+  return number == std::trunc(number) && number < end && number >= (dtype == at::kByte ? 0 : -end);
 }
 
-bool is_whole_number(double number) {
-  return std::abs(number) < 0x1p53 && number == std::trunc(number);
+bool is_narrow(c10::ScalarType dtype) {
+  return dtype == at::kByte || dtype == at::kChar || dtype == at::kShort;
 }
+
+// Whether its result may be out of its arguments' range.
+bool may_wrap(Op op) {
+  return op <= Op::Mul || op == Op::ShiftLeft || op == Op::MulAdd || op == Op::Quotient;
+}
+
+Format domain_for(c10::ScalarType dtype) { return info(*format_of(dtype)).domain; }
 
 Array array_at(Place place, const ir::TensorType& type) {
   Array array;
@@ -48,6 +56,12 @@ Array array_at(Place place, const ir::TensorType& type) {
 
 }  // namespace
 
+Order row_major_order(std::int64_t rank) {
+  Order order;
+  while (rank-- > 0) order.push_back(rank);
+  return order;
+}
+
 Builder::Builder(Schedule& schedule, Lowered& lowered, const ir::Node& node,
                  const c10::FunctionSchema& schema)
     : schedule_(schedule),
@@ -59,17 +73,14 @@ Builder::Builder(Schedule& schedule, Lowered& lowered, const ir::Node& node,
     const ir::Value& value = schedule.graph[id];
     results_.push_back(is_tensor(value) ? array_at(lowered.places[id], value.type) : Array());
   }
-  if (result().dtype == at::kDouble || result().dtype == at::kLong) domain_ = result().dtype;
-  if (result().dtype != at::kBool) return;
-  bool any_numbers = false;
-  bool all_double = true;
+  if (result().dtype != at::kBool) {
+    if (format_of(result().dtype)) domain_ = result().dtype;
+    return;
+  }
   node.for_each_read(schedule.graph, [&](ir::ValueId id) {
     const ir::Value& value = schedule.graph[id];
-    if (!is_tensor(value) || value.type.dtype == at::kBool) return;
-    any_numbers = true;
-    all_double &= value.type.dtype == at::kDouble;
+    if (is_tensor(value) && value.type.dtype == at::kDouble) domain_ = at::kDouble;
   });
-  if (any_numbers && all_double) domain_ = at::kDouble;
 }
 
 std::optional<ir::ValueId> Builder::find(std::string_view name) const {
@@ -151,8 +162,9 @@ const Padding* Builder::zero_padding_of(std::string_view name) const {
 }
 
 Array Builder::variable_number(ir::NumberId number, bool checked) {
-  require(result().dtype == at::kFloat && domain_ == at::kFloat);
+  require(result().dtype == domain_ && is_real());
   Array array = temporary({});
+  array.is_variable = true;
   add(NumberWork{.number = number, .checked = checked}, 1, {array.access()});
   return array;
 }
@@ -181,15 +193,13 @@ Array Builder::array_of(ir::ValueId id) {
 Array Builder::temporary(c10::IntArrayRef sizes, const Order& order, c10::ScalarType dtype) {
   Array array;
   array.dtype = dtype;
-  array.buffer = static_cast<BufferId>(schedule_.buffers.size());
   array.sizes.assign(sizes.begin(), sizes.end());
   array.strides.resize(sizes.size());
   std::int64_t bytes = array.item_size();
   for (const std::int64_t dim : order) {
     array.strides[dim] = std::exchange(bytes, bytes * sizes[dim]);
   }
-  schedule_.buffers.push_back({kNone, static_cast<std::int32_t>(schedule_.storages.size()), bytes});
-  schedule_.storages.emplace_back();
+  array.buffer = schedule_.add_buffer(bytes);
   return array;
 }
 
@@ -219,9 +229,6 @@ void Builder::add(decltype(Kernel::work) work, std::int64_t elements,
 // A kernel goes through its elements in the order in which its result lies in memory.
 void Builder::add_pointwise(PointwiseWork work, std::initializer_list<Array> arguments,
                             const Array& to) {
-  const bool is_function = work.op > Op::Sqrt;
-  require(work.domain == Format::Float ||
-          to.elements() <= (is_function ? kLargestWideFunction : kLargestWideLoop));
   const Order order = to.order();
   require(std::ranges::count_if(to.sizes, [](std::int64_t size) { return size > 1; }) <=
           kernels::kMaxRank);
@@ -229,7 +236,6 @@ void Builder::add_pointwise(PointwiseWork work, std::initializer_list<Array> arg
   operands.reserve(arguments.size() + 1);
   for (const Array& argument : arguments) {
     require(format_of(argument.dtype).has_value());
-    require(work.domain != Format::Int64 || is_whole_number(argument.number));
     work.constants[operands.size()] = argument.number;
     operands.push_back(argument.is_number() ? Access() : argument.expand(to.sizes).access(order));
   }
@@ -237,18 +243,31 @@ void Builder::add_pointwise(PointwiseWork work, std::initializer_list<Array> arg
   add(work, to.elements(), std::move(operands));
 }
 
-// Whether eager would convert it to the domain, and not compute in a wider type.
 bool Builder::fits_domain(const Array& array) const {
-  if (array.is_number() || domain_ == at::kDouble) return true;
+  if (array.is_number()) return holds(domain_, array.number);
+  if (!format_of(array.dtype)) return false;
   // A tensor with no dimensions counts as a number beside one that has some.
-  if (array.rank() == 0 && result().rank() > 0 && result().dtype == at::kFloat) return true;
-  return array.dtype != at::kDouble && (domain_ == at::kFloat || array.dtype != at::kFloat);
+  if (array.rank() == 0 && result().rank() > 0 && result().dtype == at::kFloat && is_real())
+    return true;
+  return array.dtype == domain_ || c10::promoteTypes(array.dtype, domain_) == domain_;
+}
+
+// The low bits of an array of int32, as a narrower type.
+Array Builder::wrapped(const Array& array, c10::ScalarType dtype) {
+  const auto apply = [&](Op op, const Array& x, double number, c10::ScalarType to) {
+    Array out = temporary(x.sizes, x.order(), to);
+    add_pointwise({.op = op, .domain = Format::Int32}, {x, number}, out);
+    return out;
+  };
+  if (dtype == at::kByte) return apply(Op::BitAnd, array, 0xFF, dtype);
+  const double spare = dtype == at::kChar ? 24 : 16;
+  return apply(Op::ShiftRight, apply(Op::ShiftLeft, array, spare, at::kInt), spare, dtype);
 }
 
 Array Builder::map(Op op, std::initializer_list<Array> arguments) {
   c10::DimVector sizes;
   const Array* largest = &result();
-  require(domain_ != at::kLong || kernels::info(op).takes_integers);
+  require(info(op).works_in(domain_for(domain_)));
   for (const Array& argument : arguments) {
     require(fits_domain(argument));
     if (argument.rank() > std::ssize(sizes)) {
@@ -264,10 +283,14 @@ Array Builder::map(Op op, std::initializer_list<Array> arguments) {
   for (const Array& argument : arguments) {
     if (largest->sizes != sizes) largest = &argument;
   }
-  Array out = largest->sizes == sizes ? temporary_like(*largest, sizes) : temporary(sizes);
+  const bool wraps = is_narrow(domain_) && may_wrap(op);
+  Array out = temporary(
+      sizes, largest->sizes == sizes ? largest->order() : row_major_order(std::ssize(sizes)),
+      wraps ? at::kInt : domain_);
+  require(!is_narrow(domain_) || out.elements() <= kLargestNarrowLoop);
   out.is_truth = gives_truth(op);
-  add_pointwise({.op = op, .domain = *format_of(domain_)}, arguments, out);
-  return out;
+  add_pointwise({.op = op, .domain = domain_for(domain_)}, arguments, out);
+  return wraps ? wrapped(out, domain_) : out;
 }
 
 Array Builder::truth(const Array& array) {
@@ -276,23 +299,29 @@ Array Builder::truth(const Array& array) {
 }
 
 void Builder::forbid(const Array& truths) {
-  require(domain_ == at::kFloat);
   const Array any = reduce(kernels::Reduction::Max, truths, Dims().set());
-  add(kernels::Routine(kernels::Forbid()), 1, {any.access(), temporary({}).access()});
+  add(kernels::Routine(kernels::Forbid{domain_for(domain_)}), 1,
+      {any.access(), temporary({}).access()});
 }
 
 void Builder::copy(const Array& from, const Array& to, bool is_piece) {
   if (!require(!to.is_number() && to.buffer != kMisfit && from.buffer != kMisfit)) return;
   if (to.elements() == 0) return;
-  const bool is_wide =
-      (to.dtype == at::kDouble || to.dtype == at::kLong) && to.elements() <= kLargestWideLoop;
-  const Array source = to.dtype == at::kBool ? truth(from) : from;
-  if (!is_piece && redirect_last_kernel(source, to)) return;
-  if (to.dtype != at::kFloat && to.dtype != at::kBool && !is_wide) {
-    return copy_bits(from, to, is_piece);
+  if (!format_of(to.dtype)) return copy_bits(from, to, is_piece);
+  Array source = to.dtype == at::kBool ? truth(from) : from;
+  if (source.is_number()) {
+    require(holds(to.dtype, source.number));
+  } else if (is_narrow(to.dtype) && source.dtype != to.dtype && !source.is_truth) {
+    // ATen takes a float64 to a byte by way of int64.
+    require(source.dtype != at::kDouble);
+    source = wrapped(source, to.dtype);
   }
-  const Format domain = *format_of(to.dtype == at::kBool ? domain_ : to.dtype);
-  add_pointwise({.domain = domain, .is_piece = is_piece}, {source}, to);
+  if (!is_piece && redirect_last_kernel(source, to)) return;
+  // A truth value is best taken in the domain that it was made in.
+  const bool keeps_domain = to.dtype == at::kBool && !source.is_number() && format_of(source.dtype);
+  add_pointwise(
+      {.domain = domain_for(keeps_domain ? source.dtype : to.dtype), .is_piece = is_piece},
+      {source}, to);
 }
 
 void Builder::finish_padded(const Array& from, c10::IntArrayRef widths, double value) {
@@ -312,7 +341,7 @@ void Builder::finish_padded(const Array& from, c10::IntArrayRef widths, double v
   }
 }
 
-// Loops can move any type as so many floats.
+// Loops can move a type that has no format as so many floats.
 void Builder::copy_bits(Array from, Array to, bool is_piece) {
   const std::int64_t item = to.item_size();
   const bool is_zero = from.is_number() && from.number == 0 && !std::signbit(from.number);
@@ -331,7 +360,7 @@ void Builder::copy_bits(Array from, Array to, bool is_piece) {
 // Lets the kernel that has just made `from` write to `to` in its place.
 bool Builder::redirect_last_kernel(const Array& from, const Array& to) {
   if (schedule_.kernels.size() == first_kernel_ || from.is_number()) return false;
-  if (schedule_.buffers[from.buffer].value != kNone) return false;
+  if (schedule_.buffers[from.buffer].value != kNone || !format_of(from.dtype)) return false;
   // A rule may go on reading `from` after it has copied it to another temporary.
   if (schedule_.buffers[to.buffer].value == kNone) return false;
   Kernel& last = schedule_.kernels.back();
@@ -343,7 +372,7 @@ bool Builder::redirect_last_kernel(const Array& from, const Array& to) {
   const bool fits = pointwise != nullptr
                         ? !pointwise->is_piece &&
                               (from.dtype == to.dtype || to.dtype == at::kBool) &&
-                              pointwise->domain == format_of(from.dtype)
+                              pointwise->domain == domain_for(from.dtype)
                         : from.dtype == to.dtype && target.is_adjacent(to.item_size());
   if (!fits) return false;
   last.operands.back() = std::move(target);

@@ -64,16 +64,24 @@ class Builder {
   [[nodiscard]] bool gives(std::size_t index) const { return !results_[index].is_number(); }
   [[nodiscard]] std::size_t result_count() const { return results_.size(); }
 
-  // The type that `map` and `reduce` compute in: float32, float64 or int64. It starts as that of
-  // the result, or for a truth value as float32 unless all operands are float64.
+  // The type that `map` and `reduce` compute in. It starts as that of the result, or for a truth
+  // value as float32 unless an operand is float64.
   [[nodiscard]] c10::ScalarType domain() const { return domain_; }
+  [[nodiscard]] bool is_real() const { return c10::isFloatingType(domain_); }
   void compute_in(c10::ScalarType domain) { domain_ = domain; }
+
+  // Whether eager would convert it to the domain, and not compute in a wider type.
+  [[nodiscard]] bool fits_domain(const Array& array) const;
 
   // Arguments broadcast, and are converted to the domain first.
   Array map(kernels::Op op, std::initializer_list<Array> arguments);
   Array truth(const Array& array);
   // Keeps the reduced dimensions, with size 1.
-  Array reduce(kernels::Reduction reduction, const Array& array, Dims dims);
+  Array reduce(kernels::Reduction reduction, const Array& array, Dims dims) {
+    return reduce(ReduceWork{reduction}, array, dims);
+  }
+  // The work says what to give, and has no lines yet. Positions count in row-major order.
+  Array reduce(ReduceWork work, const Array& array, Dims dims);
   // Makes the plan give up, and leave the operator to raise, if any of these truths holds.
   void forbid(const Array& truths);
   // Broadcasts and converts, as `copy_` does. After a copy to a result, `from` may be gone.
@@ -98,8 +106,9 @@ class Builder {
   [[nodiscard]] std::optional<ir::ValueId> find(std::string_view name) const;
   Array array_of(ir::ValueId id);
   Array variable_number(ir::NumberId number, bool checked);
-  [[nodiscard]] bool fits_domain(const Array& array) const;
   void add_pointwise(PointwiseWork work, std::initializer_list<Array> arguments, const Array& to);
+  Array wrapped(const Array& array, c10::ScalarType dtype);
+  void add_reduction(ReduceWork work, const Access& from, const Access& to);
   void copy_bits(Array from, Array to, bool is_piece);
   bool redirect_last_kernel(const Array& from, const Array& to);
 
@@ -120,6 +129,7 @@ void einsum(Builder& builder);
 Array log_sigmoid(Builder& builder, const Array& x);
 // From one number for each channel to an array that broadcasts to `x`.
 Array along_channels(Array array, const Array& x);
+Order row_major_order(std::int64_t rank);
 Dims last_dims(const Array& x, std::int64_t count);
 // How many elements a reduction along `dims` takes for each result.
 double count_of(const Array& x, Dims dims);
@@ -134,6 +144,7 @@ struct Rule {
 };
 
 std::span<const Rule> pointwise_rules();
+std::span<const Rule> arithmetic_rules();
 std::span<const Rule> reduction_rules();
 std::span<const Rule> norm_rules();
 std::span<const Rule> copy_rules();

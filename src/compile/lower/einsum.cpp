@@ -65,8 +65,7 @@ void einsum(Builder& b) {
   const std::size_t comma = equation.find(',');
   const std::size_t arrow = equation.find("->");
   if (!b.require(arrays.size() == 2 && std::ranges::count(equation, ',') == 1 &&
-                 arrow != std::string::npos && b.result().dtype == b.domain() &&
-                 b.domain() != at::kLong)) {
+                 arrow != std::string::npos && b.result().dtype == b.domain() && b.is_real())) {
     return;
   }
   const Labelled left = label(b, arrays[0], equation.substr(0, comma));

@@ -21,9 +21,9 @@ using Build = void (*)(Builder&);
 Build rule_for(const ir::Node& node) {
   static const auto by_row = [] {
     std::unordered_map<const ops::Row*, Build> found;
-    for (const auto rules : {pointwise_rules(), reduction_rules(), norm_rules(), copy_rules(),
-                             index_rules(), product_rules(), convolution_rules(), resample_rules(),
-                             recurrent_rules(), loss_rules(), gradient_rules()}) {
+    for (const auto rules : {pointwise_rules(), arithmetic_rules(), reduction_rules(), norm_rules(),
+                             copy_rules(), index_rules(), product_rules(), convolution_rules(),
+                             resample_rules(), recurrent_rules(), loss_rules(), gradient_rules()}) {
       for (const Rule& rule : rules) {
         const ops::Row* row = ops::row_named(rule.row);
         TORCH_INTERNAL_ASSERT(row != nullptr, "the table of operators has no row ", rule.row);

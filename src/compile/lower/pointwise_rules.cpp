@@ -1,5 +1,6 @@
 // Pointwise operators as formulas. Each follows ATen's own order of operations.
 #include <cmath>
+#include <limits>
 #include <numbers>
 
 #include <c10/core/DefaultDtype.h>
@@ -19,7 +20,6 @@ void unary(Builder& b) {
 
 template <Op Operation>
 void binary(Builder& b) {
-  b.require(!b.has("rounding_mode"));
   b.finish(b.map(Operation, {b.input("self"), b.input("other")}));
 }
 
@@ -48,33 +48,35 @@ void add_product(Builder& b) {
                            : b.map(Add, {x, b.map(Div, {scaled, last})}));
 }
 
-// Rounding an integer to float cannot move it past a number that small.
-bool is_exact_beside_integers(const Array& array) {
-  if (!array.is_number()) return array.dtype == at::kBool;
-  return std::abs(array.number) < 0x1p24 && static_cast<float>(array.number) == array.number;
+// The type in which eager compares the two. A tensor with dimensions outranks one with none, and
+// that a number. The lesser has a say only if it is of a higher kind: bool, integer, real.
+c10::ScalarType common_type(const Array& x, const Array& y) {
+  const auto rank = [](const Array& a) { return a.is_number() ? 0 : a.rank() == 0 ? 1 : 2; };
+  const auto type = [](const Array& a) {
+    return !a.is_number() ? a.dtype
+           : a.is_integer ? at::kLong
+                          : c10::get_default_dtype_as_scalartype();
+  };
+  const auto kind = [&](const Array& a) {
+    return type(a) == at::kBool ? 0 : c10::isFloatingType(type(a)) ? 2 : 1;
+  };
+  const Array& major = rank(x) >= rank(y) ? x : y;
+  const Array& minor = rank(x) >= rank(y) ? y : x;
+  const bool has_a_say = rank(minor) == rank(major) || kind(minor) > kind(major);
+  return has_a_say ? c10::promoteTypes(type(x), type(y)) : type(major);
 }
 
 template <Op Operation, bool Reversed = false>
 void comparison(Builder& b) {
   const Array x = b.input(Reversed ? "other" : "self");
   const Array y = b.input(Reversed ? "self" : "other");
-  const auto is_float = [](const Array& a) { return !a.is_number() && a.dtype == at::kFloat; };
-  const auto is_long = [](const Array& a) {
-    return a.is_number() ? a.is_integer : a.dtype == at::kLong;
-  };
-  // Beside bytes, a number wraps around.
-  const bool suits_floats = is_float(x) || is_float(y) ||
-                            ((is_exact_beside_integers(x) || is_exact_beside_integers(y)) &&
-                             x.dtype != at::kByte && y.dtype != at::kByte);
-  if (b.domain() == at::kFloat && !suits_floats && b.require(b.result().dtype == at::kBool)) {
-    b.compute_in(at::kLong);
-  }
-  b.require(b.domain() != at::kLong || (is_long(x) && is_long(y)));
-  // Integers meet a fraction in the default type.
-  const auto is_fraction = [](const Array& a) { return a.is_number() && !a.is_integer; };
-  b.require(b.domain() != at::kFloat || is_float(x) || is_float(y) ||
-            !(is_fraction(x) || is_fraction(y)) ||
-            c10::get_default_dtype_as_scalartype() == at::kFloat);
+  if (!b.require(format_of(x.dtype) && format_of(y.dtype))) return;
+  const c10::ScalarType type = common_type(x, y);
+  if (!b.require(format_of(type).has_value())) return;
+  // Narrow integers compare as wide ones do, once both sides are known to fit them.
+  b.compute_in(type == at::kBool ? at::kInt : type);
+  b.require(b.fits_domain(x) && b.fits_domain(y));
+  if (c10::elementSize(type) < kFloatBytes) b.compute_in(at::kInt);
   b.finish(b.map(Operation, {x, y}));
 }
 
@@ -92,11 +94,16 @@ void logical(Builder& b) {
 }
 
 Array logical_not(Builder& b, const Array& x) { return b.map(Equal, {x, 0.0}); }
+
 // A bitwise operator is a logical one on truth values.
-template <void (*Logical)(Builder&)>
+template <Op OnTruths, Op OnBits>
 void bitwise(Builder& b) {
-  b.require(b.result().dtype == at::kBool);
-  Logical(b);
+  b.result().dtype == at::kBool ? logical<OnTruths>(b) : binary<OnBits>(b);
+}
+
+Array bitwise_not(Builder& b, const Array& x) {
+  if (x.dtype == at::kBool) return logical_not(b, x);
+  return b.map(BitXor, {x, x.dtype == at::kByte ? 255.0 : -1.0});
 }
 
 Array is_nan(Builder& b, const Array& x) { return b.map(NotEqual, {x, x}); }
@@ -137,25 +144,48 @@ Array clamp(Builder& b, const Array& x) {
   return b.has("max") ? bounded(b, raised, b.input("max"), AtMost, Min) : raised;
 }
 
-Array power(Builder& b, const Array& x) {
-  const double exponent = b.number("exponent", 0);
-  if (exponent == 1) return x;
-  if (exponent == 2) return b.map(Square, {x});
-  if (exponent == 3) return b.map(Mul, {b.map(Square, {x}), x});
-  if (exponent == 4) return b.map(Square, {b.map(Square, {x})});
-  if (exponent == 0.5) return b.map(Sqrt, {x});
-  if (exponent == -0.5) return b.map(Div, {1.0, b.map(Sqrt, {x})});
-  if (exponent == -1) return b.map(Div, {1.0, x});
-  b.require(exponent == -2);
-  return b.map(Div, {1.0, b.map(Square, {x})});
-}
-
 Array reciprocal(Builder& b, const Array& x) { return b.map(Div, {1.0, x}); }
 Array rsqrt(Builder& b, const Array& x) { return reciprocal(b, b.map(Sqrt, {x})); }
 
 Array round(Builder& b, const Array& x) {
   b.require(!b.has("decimals"));
   return b.map(Round, {x});
+}
+
+Array fraction(Builder& b, const Array& x) { return b.map(Sub, {x, b.map(Trunc, {x})}); }
+
+Array nan_to_num(Builder& b, const Array& x) {
+  if (!b.require(b.is_real() && x.dtype == b.domain())) return x;
+  const double largest = x.dtype == at::kFloat ? std::numeric_limits<float>::max()
+                                               : std::numeric_limits<double>::max();
+  Array y = b.map(Where, {is_nan(b, x), b.number("nan", 0), x});
+  y = b.map(Where, {b.map(Equal, {x, HUGE_VAL}), b.number("posinf", largest), y});
+  return b.map(Where, {b.map(Equal, {x, -HUGE_VAL}), b.number("neginf", -largest), y});
+}
+
+Array normal_area(Builder& b, const Array& x) {
+  return b.map(Mul,
+               {b.map(Add, {b.map(Erf, {b.map(Mul, {x, std::numbers::sqrt2 / 2})}), 1.0}), 0.5});
+}
+
+Array times_log(Builder& b, const Array& x) {
+  const Array y = b.input("other");
+  const Array vanishes = b.map(And, {b.map(Equal, {x, 0.0}), b.map(Equal, {y, y})});
+  return b.map(Where, {vanishes, 0.0, b.map(Mul, {x, b.map(Log, {y})})});
+}
+
+Array log_add_exp(Builder& b, const Array& x) {
+  const Array y = b.input("other");
+  const Array rest = b.map(Log1p, {b.map(Exp, {b.map(Neg, {b.map(Abs, {b.map(Sub, {x, y})})})})});
+  const Array is_one_infinity = b.map(And, {is_inf(b, x), b.map(Equal, {x, y})});
+  return b.map(Where, {is_one_infinity, x, b.map(Add, {b.map(Max, {x, y}), rest})});
+}
+
+// It passes over a NaN.
+template <Op MaxOrMin>
+Array extreme_number(Builder& b, const Array& x) {
+  const Array y = b.input("other");
+  return b.map(Where, {is_nan(b, x), y, b.map(MaxOrMin == Max ? AtLeast : AtMost, {x, y})});
 }
 
 Array sign(Builder& b, const Array& x) {
@@ -279,14 +309,35 @@ constexpr Rule kPointwiseRules[] = {
     {"sgn", formula<sign>},
     {"reciprocal", formula<reciprocal>},
     {"rsqrt", formula<rsqrt>},
-    {"pow", formula<power>},
+    {"tan", unary<Tan>},
+    {"asin", unary<Asin>},
+    {"acos", unary<Acos>},
+    {"atan", unary<Atan>},
+    {"sinh", unary<Sinh>},
+    {"cosh", unary<Cosh>},
+    {"exp2", unary<Exp2>},
+    {"log2", unary<Log2>},
+    {"log10", unary<Log10>},
+    {"erfc", unary<Erfc>},
+    {"frac", formula<fraction>},
+    {"nan_to_num", formula<nan_to_num>},
+    {"special_erf", unary<Erf>},
+    {"special_erfc", unary<Erfc>},
+    {"special_expit", unary<Sigmoid>},
+    {"special_ndtr", formula<normal_area>},
 
     {"add", scaled_sum<Add>},
     {"sub", scaled_sum<Sub>},
     {"rsub", scaled_sum<Sub, true>},
     {"mul", binary<Mul>},
-    {"div", binary<Div>},
-    {"true_divide", binary<Div>},
+    {"multiply", binary<Mul>},
+    {"atan2", binary<Atan2>},
+    {"hypot", binary<Hypot>},
+    {"copysign", binary<CopySign>},
+    {"xlogy", formula<times_log>},
+    {"logaddexp", formula<log_add_exp>},
+    {"fmax", formula<extreme_number<Max>>},
+    {"fmin", formula<extreme_number<Min>>},
     {"maximum", binary<Max>},
     {"minimum", binary<Min>},
     {"addcmul", add_product<Mul>},
@@ -299,24 +350,29 @@ constexpr Rule kPointwiseRules[] = {
     {"ge", comparison<LessEqual, true>},
     {"eq", comparison<Equal>},
     {"ne", comparison<NotEqual>},
+    {"less", comparison<Less>},
+    {"less_equal", comparison<LessEqual>},
+    {"greater", comparison<Less, true>},
+    {"greater_equal", comparison<LessEqual, true>},
+    {"not_equal", comparison<NotEqual>},
     {"isnan", formula<is_nan>},
     {"isinf", formula<is_inf>},
     {"isfinite", formula<is_finite>},
 
     {"logical_and", logical<And>},
-    {"bitwise_and", bitwise<logical<And>>},
-    {"__and__", bitwise<logical<And>>},
-    {"__iand__", bitwise<logical<And>>},
+    {"bitwise_and", bitwise<And, BitAnd>},
+    {"__and__", bitwise<And, BitAnd>},
+    {"__iand__", bitwise<And, BitAnd>},
     {"logical_or", logical<Or>},
-    {"bitwise_or", bitwise<logical<Or>>},
-    {"__or__", bitwise<logical<Or>>},
-    {"__ior__", bitwise<logical<Or>>},
+    {"bitwise_or", bitwise<Or, BitOr>},
+    {"__or__", bitwise<Or, BitOr>},
+    {"__ior__", bitwise<Or, BitOr>},
     {"logical_xor", logical<NotEqual>},
-    {"bitwise_xor", bitwise<logical<NotEqual>>},
-    {"__xor__", bitwise<logical<NotEqual>>},
-    {"__ixor__", bitwise<logical<NotEqual>>},
+    {"bitwise_xor", bitwise<NotEqual, BitXor>},
+    {"__xor__", bitwise<NotEqual, BitXor>},
+    {"__ixor__", bitwise<NotEqual, BitXor>},
     {"logical_not", formula<logical_not>},
-    {"bitwise_not", bitwise<formula<logical_not>>},
+    {"bitwise_not", formula<bitwise_not>},
 
     {"where", where},
     {"masked_fill", masked_fill},

@@ -13,8 +13,7 @@ constexpr std::int64_t kLargestWideProduct = 2048;
 bool is_float_tensor(const Array& x) { return !x.is_number() && x.dtype == at::kFloat; }
 
 bool is_real_matrix(const Builder& b, const Array& x) {
-  return !x.is_number() && x.dtype == b.domain() && x.dtype == b.result().dtype &&
-         x.dtype != at::kLong;
+  return !x.is_number() && x.dtype == b.domain() && x.dtype == b.result().dtype && b.is_real();
 }
 
 // The dimensions before the last two, innermost first, merged wherever all operands allow.

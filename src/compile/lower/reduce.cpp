@@ -1,4 +1,5 @@
 // Chooses the kernels for a reduction, by how the reduced dimensions lie in memory.
+#include <limits>
 #include <utility>
 
 #include "compile/lower/builder.h"
@@ -8,12 +9,27 @@ namespace {
 
 using kernels::Reduction;
 
-// ATen does better than a large copy that goes across memory, and spreads a very long row over its
-// threads.
+// Up to here, one copy that goes across memory is better than two reductions.
 constexpr std::int64_t kLargestRearranged = std::int64_t{1} << 13;
+// ATen spreads a longer row over its threads.
 constexpr std::int64_t kLongestRow = std::int64_t{1} << 18;
-// Reductions in float64 and int64 use no vectors.
-constexpr std::int64_t kLargestWide = 2048;
+// Lines that span more are reduced in parts of about the second size. A part can be used while it
+// is in cache, and threads can share the parts.
+constexpr std::int64_t kLargestWhole = std::int64_t{1} << 16;
+constexpr std::int64_t kPartElements = std::int64_t{1} << 12;
+constexpr std::int64_t kShortestPart = 32;
+
+// A divisor of the length. Factors of 2 and 3 go last, since they may be the components of a point.
+std::int64_t part_length(const kernels::Lines& lines) {
+  std::int64_t part = lines.length;
+  if (part * lines.inner <= kLargestWhole) return part;
+  for (const std::int64_t factor : {13, 11, 7, 5, 2, 3}) {
+    while (part * lines.inner > kPartElements && part % factor == 0 &&
+           part / factor >= kShortestPart)
+      part /= factor;
+  }
+  return part;
+}
 
 // The innermost run of neighbours among `dims`.
 Dims innermost_run(const Array& array, Dims dims) {
@@ -37,54 +53,71 @@ std::optional<kernels::Lines> lines_along(const Array& array, const Order& order
   return lines;
 }
 
-Array Builder::reduce(Reduction reduction, const Array& array, Dims dims) {
+void Builder::add_reduction(ReduceWork work, const Access& from, const Access& to) {
+  const kernels::Lines lines = work.lines;
+  const std::int64_t elements = work.results() * lines.length;
+  if (work.result != ReduceWork::Result::Value) return add(work, elements, {from, to});
+  const std::int64_t part =
+      work.stride == lines.length * lines.inner ? part_length(lines) : lines.length;
+  require(lines.inner > 1 || part <= kLongestRow);
+  if (part == lines.length) return add(work, elements, {from, to});
+  const std::int64_t parts = lines.length / part;
+  Access between{schedule_.add_buffer(work.results() * parts * info(lines.format).size),
+                 lines.format};
+  between.add_outer({work.results() * parts, info(lines.format).size});
+  add(ReduceWork{work.reduction,
+                 {lines.format, lines.outer * parts, part, lines.inner},
+                 part * lines.inner},
+      elements, {from, between});
+  add(ReduceWork{info(work.reduction).of_parts,
+                 {lines.format, lines.outer, parts, lines.inner},
+                 parts * lines.inner},
+      elements / part, {between, to});
+}
+
+Array Builder::reduce(ReduceWork work, const Array& array, Dims dims) {
+  const kernels::ReductionInfo& row = info(work.reduction);
+  const bool is_value = work.result == ReduceWork::Result::Value;
+  const bool is_position = work.result == ReduceWork::Result::Position;
+  const bool is_narrow = c10::elementSize(domain_) < kFloatBytes;
   if (!require(!array.is_number() && fits_domain(array))) return array;
-  require(info(reduction).term != kernels::ReductionInfo::Distance || domain_ != at::kLong);
-  const Order in_memory = array.order();
+  require(is_real() || row.term == kernels::ReductionInfo::Element);
+  require(!is_narrow || (row.picks() && array.elements() <= kLargestRearranged));
+  const c10::ScalarType dtype = is_narrow ? at::kInt : domain_;
+  const auto item = static_cast<std::int64_t>(c10::elementSize(dtype));
+
+  const Order in_memory =
+      is_position && dims.count() > 1 ? row_major_order(array.rank()) : array.order();
   Order reduced;
   Order kept;
   c10::DimVector sizes = array.sizes;
-  std::int64_t width = 1;
+  std::int64_t length = 1;
   for (const std::int64_t dim : in_memory) {
     (dims[dim] ? reduced : kept).push_back(dim);
-    if (dims[dim]) width *= std::exchange(sizes[dim], 1);
+    if (dims[dim]) length *= std::exchange(sizes[dim], 1);
   }
-  const Access row = array.access(reduced);
+  // Positions in a column are counted in lanes of 32 bits.
+  require(!is_position || length <= std::numeric_limits<std::int32_t>::max());
   const Access rows = array.access(kept);
+  const bool has_rows =
+      array.dtype == dtype && array.access(reduced).is_adjacent() && rows.extents.size() <= 1;
+  const bool has_lines = lines_along(array, in_memory, dims).has_value();
+  const bool is_small = array.elements() <= kLargestRearranged;
+  if (!has_rows && !has_lines && !is_small && is_value) {
+    const Dims first = innermost_run(array, dims);
+    return reduce(row.of_parts, reduce(work, array, first), dims & ~first);
+  }
   Order order = reduced;
   order.append(kept);
-  require(domain_ == at::kFloat || array.elements() <= kLargestWide);
-
-  const bool has_rows =
-      domain_ == at::kFloat && row.is_adjacent_floats() && rows.extents.size() <= 1;
-  const bool is_dense =
-      array.dtype == domain_ && array.access(in_memory).is_adjacent(array.item_size());
-  const bool is_small = array.elements() <= kLargestRearranged;
-  if (!has_rows && is_dense && !is_small && !lines_along(array, in_memory, dims)) {
-    const Dims first = innermost_run(array, dims);
-    return reduce(info(reduction).of_parts, reduce(reduction, array, first), dims & ~first);
-  }
-  Array source = array;
-  if (!has_rows && is_dense && lines_along(array, in_memory, dims)) {
-    order = in_memory;
-  } else if (!has_rows) {
-    require(is_small || (!row.extents.empty() && row.extents[0].stride == array.item_size()));
-    source = arranged(array, order, domain_);
-  }
-  Array out = temporary(sizes, order, domain_);
-  out.is_truth = array.is_truth && info(reduction).picks();
-  const kernels::Lines lines = lines_along(source, order, dims).value_or(kernels::Lines());
-  std::vector<Access> operands = {source.access(order), out.access(order)};
-  if (has_rows || (domain_ == at::kFloat && lines.inner == 1)) {
-    require(width <= kLongestRow);
-    const bool is_spaced = has_rows && !rows.extents.empty();
-    const kernels::Rows shape{.count = out.elements(),
-                              .width = width,
-                              .stride = is_spaced ? rows.extents[0].stride / kFloatBytes : width};
-    add(ReduceWork{reduction, shape}, array.elements(), std::move(operands));
-  } else {
-    add(kernels::Routine(kernels::Fold{lines, reduction}), array.elements(), std::move(operands));
-  }
+  if (!has_rows && has_lines) order = in_memory;
+  const Array source = has_rows ? array : arranged(array, order, dtype);
+  Array out = temporary(sizes, order, is_position ? at::kLong : dtype);
+  out.is_truth = array.is_truth && row.picks() && is_value;
+  work.lines = has_rows || length == 1 ? kernels::Lines{*format_of(dtype), out.elements(), length}
+                                       : *lines_along(source, order, dims);
+  work.stride =
+      has_rows && !rows.extents.empty() ? rows.extents[0].stride / item : length * work.lines.inner;
+  add_reduction(work, source.access(order), out.access(order));
   return out;
 }
 

@@ -1,5 +1,4 @@
 // Reductions, and softmax and the other operators that are made of them.
-#include <algorithm>
 #include <cmath>
 
 #include "compile/lower/builder.h"
@@ -37,46 +36,22 @@ void over_named_dims(Builder& b) {
   finish_reduced(b, Formula(b, x, dims), dims);
 }
 
-bool has_lines(const Array& x) {
-  return x.dtype == at::kFloat || x.dtype == at::kDouble || x.dtype == at::kLong;
-}
-
-// Adds a routine that makes one element of `dtype` from each line. `make` takes the lines.
-template <class Make>
-Array per_line(Builder& b, const Array& source, Dims dims, c10::ScalarType dtype, Make make) {
-  const Order order = source.order();
-  c10::DimVector sizes = source.sizes;
-  for (std::int64_t dim = 0; dim < source.rank(); ++dim) {
-    if (dims[dim]) sizes[dim] = 1;
-  }
-  const Array out = b.temporary(sizes, order, dtype);
-  b.add(kernels::Routine(make(*lines_along(source, order, dims))), source.elements(),
-        {source.access(order), out.access(order)});
-  return out;
-}
-
-// Positions count in row-major order, if there are several dimensions.
 template <Reduction Kind>
 Array position_of(Builder& b, const Array& x, Dims dims) {
-  if (!b.require(has_lines(x))) return x;
-  const Array source = dims.count() > 1 ? b.row_major(x) : b.arranged(x, x.order(), x.dtype);
-  return per_line(b, source, dims, at::kLong, [](const kernels::Lines& lines) {
-    return kernels::Locate{lines, Kind == Reduction::Max};
-  });
+  if (!b.require(format_of(x.dtype).has_value())) return x;
+  b.compute_in(x.dtype == at::kBool ? at::kInt : x.dtype);
+  return b.reduce({.reduction = Kind, .result = ReduceWork::Result::Position}, x, dims);
 }
 
 template <bool Root>
 Array spread(Builder& b, const Array& x, Dims dims) {
+  using enum ReduceWork::Result;
   const double divisor = count_of(x, dims) - b.number("correction", b.number("unbiased", 1));
   // ATen warns if there are too few elements.
   if (!b.require(x.dtype == b.domain() && divisor > 0)) return x;
-  Order order = x.order();
-  if (!lines_along(x, order, dims)) {
-    std::ranges::stable_partition(order, [&](std::int64_t dim) { return dims[dim]; });
-  }
-  return per_line(
-      b, b.arranged(x, order, x.dtype), dims, x.dtype,
-      [&](const kernels::Lines& lines) { return kernels::Spread{lines, divisor, Root}; });
+  return b.reduce(
+      {.reduction = Reduction::Mean, .result = Root ? Deviation : Variance, .divisor = divisor}, x,
+      dims);
 }
 
 template <bool Root>
@@ -126,13 +101,14 @@ void weight_norm(Builder& b) {
   b.finish(b.map(Op::Mul, {direction, b.map(Op::Div, {wanted, length})}));
 }
 
-Array running_sum(Builder& b, const Array& x, Dims dims) {
+template <bool Multiplies>
+Array running(Builder& b, const Array& x, Dims dims) {
   const Order order = b.result().order();
-  if (!b.require(b.result().dtype == b.domain())) return x;
+  if (!b.require(b.result().dtype == b.domain() && b.result().item_size() >= kFloatBytes)) return x;
   const Array source = b.arranged(x, order, b.domain());
   const Array out = b.temporary(x.sizes, order, b.domain());
-  b.add(kernels::Routine(kernels::Scan{*lines_along(source, order, dims)}), x.elements(),
-        {source.access(order), out.access(order)});
+  b.add(kernels::Routine(kernels::Scan{*lines_along(source, order, dims), Multiplies}),
+        x.elements(), {source.access(order), out.access(order)});
   return out;
 }
 
@@ -141,9 +117,10 @@ Array plain(Builder& b, const Array& x, Dims dims) {
   return b.reduce(Kind, x, dims);
 }
 
-Array sum(Builder& b, const Array& x, Dims dims) {
+template <Reduction Kind>
+Array total(Builder& b, const Array& x, Dims dims) {
   b.require(b.result().dtype == b.domain());
-  return b.reduce(Reduction::Sum, x, dims);
+  return b.reduce(Kind, x, dims);
 }
 
 Array mean(Builder& b, const Array& x, Dims dims) {
@@ -164,7 +141,7 @@ void extreme(Builder& b) {
   const Array x = b.input("self");
   if (b.has("other")) return b.finish(b.map(Pointwise, {x, b.input("other")}));
   over_named_dims<plain<Kind>>(b);
-  if (b.result_count() == 1 || !has_lines(x)) return;
+  if (b.result_count() == 1) return;
   const Dims dims = named_dims(b, x);
   finish_reduced(b, position_of<Kind>(b, x, dims), dims, 1);
 }
@@ -195,7 +172,8 @@ Array logsumexp(Builder& b, const Array& x, Dims dims) {
 }
 
 constexpr Rule kReductionRules[] = {
-    {"sum", over_named_dims<sum>},
+    {"sum", over_named_dims<total<Reduction::Sum>>},
+    {"prod", over_named_dims<total<Reduction::Product>>},
     {"mean", over_named_dims<mean>},
     {"amax", over_named_dims<plain<Reduction::Max>>},
     {"amin", over_named_dims<plain<Reduction::Min>>},
@@ -203,7 +181,8 @@ constexpr Rule kReductionRules[] = {
     {"min", extreme<Reduction::Min, Op::Min>},
     {"argmax", over_named_dims<position_of<Reduction::Max>>},
     {"argmin", over_named_dims<position_of<Reduction::Min>>},
-    {"cumsum", over_named_dims<running_sum>},
+    {"cumsum", over_named_dims<running<false>>},
+    {"cumprod", over_named_dims<running<true>>},
     {"var", spread_and_mean<false>},
     {"std", spread_and_mean<true>},
     {"var_mean", spread_and_mean<false>},

@@ -31,12 +31,6 @@ std::int64_t operations_of(const Kernel& kernel) {
   return kernel.elements;
 }
 
-std::int64_t size_of(kernels::Format format) {
-  using enum kernels::Format;
-  if (format == Bool || format == UInt8) return 1;
-  return format == Int64 || format == Double ? 2 * kFloatBytes : kFloatBytes;
-}
-
 // The same bytes, as floats. It has no buffer if no loop can walk them so.
 Access as_floats(const Access& access, std::int64_t item_size) {
   Access floats{.buffer = access.buffer, .offset = access.offset};
@@ -261,10 +255,7 @@ class Deferrer {
         (type.numel() > kSmallShadow && type.numel() > kLeastShareWritten * writer.elements)) {
       obstacles_.push_back(writer.nodes[0]);
     }
-    const auto shadow = shadows_[input].buffer = static_cast<BufferId>(schedule_.buffers.size());
-    schedule_.buffers.push_back(
-        {kNone, static_cast<std::int32_t>(schedule_.storages.size()), buffer.bytes});
-    schedule_.storages.emplace_back();
+    const BufferId shadow = shadows_[input].buffer = schedule_.add_buffer(buffer.bytes);
     schedule_.kernels.push_back(copy(input, whole(shadow), writer));
   }
 
@@ -274,7 +265,7 @@ class Deferrer {
     if (shadow.is_covered) return;
     const Buffer& buffer = schedule_.buffers[written.buffer];
     const bool is_loop = std::holds_alternative<PointwiseWork>(writer.work);
-    const auto item_size = size_of(written.format);
+    const auto item_size = info(written.format).size;
     shadow.is_covered = writer.elements * item_size == buffer.bytes &&
                         !std::holds_alternative<ReduceWork>(writer.work);
     const Access part = shadow.is_covered ? whole(written.buffer) : as_floats(written, item_size);

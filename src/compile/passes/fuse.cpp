@@ -3,30 +3,13 @@
 // stored.
 #include <algorithm>
 #include <limits>
+#include <numeric>
+#include <optional>
 #include <utility>
 
 #include "compile/passes.h"
 
 namespace slipstream::compile {
-
-bool Cuts::add(const Access& access) {
-  std::int64_t count = 1;
-  for (const Extent& extent : access.extents) {
-    count *= extent.size;
-    std::int64_t* const begin = counts_.data();
-    std::int64_t* const end = begin + size_;
-    std::int64_t* const above = std::lower_bound(begin, end, count);
-    if (above != end && *above == count) continue;
-    if (size_ == counts_.size() || (above != end && *above % count != 0) ||
-        (above != begin && count % *(above - 1) != 0)) {
-      return false;
-    }
-    std::copy_backward(above, end, end + 1);
-    *above = count;
-    ++size_;
-  }
-  return true;
-}
 
 namespace {
 
@@ -44,9 +27,10 @@ struct Member {
 
 // One step of the new schedule: a loop, or any other single kernel.
 struct Fusion {
-  std::vector<Member> members;  // last first
+  c10::SmallVector<Member, 4> members;  // last first
   bool is_loop = false;
-  std::vector<const Access*> loads;
+  std::optional<kernels::Format> domain;  // none while any would do
+  c10::SmallVector<const Access*, 8> loads;
   int stores = 0;
   int terms = 0;
   Cuts cuts;
@@ -59,14 +43,36 @@ struct Dependents {
   int last_reader = std::numeric_limits<int>::max();
 };
 
-kernels::Format domain_of(const Kernel& kernel) {
-  return std::get<PointwiseWork>(kernel.work).domain;
+// None for logic on truth values, which any domain does alike.
+std::optional<kernels::Format> domain_of(const Kernel& kernel) {
+  const auto& work = std::get<PointwiseWork>(kernel.work);
+  const Op op = work.op;
+  bool is_logic = op == Op::Load || op == Op::Where || (op >= Op::Less && op <= Op::Or);
+  for (std::size_t i = 0; is_logic && i < kernel.operands.size(); ++i) {
+    const Access& access = kernel.operands[i];
+    is_logic = access.buffer != kNone ? access.format == kernels::Format::Bool
+                                      : work.constants[i] == 0 || work.constants[i] == 1;
+  }
+  return is_logic ? std::nullopt : std::optional(work.domain);
+}
+
+// Whether the two take turns within each step, as two columns of a narrow matrix do.
+bool are_interleaved(const Access& a, const Access& b) {
+  if (a.buffer != b.buffer || a.format != b.format) return false;
+  std::int64_t step = 0;
+  for (const Access* access : {&a, &b}) {
+    for (const Extent& extent : access->extents) step = std::gcd(step, extent.stride);
+  }
+  return step != 0 && (a.offset - b.offset) % step != 0;
 }
 
 // Turns the members of a fusion into one formula.
 class LoopWriter {
  public:
   Kernel write(const Fusion& fusion) && {
+    const std::size_t streams = fusion.loads.size() + fusion.stores;
+    terms_.reserve(fusion.terms + streams);
+    operands_.reserve(streams);
     for (std::size_t i = fusion.members.size(); i-- > 0;) add(fusion.members[i]);
     const std::size_t read_count = operands_.size();
     for (const Known& known : known_) {
@@ -76,7 +82,7 @@ class LoopWriter {
       push({.op = Op::Store, .arguments = {known.term}, .stream = stored});
     }
     const std::int64_t elements = fusion.members[0].kernel->elements;
-    return {LoopWork{std::move(terms_), domain_of(*fusion.members[0].kernel)}, elements,
+    return {LoopWork{std::move(terms_), fusion.domain.value_or(kernels::Format::Int32)}, elements,
             std::move(operands_), read_count, std::move(nodes_)};
   }
 
@@ -129,7 +135,7 @@ class LoopWriter {
 
   std::vector<kernels::Term> terms_;
   std::vector<Access> operands_;
-  std::vector<Known> known_;
+  c10::SmallVector<Known, 32> known_;
   decltype(Kernel::nodes) nodes_;
 };
 
@@ -158,7 +164,8 @@ class Fuser {
     fused.reserve(fusions_.size());
     for (std::size_t index = fusions_.size(); index-- > 0;) {
       const Fusion& fusion = fusions_[index];
-      fused.push_back(fusion.is_loop ? LoopWriter().write(fusion) : *fusion.members[0].kernel);
+      Kernel& first = schedule_.kernels[fusion.members[0].kernel - schedule_.kernels.data()];
+      fused.push_back(fusion.is_loop ? LoopWriter().write(fusion) : std::move(first));
     }
     schedule_.kernels = std::move(fused);
   }
@@ -235,9 +242,17 @@ class Fuser {
       limit = std::max(limit, dependents_[schedule_.storage_of(read)].next_writer);
     }
     if (limit != kNone && !would_hoard(kernel, limit) && join(kernel, limit)) return limit;
-    if (limit < newest() && kernel.elements <= kSmallLoop && join(kernel, newest()))
-      return newest();
-    return kNone;
+    if (limit >= newest() || (kernel.elements > kSmallLoop && !shares_a_load(kernel))) return kNone;
+    return join(kernel, newest()) ? newest() : kNone;
+  }
+
+  // Whether the next loop reads one of the kernel's arrays too, which may then never be stored.
+  [[nodiscard]] bool shares_a_load(const Kernel& kernel) const {
+    if (std::get<PointwiseWork>(kernel.work).is_piece) return false;
+    return std::ranges::any_of(fusions_.back().loads, [&](const Access* load) {
+      return !schedule_.buffers[load->buffer].given &&
+             std::ranges::count(kernel.reads(), *load) != 0;
+    });
   }
 
   // Whether waiting for that fusion would keep more alive than it saves. A running total of many
@@ -263,7 +278,8 @@ class Fuser {
   [[nodiscard]] bool can_interleave(const Kernel& first, const Kernel& second) const {
     const auto agree = [&](const Access& written, const Access& other) {
       return other.buffer == kNone ||
-             schedule_.storage_of(written) != schedule_.storage_of(other) || written == other;
+             schedule_.storage_of(written) != schedule_.storage_of(other) || written == other ||
+             are_interleaved(written, other);
     };
     const Access& early = first.operands.back();
     const Access& late = second.operands.back();
@@ -277,22 +293,21 @@ class Fuser {
   bool join(const Kernel& kernel, int index) {
     Fusion& fusion = fusions_[index];
     if (!fusion.is_loop) return false;
+    const std::optional<kernels::Format> domain = domain_of(kernel);
+    if (domain && fusion.domain && domain != fusion.domain) return false;
     for (const Member& member : fusion.members) {
-      if (member.kernel->elements != kernel.elements ||
-          domain_of(*member.kernel) != domain_of(kernel) ||
-          !can_interleave(kernel, *member.kernel)) {
+      if (member.kernel->elements != kernel.elements || !can_interleave(kernel, *member.kernel))
         return false;
-      }
     }
     Cuts cuts = fusion.cuts;
     if (!std::ranges::all_of(kernel.operands, [&](const Access& a) { return cuts.add(a); })) {
       return false;
     }
-    std::vector<const Access*> loads = fusion.loads;
+    auto loads = fusion.loads;
     const auto is = [](const Access& access) {
       return [&access](const Access* other) { return *other == access; };
     };
-    std::erase_if(loads, is(kernel.operands.back()));
+    loads.erase(std::ranges::remove_if(loads, is(kernel.operands.back())).begin(), loads.end());
     int terms = fusion.terms + 1;
     for (const Access& read : kernel.reads()) {
       if (read.buffer == kNone) {
@@ -308,6 +323,7 @@ class Fuser {
       return false;
     }
     fusion.members.push_back({&kernel, stored});
+    if (domain) fusion.domain = domain;
     fusion.loads = std::move(loads);
     fusion.stores = stores;
     fusion.terms = terms;

@@ -11,7 +11,7 @@ namespace {
 constexpr std::int64_t kLargeKernel = std::int64_t{1} << 13;
 // Longer rows would leave the cache, and might be too few to share among threads.
 constexpr std::int64_t kLongestBandRow = std::int64_t{1} << 16;
-constexpr std::size_t kLongestBand = 16;
+constexpr std::size_t kLongestBand = 24;
 
 bool writes_storage(const Schedule& schedule, const Kernel& kernel, const Access& access) {
   return access.buffer != kNone && std::ranges::any_of(kernel.writes(), [&](const Access& written) {
@@ -36,7 +36,7 @@ bool is_epilogue(const Schedule& schedule, const Kernel& product, const Kernel& 
 
 // The most equal parts that the kernel can be cut into; zero if it cannot be in a band.
 std::int64_t most_parts(const Kernel& kernel) {
-  if (const auto* reduce = std::get_if<ReduceWork>(&kernel.work)) return reduce->rows.count;
+  if (const auto* reduce = std::get_if<ReduceWork>(&kernel.work)) return reduce->lines.outer;
   return std::holds_alternative<LoopWork>(kernel.work) ? kernel.elements : 0;
 }
 
@@ -98,7 +98,10 @@ Group group_at(const Schedule& schedule, std::size_t first) {
 std::vector<Group> group(const Schedule& schedule) {
   std::vector<Group> groups;
   for (std::size_t first = 0; first < schedule.kernels.size(); first += groups.back().count) {
-    groups.push_back(group_at(schedule, first));
+    Group& group = groups.emplace_back(group_at(schedule, first));
+    // Alone, a reduction can share out its columns too.
+    const auto* reduce = std::get_if<ReduceWork>(&schedule.kernels[first].work);
+    if (reduce != nullptr && group.count == 1) group.rows = reduce->results();
   }
   return groups;
 }

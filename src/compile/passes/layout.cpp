@@ -17,35 +17,26 @@ constexpr std::int64_t kWorkForASlice = std::int64_t{1} << 27;
 constexpr std::int64_t kFewestSliceRows = 64;  // so that threads can still share one
 constexpr std::int64_t kBoxedWorkPerElement = 16;
 
-// Of the largest kernel in a band. A few such blocks fit the first-level cache.
-constexpr std::int64_t kBlockElements = 4096;
+// Of the largest operand in a band. A few such blocks fit the first-level cache.
+constexpr std::int64_t kBlockBytes = 16384;
 
 // A band this large waits on memory, which takes a while to get up to speed after each member that
 // does not use it. Its blocks are sized for the second-level cache instead.
-constexpr std::int64_t kLargeBandElements = std::int64_t{1} << 18;
-constexpr std::int64_t kLargeBlockElements = 16384;
+constexpr std::int64_t kLargeBandBytes = std::int64_t{1} << 20;
+constexpr std::int64_t kLargeBlockBytes = 65536;
 
-kernels::LoopNest nest_for(const Kernel& kernel) {
+std::int64_t bytes_in(const Kernel& kernel) {
+  std::int64_t item = kFloatBytes;
+  for (const Access& access : kernel.operands) item = std::max(item, info(access.format).size);
+  return kernel.elements * item;
+}
+
+kernels::LoopNest nest_of(const Kernel& kernel) {
+  const kernels::LoopNest& given = std::get<LoopWork>(kernel.work).nest;
+  if (!given.regions.empty()) return given;
   Cuts cuts;
   for (const Access& access : kernel.operands) cuts.add(access);
-  kernels::LoopNest nest;
-  std::int64_t inner = 1;
-  for (const std::int64_t count : cuts.counts()) {
-    nest.sizes.push_back(count / std::exchange(inner, count));
-  }
-  for (const Access& access : kernel.operands) {
-    kernels::Stream& stream = nest.streams.emplace_back();
-    stream.format = access.format;
-    stream.strides[0] = sizeof(float);  // for a loop of one element
-    std::size_t dim = 0;
-    for (const Extent& extent : access.extents) {
-      for (std::int64_t covered = 1; covered < extent.size; covered *= nest.sizes[dim++]) {
-        stream.strides[dim] = covered * extent.stride;
-      }
-    }
-  }
-  if (nest.sizes.empty()) nest.sizes.push_back(1);
-  return nest;
+  return nest_for(kernel.operands, cuts);
 }
 
 class Layout {
@@ -249,11 +240,13 @@ class Layout {
   }
 
   runtime::BoundLoop bound_loop(const Kernel& kernel, std::int64_t rows) {
-    const auto& [terms, domain] = std::get<LoopWork>(kernel.work);
-    kernels::Code code = kernels::assemble(terms, static_cast<int>(kernel.operands.size()), domain);
+    const auto& work = std::get<LoopWork>(kernel.work);
+    kernels::Code code =
+        kernels::assemble(work.terms, static_cast<int>(kernel.operands.size()), work.domain);
     work_ += kernel.elements * code.cost;
     runtime::BoundLoop member{
-        {plan_.isa, std::move(code), nest_for(kernel)}, {}, kernel.elements / rows};
+        {plan_.isa, std::move(code), nest_of(kernel)}, {}, kernel.elements / rows};
+    member.streams.reserve(kernel.operands.size());
     for (const Access& access : kernel.operands) member.streams.push_back(address_of(access));
     return member;
   }
@@ -262,9 +255,10 @@ class Layout {
     const std::span<const Kernel> kernels = kernels_of(group);
     runtime::BandStep band{.rows = group.rows, .block_rows = group.rows};
     if (group.count > 1) {
-      const std::int64_t elements = std::ranges::max(kernels, {}, &Kernel::elements).elements;
-      const auto block = elements < kLargeBandElements ? kBlockElements : kLargeBlockElements;
-      band.block_rows = std::clamp<std::int64_t>(block / (elements / group.rows), 1, group.rows);
+      std::int64_t bytes = 0;
+      for (const Kernel& kernel : kernels) bytes = std::max(bytes, bytes_in(kernel));
+      const std::int64_t block = bytes < kLargeBandBytes ? kBlockBytes : kLargeBlockBytes;
+      band.block_rows = std::clamp<std::int64_t>(block / (bytes / group.rows), 1, group.rows);
     }
     for_each_buffer(group, [&](BufferId id) { place(id, group.count > 1 ? &band : nullptr); });
     const std::int64_t work_before = work_;
@@ -272,7 +266,7 @@ class Layout {
       if (const auto* reduce = std::get_if<ReduceWork>(&kernel.work)) {
         const auto [source, result] = addresses_of<2>(kernel);
         band.members.emplace_back(
-            runtime::BoundReduction{*reduce, source, result, reduce->rows.count / group.rows});
+            runtime::BoundReduction{*reduce, source, result, reduce->results() / group.rows});
         work_ += 2 * kernel.elements;
       } else {
         band.members.emplace_back(bound_loop(kernel, group.rows));

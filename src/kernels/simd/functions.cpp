@@ -1,81 +1,17 @@
-// Each polynomial is a weighted minimax fit on the interval that its comment gives.
-#include "kernels/simd/functions.h"
+// The elementary functions in float32. Each polynomial is a weighted minimax fit on the interval
+// that its comment gives.
+#include "kernels/simd/bundle.h"
 
 namespace slipstream::kernels::SLIPSTREAM_ISA {
 namespace {
 
-#define SLIPSTREAM_EACH(Result, expression)                         \
-  Result result;                                                    \
-  SLIPSTREAM_UNROLL                                                 \
-  for (int i = 0; i < kSideBySide; ++i) result.v[i] = (expression); \
-  return result
+using Floats = Bundle<float>;
+using Ints = Bundle<std::int32_t>;
 
-// Several vectors that go through each step together.
-template <class Vector, class Lane>
-struct Bundle {
-  Vector v[kSideBySide];
-
-  Bundle() = default;
-  SLIPSTREAM_INLINE Bundle(Lane value) {  // NOLINT(google-explicit-constructor)
-    SLIPSTREAM_UNROLL
-    for (Vector& vector : v) vector = value - Vector{};
-  }
-};
-using Floats = Bundle<Vec, float>;
-using Ints = Bundle<IntVec, std::int32_t>;
-
-#define SLIPSTREAM_OPERATOR(Result, Type, op)                          \
-  SLIPSTREAM_INLINE Result operator op(const Type& a, const Type& b) { \
-    SLIPSTREAM_EACH(Result, a.v[i] op b.v[i]);                         \
-  }
-SLIPSTREAM_OPERATOR(Floats, Floats, +)
-SLIPSTREAM_OPERATOR(Floats, Floats, -)
-SLIPSTREAM_OPERATOR(Floats, Floats, *)
-SLIPSTREAM_OPERATOR(Floats, Floats, /)
-SLIPSTREAM_OPERATOR(Ints, Floats, <)
-SLIPSTREAM_OPERATOR(Ints, Floats, ==)
-SLIPSTREAM_OPERATOR(Ints, Ints, &)
-SLIPSTREAM_OPERATOR(Ints, Ints, |)
-SLIPSTREAM_OPERATOR(Ints, Ints, ^)
-#undef SLIPSTREAM_OPERATOR
-
-// These two wrap around, since the bits of a NaN may be any number.
-using Unsigned = std::uint32_t __attribute__((vector_size(sizeof(IntVec))));
-SLIPSTREAM_INLINE Ints operator+(const Ints& a, const Ints& b) {
-  SLIPSTREAM_EACH(Ints, reinterpret_cast<IntVec>(reinterpret_cast<Unsigned>(a.v[i]) +
-                                                 reinterpret_cast<Unsigned>(b.v[i])));
-}
-SLIPSTREAM_INLINE Ints operator-(const Ints& a, const Ints& b) {
-  SLIPSTREAM_EACH(Ints, reinterpret_cast<IntVec>(reinterpret_cast<Unsigned>(a.v[i]) -
-                                                 reinterpret_cast<Unsigned>(b.v[i])));
-}
-SLIPSTREAM_INLINE Ints operator<<(const Ints& a, int by) { SLIPSTREAM_EACH(Ints, a.v[i] << by); }
-SLIPSTREAM_INLINE Ints operator>>(const Ints& a, int by) { SLIPSTREAM_EACH(Ints, a.v[i] >> by); }
-SLIPSTREAM_INLINE Floats operator-(const Floats& a) { SLIPSTREAM_EACH(Floats, -a.v[i]); }
-SLIPSTREAM_INLINE Ints bits(const Floats& a) {
-  SLIPSTREAM_EACH(Ints, reinterpret_cast<IntVec>(a.v[i]));
-}
-SLIPSTREAM_INLINE Floats from_bits(const Ints& a) {
-  SLIPSTREAM_EACH(Floats, reinterpret_cast<Vec>(a.v[i]));
-}
 SLIPSTREAM_INLINE Floats to_floats(const Ints& a) {
   SLIPSTREAM_EACH(Floats, __builtin_convertvector(a.v[i], Vec));
 }
-SLIPSTREAM_INLINE Floats where(const Ints& mask, const Floats& a, const Floats& b) {
-  SLIPSTREAM_EACH(Floats, mask.v[i] ? a.v[i] : b.v[i]);
-}
-SLIPSTREAM_INLINE Floats mul_add(const Floats& a, const Floats& b, const Floats& c) {
-  SLIPSTREAM_EACH(Floats, fma(a.v[i], b.v[i], c.v[i]));
-}
-// These two keep a NaN.
-SLIPSTREAM_INLINE Floats at_most(const Floats& a, float bound) {
-  SLIPSTREAM_EACH(Floats, min(broadcast(bound), a.v[i]));
-}
-SLIPSTREAM_INLINE Floats at_least(const Floats& a, float bound) {
-  SLIPSTREAM_EACH(Floats, max(broadcast(bound), a.v[i]));
-}
 
-constexpr std::int32_t kSignBit = -0x7FFFFFFF - 1;
 constexpr float kInfinity = __builtin_inff();
 constexpr float kLog2E = 1.44269502F;
 // The first part has so few bits that its product with an exponent is exact.
@@ -84,26 +20,8 @@ constexpr float kLn2Low = 1.42860677e-6F;
 // Adding this rounds a small number to an integer, and leaves that integer in the low bits.
 constexpr float kRounder = 0x1.8p23F;
 
-SLIPSTREAM_INLINE Floats abs(const Floats& x) { return from_bits(bits(x) & ~kSignBit); }
-SLIPSTREAM_INLINE Floats zero_where(const Ints& mask, const Floats& x) {
-  SLIPSTREAM_EACH(Floats, reinterpret_cast<Vec>(~mask.v[i] & reinterpret_cast<IntVec>(x.v[i])));
-}
-// Makes `x` negative wherever `sign` is.
-SLIPSTREAM_INLINE Floats with_sign(const Floats& x, const Floats& sign) {
-  return from_bits(bits(x) | (bits(sign) & kSignBit));
-}
 // Only the low nine bits of `n` count.
 SLIPSTREAM_INLINE Floats power_of_two(const Ints& n) { return from_bits((n + 127) << 23); }
-
-// The coefficients start with the constant one.
-template <class... Higher>
-SLIPSTREAM_INLINE Floats polynomial(const Floats& x, float lowest, Higher... higher) {
-  if constexpr (sizeof...(higher) == 0) {
-    return lowest;
-  } else {
-    return mul_add(polynomial(x, higher...), x, lowest);
-  }
-}
 
 // exp(x) = 2^n * (1 + fraction)
 struct Exponential {
@@ -229,74 +147,20 @@ SLIPSTREAM_INLINE Floats sine(const Floats& x) {
   const Floats odd =
       mul_add(r * z, polynomial(z, -0.166666552F, 0.00833218824F, -0.00019517995F), r);
   const Floats even = polynomial(z, 1.0F, -0.5F, 0.0416666456F, -0.00138873013F, 2.44306611e-05F);
-  const Ints quarter = bits(rounded) + (Cosine ? 1 : 0);
-  const Floats size = where((quarter << 31) >> 31, even, with_sign(odd, r));
-  Floats result = from_bits(bits(size) ^ ((quarter << 30) & kSignBit));
-
-  const Floats far = where(kLargestReducible < abs(x), 1.0F, 0.0F);
-  Vec any_far = {};
-  SLIPSTREAM_UNROLL
-  for (const Vec vector : far.v) any_far += vector;
-  if (sum_lanes(any_far) == 0) return result;
-  for (int i = 0; i < kSideBySide; ++i) {
-    for (int lane = 0; lane < kLanes; ++lane) {
-      if (far.v[i][lane] == 0) continue;
-      result.v[i][lane] = Cosine ? __builtin_cosf(x.v[i][lane]) : __builtin_sinf(x.v[i][lane]);
-    }
-  }
-  return result;
+  const Floats result = turned(bits(rounded) + (Cosine ? 1 : 0), with_sign(odd, r), even);
+  return mended(result, x, kLargestReducible,
+                [](float far) { return Cosine ? __builtin_cosf(far) : __builtin_sinf(far); });
 }
 
 SLIPSTREAM_INLINE Floats sin(const Floats& x) { return sine<false>(x); }
 SLIPSTREAM_INLINE Floats cos(const Floats& x) { return sine<true>(x); }
 
-SLIPSTREAM_INLINE Vec sqrt(Vec x) {
-#if defined(__AVX512F__)
-  return _mm512_maskz_sqrt_ps(0xFFFF, x);
-#elif defined(__AVX2__) && SLIPSTREAM_LANES == 8
-  return _mm256_sqrt_ps(x);
-#elif defined(__aarch64__)
-  return vsqrtq_f32(x);
-#else
-  SLIPSTREAM_UNROLL
-  for (int lane = 0; lane < kLanes; ++lane) x[lane] = __builtin_sqrtf(x[lane]);
-  return x;
-#endif
-}
-SLIPSTREAM_INLINE Floats sqrt(const Floats& x) { SLIPSTREAM_EACH(Floats, sqrt(x.v[i])); }
-
-// Halves go to the even neighbour. From 2^23 on, every float is an integer.
-SLIPSTREAM_INLINE Floats round(const Floats& x) {
-  const Floats size = abs(x);
-  return with_sign(where(size < 0x1p23F, (size + 0x1p23F) - 0x1p23F, size), x);
-}
-SLIPSTREAM_INLINE Floats floor(const Floats& x) {
-  const Floats nearest = round(x);
-  return where(x < nearest, nearest - 1.0F, nearest);
-}
-SLIPSTREAM_INLINE Floats ceil(const Floats& x) { return -floor(-x); }
-SLIPSTREAM_INLINE Floats trunc(const Floats& x) { return with_sign(floor(abs(x)), x); }
-
-#undef SLIPSTREAM_EACH
-
-template <Floats (*Function)(const Floats&)>
-[[gnu::noinline]] void apply(Vec* values, int count) {
-  for (Vec* end = values + count; values != end; values += kSideBySide) {
-    Floats x;
-    SLIPSTREAM_UNROLL
-    for (int i = 0; i < kSideBySide; ++i) x.v[i] = values[i];
-    const Floats image = Function(x);
-    SLIPSTREAM_UNROLL
-    for (int i = 0; i < kSideBySide; ++i) values[i] = image.v[i];
-  }
-}
-
 }  // namespace
 
 void apply_function(Op function, Vec* values, int count) {
   switch (function) {
-#define SLIPSTREAM_CASE(name, kernel, meaning) \
-  case Op::name: return apply<kernel>(values, count);
+#define SLIPSTREAM_CASE(name, kernel) \
+  case Op::name: return apply<float, kernel>(values, count);
     SLIPSTREAM_FUNCTIONS(SLIPSTREAM_CASE)
 #undef SLIPSTREAM_CASE
     default: __builtin_unreachable();

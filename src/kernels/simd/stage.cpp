@@ -1,29 +1,30 @@
-// Copies between strided elements of any format and the adjacent floats that the machine works on.
+// Copies between strided elements of any format and the adjacent numbers that the machine works on.
 #include "kernels/machine.h"
-#include "kernels/simd/vec.h"
+#include "kernels/simd/lanes.h"
 
 namespace slipstream::kernels::SLIPSTREAM_ISA {
 namespace {
 
+using std::int64_t;
+
 // Compilers turn a loop of this fixed length into vector conversions.
 constexpr int kBatch = 32;
 
-// A bool in memory. Any byte but 0 is true: an image's mask may hold 255.
-enum class Truth : std::uint8_t {};
-
+// A real number that no integer holds gives what the processor's conversion does, as in eager.
 template <class To, class From>
-SLIPSTREAM_INLINE To cast(From value) {
-  return sizeof(To) == 1 ? static_cast<To>(value != 0) : static_cast<To>(value);
-}
-
-template <class To>
-SLIPSTREAM_INLINE To cast(Truth value) {
-  return min<std::uint8_t>(static_cast<std::uint8_t>(value), 1);
+[[gnu::no_sanitize("float-cast-overflow")]] SLIPSTREAM_INLINE To cast(From value) {
+  if constexpr (std::is_same_v<From, Truth>) {
+    return static_cast<To>(min<std::uint8_t>(static_cast<std::uint8_t>(value), 1));
+  } else if constexpr (std::is_same_v<To, Truth>) {
+    return static_cast<Truth>(value != 0);
+  } else {
+    return static_cast<To>(value);
+  }
 }
 
 template <class From, class To>
-SLIPSTREAM_INLINE void convert(const From* __restrict from, To* __restrict to, std::int64_t count) {
-  std::int64_t i = 0;
+SLIPSTREAM_INLINE void convert(const From* __restrict from, To* __restrict to, int64_t count) {
+  int64_t i = 0;
   for (; i + kBatch <= count; i += kBatch) {
     for (int j = 0; j < kBatch; ++j) to[i + j] = cast<To>(from[i + j]);
   }
@@ -31,66 +32,162 @@ SLIPSTREAM_INLINE void convert(const From* __restrict from, To* __restrict to, s
 }
 
 // The last vector overlaps the one before it, so that nothing beyond `count` is touched.
-SLIPSTREAM_INLINE void convert(const float* from, float* to, std::int64_t count) {
-  if (count < kLanes) {
-    return store_first(to, load_first(from, static_cast<int>(count)), static_cast<int>(count));
+template <class T>
+SLIPSTREAM_INLINE void convert(const T* from, T* to, int64_t count) {
+  constexpr int kCount = kLanesOf<T>;
+  if (count < kCount) {
+    const auto lanes = static_cast<int>(count);
+    return write_first(to, read_first<T>(from, lanes), lanes);
   }
-  for (std::int64_t i = 0; i + kLanes < count; i += kLanes) store(to + i, load(from + i));
-  store(to + count - kLanes, load(from + count - kLanes));
+#pragma GCC unroll 2
+  for (int64_t i = 0; i + kCount < count; i += kCount) write(to + i, read<T>(from + i));
+  write(to + count - kCount, read<T>(from + count - kCount));
 }
 
-template <class T>
-void gather_as(const Patch from, float* to) {
-  for (std::int64_t row = 0; row < from.rows; ++row, to += from.columns) {
-    const std::byte* source = from.data + row * from.row_stride;
-    const auto at = [&](std::int64_t column) {
-      return cast<float>(*reinterpret_cast<const T*>(source + column * from.column_stride));
-    };
-    if (from.column_stride == sizeof(T)) {
-      convert(reinterpret_cast<const T*>(source), to, from.columns);
-    } else if (from.column_stride == 0) {
-      const Vec value = repeat(at(0));
-      for (std::int64_t column = 0; column < from.columns; column += kLanes) {
-        store(to + column, value);
-      }
+// One vector of every `Step`-th number. Each of `Step` loads starts where its share falls in lanes
+// of its own, so blends join them and one permutation sorts them.
+template <class T, int Step>
+struct Spaced {
+  static constexpr int kCount = kLanesOf<T>;
+
+  static constexpr int start_of(int part) { return part * (kCount - (Step % 2 == 0 ? 1 : 0)); }
+  static constexpr int part_of(int element) { return element * Step / kCount; }
+  static constexpr int lane_of(int element) { return element * Step - start_of(part_of(element)); }
+
+  template <int Part>
+  static constexpr int blend(int lane) {
+    for (int element = 0; element < kCount; ++element) {
+      if (part_of(element) == Part && lane_of(element) == lane) return kCount + lane;
+    }
+    return lane;
+  }
+
+  template <int Part = Step - 1>
+  SLIPSTREAM_INLINE static Vector<T> joined(const T* from) {
+    const Vector<T> part = read<T>(from + start_of(Part));
+    if constexpr (Part == 0) {
+      return part;
     } else {
+      return shuffled<blend<Part>>(joined<Part - 1>(from), part);
+    }
+  }
+
+  // Returns how many it has copied. The loads reach up to the number after those.
+  static int64_t copy(const T* from, T* to, int64_t count) {
+    int64_t i = 0;
+    if constexpr (Step <= kCount) {
+      for (; i + kCount + Step % 2 <= count; i += kCount) {
+        const Vector<T> all = joined(from + i * Step);
+        write(to + i, shuffled<lane_of>(all, all));
+      }
+    }
+    return i;
+  }
+};
+
+template <class T>
+int64_t copy_spaced(const T* from, int64_t step, T* to, int64_t count) {
+  using Bits = BitsOf<T>;
+  const auto copy = step == 2   ? Spaced<Bits, 2>::copy
+                    : step == 3 ? Spaced<Bits, 3>::copy
+                                : Spaced<Bits, 4>::copy;
+  return copy(reinterpret_cast<const Bits*>(from), reinterpret_cast<Bits*>(to), count);
+}
+
+template <class From, class To>
+void gather(const Patch& patch, std::byte* block, int64_t pitch) {
+  const auto [data, rows, columns, row_stride, column_stride] = patch;
+  const int64_t step = column_stride / int64_t{sizeof(From)};
+  const auto row_at = [=](int64_t row) {
+    return reinterpret_cast<const From*>(data + row * row_stride);
+  };
+  auto* to = reinterpret_cast<To*>(block);
+  if (step == 0 && pitch == columns) {
+    for (int64_t row = 0; row < rows; ++row, to += pitch) {
+      const Vector<To> value = splat(cast<To>(*row_at(row)));
+      for (int64_t column = 0; column < columns; column += kLanesOf<To>) write(to + column, value);
+    }
+  } else if (step == 1 && columns > 3) {
+    for (int64_t row = 0; row < rows; ++row, to += pitch) convert(row_at(row), to, columns);
+  } else if (columns < kLanes && rows > columns) {
+    for (int64_t column = 0; column < columns; ++column) {
 #pragma GCC unroll 4
-      for (std::int64_t column = 0; column < from.columns; ++column) to[column] = at(column);
+      for (int64_t row = 0; row < rows; ++row)
+        to[row * pitch + column] = cast<To>(row_at(row)[column * step]);
+    }
+  } else {
+    for (int64_t row = 0; row < rows; ++row, to += pitch) {
+      const From* from = row_at(row);
+      int64_t column = 0;
+      if constexpr (std::is_same_v<From, To>) {
+        if (step >= 2 && step <= 4) column = copy_spaced(from, step, to, columns);
+      }
+#pragma GCC unroll 4
+      for (; column < columns; ++column) to[column] = cast<To>(from[column * step]);
     }
   }
 }
 
-template <class T>
-void scatter_as(const float* from, const Patch to) {
-  for (std::int64_t row = 0; row < to.rows; ++row, from += to.columns) {
-    std::byte* target = to.data + row * to.row_stride;
-    if (to.column_stride == sizeof(T)) {
-      convert(from, reinterpret_cast<T*>(target), to.columns);
+// Numbers that are too narrow for `Spaced` are picked first, and then converted as vectors.
+template <class From, class To>
+void gather_narrow(const Patch& patch, std::byte* block, int64_t pitch) {
+  const int64_t step = patch.column_stride / int64_t{sizeof(From)};
+  if (step < 2 || step > 4 || patch.columns <= kBatch) return gather<From, To>(patch, block, pitch);
+  constexpr int64_t kPart = 256;
+  std::int32_t widened[4 * kPart];
+  std::int32_t picked[kPart];
+  for (int64_t row = 0; row < patch.rows; ++row) {
+    const auto* from = reinterpret_cast<const From*>(patch.data + row * patch.row_stride);
+    To* to = reinterpret_cast<To*>(block) + row * pitch;
+    for (int64_t column = 0; column < patch.columns; column += kPart) {
+      // One element more lets the last vector and the last batch be whole.
+      const int64_t count = min(kPart, patch.columns - column);
+      const bool has_more = column + count < patch.columns;
+      convert(from + column * step, widened, has_more ? count * step : (count - 1) * step + 1);
+      int64_t i = copy_spaced(widened, step, picked, count + (has_more && step == 3 ? 1 : 0));
+      for (; i < count; ++i) picked[i] = widened[i * step];
+      convert(picked, to + column, count);
+    }
+  }
+}
+
+template <class From, class To>
+void scatter(const Patch& patch, std::byte* block, int64_t pitch) {
+  const auto [data, rows, columns, row_stride, column_stride] = patch;
+  const int64_t step = column_stride / int64_t{sizeof(To)};
+  const auto* from = reinterpret_cast<const From*>(block);
+  for (int64_t row = 0; row < rows; ++row, from += pitch) {
+    auto* to = reinterpret_cast<To*>(data + row * row_stride);
+    if (step == 1) {
+      convert(from, to, columns);
       continue;
     }
 #pragma GCC unroll 4
-    for (std::int64_t column = 0; column < to.columns; ++column) {
-      *reinterpret_cast<T*>(target + column * to.column_stride) = cast<T>(from[column]);
-    }
+    for (int64_t column = 0; column < columns; ++column) to[column * step] = cast<To>(from[column]);
   }
 }
 
 }  // namespace
 
-void gather(const Patch& from, float* to) {
-  switch (from.format) {
-    case Format::Float: return gather_as<float>(from, to);
-    case Format::Bool: return gather_as<Truth>(from, to);
-    case Format::UInt8: return gather_as<std::uint8_t>(from, to);
-    case Format::Int32: return gather_as<std::int32_t>(from, to);
-    case Format::Int64: return gather_as<std::int64_t>(from, to);
-    case Format::Double: return gather_as<double>(from, to);
-  }
+Stage stage_in(Format format, Format domain) {
+  return with_lane(domain, [=]<class To> {
+    return with_element(format, []<class From>() -> Stage {
+      if constexpr (std::is_same_v<From, std::uint8_t>) return gather_narrow<From, To>;
+      return gather<From, To>;
+    });
+  });
 }
 
-void scatter(const float* from, const Patch& to) {
-  if (to.format == Format::Bool) return scatter_as<std::uint8_t>(from, to);
-  scatter_as<float>(from, to);
+Stage stage_out(Format format, Format domain) {
+  return with_lane(domain, [=]<class From> {
+    return with_element(format, []<class To>() -> Stage {
+      constexpr bool kNarrows = std::is_same_v<From, std::int32_t> && sizeof(To) < sizeof(From);
+      if constexpr (std::is_same_v<From, To> || std::is_same_v<To, Truth> || kNarrows) {
+        return scatter<From, To>;
+      }
+      return nullptr;
+    });
+  });
 }
 
 }  // namespace slipstream::kernels::SLIPSTREAM_ISA

@@ -50,11 +50,11 @@ TypeFunction layer_norm, native_layer_norm, layer_norm_backward, rms_norm, batch
 
 // pointwise.cpp
 TypeFunction unary, unary_real, unary_number, unary_float, analytic, analytic_real, neg,
-    bitwise_not, round, threshold, gelu, celu, hardtanh, log_sigmoid, nan_to_num, prelu, glu,
-    predicate, isinf, isfinite, add, sub, rsub, binary, binary_real, binary_number, binary_float,
-    binary_analytic, bitwise, shift, equality, ordering, logical, div, square, pow, addcmul,
-    addcdiv, lerp, clamp, where, masked_fill, gradient, swapped_gradient, leaky_relu_backward,
-    elu_backward, gelu_backward, silu_backward;
+    bitwise_not, round, threshold, gelu, celu, hardtanh, log_sigmoid, nan_to_num, normal_area,
+    prelu, glu, predicate, isinf, isfinite, add, sub, rsub, binary, binary_real, binary_number,
+    binary_float, binary_analytic, bitwise, shift, equality, ordering, logical, div, square, pow,
+    addcmul, addcdiv, lerp, clamp, where, masked_fill, gradient, swapped_gradient,
+    leaky_relu_backward, elu_backward, gelu_backward, silu_backward;
 
 // products.cpp
 TypeFunction dot, mv, mm, bmm, addmv, addmm, baddbmm, matmul, linear, outer, attention,

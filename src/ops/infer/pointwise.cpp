@@ -161,6 +161,14 @@ void nan_to_num(Call& call) {
   call.fresh_like(call[0], call[0].dtype);
 }
 
+// It scales its argument, takes `erf`, adds and scales again.
+void normal_area(Call& call) {
+  const Dtype dtype = call[0].dtype;
+  call.expect(dtype, kFloats);
+  const Temporary curve = iterated(dtype, {iterated(dtype, {call[0], Strided{}})});
+  give_iterated(call, dtype, {iterated(dtype, {curve, Strided{}}), Strided{}});
+}
+
 void prelu(Call& call) {
   const Operand& self = call[0];
   const Operand& weight = call[1];

@@ -189,10 +189,12 @@ TEST_EACH_ISA(bands_and_epilogues_split_among_threads) {
 class RandomProgram {
  public:
   explicit RandomProgram(unsigned seed) : random_(seed) {
-    const std::vector<Ints> shapes = {{6}, {4, 6}, {2, 3, 4}, {5, 1, 7}, {3, 37}, {6, 40, 48}};
+    const std::vector<Ints> shapes = {{6},         {4, 6},   {2, 3, 4},   {5, 1, 7},  {3, 37},
+                                      {6, 40, 48}, {70, 67}, {20, 30, 3}, {300, 2, 4}};
+    const c10::ScalarType dtype = seed % 3 == 0 ? at::kDouble : at::kFloat;
     const Ints& shape = shapes[below(std::ssize(shapes))];
     for (int i = 0; i < 3; ++i) {
-      pool_.push_back(trace_.input(integers(random_, shape, i != 0)));
+      pool_.push_back(trace_.input(integers(random_, shape, i != 0).to(dtype)));
       inputs_.push_back(pool_.back());
     }
     for (std::int64_t steps = 1 + below(seed % 8 == 0 ? 150 : 25); steps > 0; --steps) {
@@ -244,7 +246,8 @@ class RandomProgram {
       case 1: return trace_("copy_", {x, partner(x, false)});
       case 2: return trace_("fill_.Scalar", {x, below(3)});
       case 3: return trace_("neg_", {x});
-      case 4: return trace_("fmod_.Scalar", {x, 3});
+      case 4:
+        return below(2) == 0 ? trace_("fmod_.Scalar", {x, 3}) : trace_("round_.decimals", {x, 0});
       default: return trace_("relu_", {x});
     }
   }
@@ -270,11 +273,15 @@ class RandomProgram {
       case 2: return small(trace_("mul.Tensor", {x, partner(x)}));
       case 3: return trace_("minimum", {x, partner(x)});
       case 4: return trace_("where.self", {trace_("ge.Tensor", {x, partner(x)}), partner(x), x});
-      case 5: return trace_("to.dtype", {trace_("gt.Scalar", {x, 0}), at::kFloat});
+      case 5: return trace_("to.dtype", {trace_("gt.Scalar", {x, 0}), x.scalar_type()});
       case 6: return trace_("amax", {x, Ints{dim}, true});
-      case 7: return small(trace_("sum.dim_IntList", {x, Ints{-1}, true}));
+      case 7: return small(trace_("sum.dim_IntList", {x, Ints{below(2) == 0 ? -1 : dim}, true}));
       case 8:
-        return below(2) == 0 ? trace_("flip", {x, Ints{dim}}) : trace_("remainder.Scalar", {x, 3});
+        switch (below(4)) {
+          case 0: return trace_("flip", {x, Ints{dim}});
+          case 1: return trace_("round.decimals", {x, 0});
+          default: return trace_("roll", {x, Ints{below(5) - 2}, Ints{dim}});
+        }
       case 9: return trace_("zeros_like", {x});
       case 10:
         if (may_grow) return trace_("cat", {std::vector{x, trace_("abs", {x})}, dim});
