@@ -108,8 +108,9 @@ using runtime::NumberWork;
 using ReduceWork = kernels::ReduceShape;
 
 struct Kernel {
-  std::variant<BoxedWork, NumberWork, PointwiseWork, LoopWork, ReduceWork, kernels::MatmulShape,
-               kernels::AttentionShape, kernels::ConvolutionShape, kernels::Routine>
+  std::variant<BoxedWork, NumberWork, PointwiseWork, LoopWork, ReduceWork, kernels::Lookup,
+               kernels::MatmulShape, kernels::AttentionShape, kernels::ConvolutionShape,
+               kernels::Routine>
       work;
   std::int64_t elements = 0;     // those it writes or, for a reduction, reads
   std::vector<Access> operands;  // what it reads, in its kernel's order, then what it writes
@@ -119,6 +120,27 @@ struct Kernel {
   [[nodiscard]] std::span<const Access> reads() const { return {operands.data(), read_count}; }
   [[nodiscard]] std::span<const Access> writes() const {
     return std::span(operands).subspan(read_count);
+  }
+
+  // Whether it leaves the plan for data on which its operator raises.
+  [[nodiscard]] bool checks_data() const {
+    const auto* routine = std::get_if<kernels::Routine>(&work);
+    return std::holds_alternative<kernels::Lookup>(work) ||
+           (routine != nullptr && kernels::may_fail(*routine));
+  }
+
+  // A lookup reads its table, its indices, and if it scatters its dense array. It writes what is
+  // left.
+  [[nodiscard]] bool scatters() const {
+    const auto* lookup = std::get_if<kernels::Lookup>(&work);
+    return lookup != nullptr && lookup->scatters();
+  }
+
+  // The most equal parts that it can be cut into; zero if it cannot be in a band.
+  [[nodiscard]] std::int64_t most_parts() const {
+    if (const auto* reduce = std::get_if<ReduceWork>(&work)) return reduce->lines.outer;
+    if (const auto* lookup = std::get_if<kernels::Lookup>(&work)) return lookup->pieces;
+    return std::holds_alternative<LoopWork>(work) ? elements : 0;
   }
 };
 
@@ -170,9 +192,9 @@ struct Schedule {
   }
 };
 
-// Neighbouring kernels that run as one step: a product and the loop that is its epilogue, or loops
-// and reductions in a band. A band cuts each of its kernels into `rows` equal parts, and a part
-// depends only on the same part of the kernels before it.
+// Neighbouring kernels that run as one step: a product and the loop that is its epilogue, or loops,
+// reductions and lookups in a band. A band cuts each of its kernels into `rows` equal parts, and a
+// part depends only on the same part of the kernels before it.
 struct Group {
   std::size_t first = 0;
   std::size_t count = 1;

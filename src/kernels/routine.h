@@ -2,7 +2,6 @@
 // given here; the last is the result.
 #pragma once
 
-#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <variant>
@@ -10,34 +9,13 @@
 
 #include "kernels/convolution.h"
 #include "kernels/isa.h"
+#include "kernels/lookup.h"
 #include "kernels/matmul.h"
 #include "kernels/pointwise.h"
 #include "kernels/reduce.h"
 #include "kernels/resample.h"
 
 namespace slipstream::kernels {
-
-// Table, int64 indices, dense result. Fails if an index is out of range. Strides count bytes.
-struct Gather {
-  static constexpr std::size_t kMaxIndices = 3;
-
-  // The dimension of the table that an index picks from.
-  struct Picked {
-    std::int64_t size;
-    std::int64_t stride;
-  };
-  // A dimension of the result.
-  struct Dimension {
-    std::int64_t size;
-    std::int64_t table_stride;
-    std::array<std::int64_t, kMaxIndices> index_strides;
-  };
-
-  std::vector<Picked> picked;
-  std::vector<Dimension> dimensions;  // innermost first; at least one
-  std::int64_t bytes = 0;             // that are adjacent in the table, and copied together
-  bool wraps = false;                 // whether a negative index counts from the end
-};
 
 // Lines, and their running sums or products.
 struct Scan {
@@ -75,17 +53,17 @@ struct Solve {
   std::int64_t x_column_stride = 1;
 };
 
-// A, B and their product, in float64. For small matrices.
+// A, B and their product, in float64.
 struct WideProduct {
   MatmulShape shape;
 };
 
-using Routine = std::variant<Gather, Scan, Resample, Peaks, Forbid, Solve, WideProduct>;
+using Routine = std::variant<Bags, Scan, Resample, Peaks, Forbid, Solve, WideProduct>;
 
-inline constexpr std::size_t kMaxRoutineOperands = Gather::kMaxIndices + 2;
+inline constexpr std::size_t kMaxRoutineOperands = 5;
 
 // These return false on failure, and the operator is then to be left to ATen.
-bool run(Isa isa, const Gather& shape, std::byte* const* operands);
+bool run(Isa isa, const Bags& shape, std::byte* const* operands);
 bool run(Isa isa, const Scan& shape, std::byte* const* operands);
 bool run(Isa isa, const Resample& shape, std::byte* const* operands);
 bool run(Isa isa, const Peaks& shape, std::byte* const* operands);
@@ -96,7 +74,7 @@ bool run(Isa isa, const Solve& shape, std::byte* const* operands);
 bool run(Isa isa, const WideProduct& shape, std::byte* const* operands);
 
 inline bool may_fail(const Routine& routine) {
-  return std::holds_alternative<Gather>(routine) || std::holds_alternative<Forbid>(routine) ||
+  return std::holds_alternative<Bags>(routine) || std::holds_alternative<Forbid>(routine) ||
          std::holds_alternative<Solve>(routine);
 }
 

@@ -1,4 +1,5 @@
-// Linear algebra in float64, on matrices so small that calling a library would take longer.
+// Linear systems, solved in float64, with matrices so small that calling a library would take
+// longer.
 #include <algorithm>
 #include <cmath>
 #include <limits>
@@ -81,42 +82,10 @@ bool solve_all(const Solve& solve, std::byte* const* operands) {
   return true;
 }
 
-void multiply(const MatmulShape& shape, const double* a, const double* b, double* c) {
-  for (int64_t row = 0; row < shape.m; ++row, a += shape.a.row, c += shape.c_row_stride) {
-    for (int64_t column = 0; column < shape.n; ++column) {
-      const auto term = [&](int64_t k) {
-        return a[k * shape.a.column] * b[k * shape.b.row + column * shape.b.column];
-      };
-      double sums[4] = {};
-      int64_t k = 0;
-      for (; k + 4 <= shape.k; k += 4) {
-        for (int i = 0; i < 4; ++i) sums[i] += term(k + i);
-      }
-      for (; k < shape.k; ++k) sums[0] += term(k);
-      c[column] = (sums[0] + sums[1]) + (sums[2] + sums[3]);
-    }
-  }
-}
-
 }  // namespace
 
 bool run(Isa /*isa*/, const Solve& shape, std::byte* const* operands) {
   return (shape.format == Format::Float ? solve_all<float> : solve_all<double>)(shape, operands);
-}
-
-bool run(Isa /*isa*/, const WideProduct& shape, std::byte* const* operands) {
-  const BatchDimension& outer = shape.shape.outer;
-  const BatchDimension& inner = shape.shape.inner;
-  for (int64_t i = 0; i < outer.size; ++i) {
-    for (int64_t j = 0; j < inner.size; ++j) {
-      const auto at = [&](int operand, int64_t BatchDimension::* stride) {
-        return reinterpret_cast<double*>(operands[operand]) + i * outer.*stride + j * inner.*stride;
-      };
-      multiply(shape.shape, at(0, &BatchDimension::a_stride), at(1, &BatchDimension::b_stride),
-               at(2, &BatchDimension::c_stride));
-    }
-  }
-  return true;
 }
 
 }  // namespace slipstream::kernels

@@ -57,7 +57,10 @@ constexpr Row kRows[] = {
     {"resolve_conj", Pure, infer::itself},
     {"resolve_neg", Pure, infer::itself},
     {"conj", Pure, infer::itself_if_real},
-    {"real", Pure, infer::itself_if_real},
+    {"real", View, infer::itself_if_real},
+    {"imag", View},
+    {"view_as_real", View},
+    {"view_as_complex", View},
 
     // Copies and new tensors.
     {"zero", Pure, infer::fill},
@@ -226,6 +229,9 @@ constexpr Row kRows[] = {
     {"logaddexp", Pure, infer::binary_float},
     {"nextafter", Pure, infer::binary_float},
     {"hypot", Pure, infer::binary_float},
+    {"angle"},
+    {"complex"},
+    {"polar"},
     {"bitwise_left_shift", Pure, infer::shift},
     {"bitwise_right_shift", Pure, infer::shift},
     {"__lshift__", Pure, infer::shift},
@@ -285,11 +291,12 @@ constexpr Row kRows[] = {
 
     // Indexing.
     {"embedding", Pure, infer::embedding},
+    {"embedding_bag", Pure, infer::embedding_bag},
     {"index_select", Pure, infer::index_select},
     {"index", Pure, infer::index, ReadsData},  // only a mask decides its sizes, and `nonzero` then runs
     {"gather", Pure, infer::gather},
-    {"index_put", Pure, infer::index_put},
-    {"_index_put_impl", Pure, infer::index_put},
+    {"index_put", Selective, infer::index_put},
+    {"_index_put_impl", Selective, infer::index_put},
     {"index_add", Pure, infer::index_add},
     {"index_copy", Pure, infer::index_copy},
     {"index_fill", Pure, infer::index_fill},

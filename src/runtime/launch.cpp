@@ -1,6 +1,7 @@
 #include "runtime/launch.h"
 
 #include <algorithm>
+#include <atomic>
 #include <cmath>
 #include <limits>
 
@@ -28,17 +29,25 @@ struct Memory {
   }
 };
 
-void run_member(kernels::Isa isa, const std::variant<BoundLoop, BoundReduction>& member,
-                const Memory& memory, std::int64_t begin, std::int64_t end) {
+bool run_member(kernels::Isa isa, const BandMember& member, const Memory& memory,
+                std::int64_t begin, std::int64_t end) {
   if (const auto* loop = std::get_if<BoundLoop>(&member)) {
     std::byte* data[kernels::kMaxStreams];
     memory.find_streams(*loop, data);
     loop->loop(data, begin * loop->elements_per_row, end * loop->elements_per_row);
-    return;
+    return true;
+  }
+  if (const auto* lookup = std::get_if<BoundLookup>(&member)) {
+    kernels::LookupOperands operands{memory.at(lookup->table), memory.at(lookup->dense)};
+    for (int i = 0; i < lookup->shape.indices; ++i)
+      operands.indices[i] = memory.at(lookup->indices[i]);
+    return look_up(isa, lookup->shape, operands, begin * lookup->pieces_per_row,
+                   end * lookup->pieces_per_row);
   }
   const auto& reduce = std::get<BoundReduction>(member);
   kernels::reduce(isa, reduce.shape, memory.at(reduce.source), memory.at(reduce.result),
                   begin * reduce.results_per_row, end * reduce.results_per_row);
+  return true;
 }
 
 struct Epilogue {
@@ -58,9 +67,10 @@ struct Epilogue {
 
 }  // namespace
 
-void launch(kernels::Isa isa, const BandStep& step, std::byte* const* bases, std::int64_t first_row,
+bool launch(kernels::Isa isa, const BandStep& step, std::byte* const* bases, std::int64_t first_row,
             std::int64_t end_row) {
   const std::int64_t rows = end_row - first_row;
+  std::atomic<bool> stands = true;
   kernels::parallel_for(rows, step.thread_rows, [&](std::int64_t begin, std::int64_t end) {
     const Arena block(step.block_bytes);
     begin += first_row;
@@ -68,9 +78,13 @@ void launch(kernels::Isa isa, const BandStep& step, std::byte* const* bases, std
     for (std::int64_t row = begin; row < end; row += step.block_rows) {
       const Memory memory{bases, block.data(), row};
       const std::int64_t stop = std::min(end, row + step.block_rows);
-      for (const auto& member : step.members) run_member(isa, member, memory, row, stop);
+      for (const BandMember& member : step.members) {
+        if (!run_member(isa, member, memory, row, stop))
+          return stands.store(false, std::memory_order_relaxed);
+      }
     }
   });
+  return stands.load(std::memory_order_relaxed);
 }
 
 void launch(kernels::Isa isa, const AttentionStep& step, std::byte* const* bases) {

@@ -7,8 +7,10 @@
 
 namespace slipstream::runtime {
 
-void launch(kernels::Isa isa, const BandStep& step, std::byte* const* bases, std::int64_t first_row,
+// Returns false if a lookup fails.
+bool launch(kernels::Isa isa, const BandStep& step, std::byte* const* bases, std::int64_t first_row,
             std::int64_t end_row);
+
 void launch(kernels::Isa isa, const AttentionStep& step, std::byte* const* bases);
 void launch(kernels::Isa isa, const ProductStep& step, std::byte* const* bases);
 void launch(kernels::Isa isa, const ConvolutionStep& step, std::byte* const* bases);

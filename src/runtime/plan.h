@@ -79,9 +79,20 @@ struct BoundReduction {
   std::int64_t results_per_row = 1;
 };
 
-// Loops and reductions that take turns on each block of rows. Often there is just one.
+struct BoundLookup {
+  kernels::Lookup shape;
+  Address table;
+  Address dense;
+  std::array<Address, kernels::Lookup::kMaxIndices> indices;
+  std::int64_t pieces_per_row = 1;
+};
+
+using BandMember = std::variant<BoundLoop, BoundReduction, BoundLookup>;
+
+// Kernels that take turns on each block of rows. Often there is just one. A lookup that fails
+// leaves the plan.
 struct BandStep {
-  std::vector<std::variant<BoundLoop, BoundReduction>> members;
+  std::vector<BandMember> members;
   std::int64_t rows = 0;
   std::int64_t block_rows = 0;
   std::int64_t thread_rows = 0;  // the fewest that are worth a thread

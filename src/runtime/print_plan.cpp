@@ -10,7 +10,7 @@
 namespace slipstream::runtime {
 namespace {
 
-constexpr const char* kRoutines[] = {"gather", "scan",  "resample",     "peaks",
+constexpr const char* kRoutines[] = {"bags",   "scan",  "resample",     "peaks",
                                      "forbid", "solve", "matmul Double"};
 static_assert(std::size(kRoutines) == std::variant_size_v<kernels::Routine>);
 
@@ -79,6 +79,12 @@ class Printer {
     constexpr const char* kResults[] = {"", "Position of ", "Variance about ", "Deviation about "};
     out_ << ' ' << kResults[static_cast<int>(member.shape.result)]
          << info(member.shape.reduction).name;
+  }
+
+  void operator()(const BoundLookup& member) {
+    constexpr const char* kMoves[] = {"gather", "scatter", "scatter Add"};
+    out_ << kMoves[static_cast<int>(member.shape.move)] << ' ' << member.shape.pieces << " x "
+         << member.shape.bytes << " bytes";
   }
 
   void operator()(const BandStep& step) {

@@ -99,7 +99,8 @@ class Run {
   bool operator()(const BandStep& step) {
     for (std::int64_t row = 0; row < step.rows; row += step.slice_rows) {
       if (row != 0 && !host_.goes_on()) return false;
-      launch(plan_.isa, step, bases_.data(), row, std::min(step.rows, row + step.slice_rows));
+      if (!launch(plan_.isa, step, bases_.data(), row, std::min(step.rows, row + step.slice_rows)))
+        return false;
     }
     return true;
   }

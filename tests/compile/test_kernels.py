@@ -31,6 +31,13 @@ POINTWISE = {
     "ternary": lambda x, y: (x.addcmul(x, y, value=0.5), x.addcdiv(x, y, value=2)),
     "lerp": lambda x, y: (x.lerp(y, 0.25), x.lerp(y, 0.75)),
     "powers": lambda x, y: [x**p for p in (1, 2, 3, 4, 0.5, -0.5, -1, -2)],
+    "more_powers": lambda x, y: [x**p for p in (0, 5, -6, 12, 1.5, -1.5, 2.5, 0.3, 40)],
+    "any_powers": lambda x, y: (x**y, 2**x, x.exp2(), x.log2(), x.log10()),
+    "angles": lambda x, y: (x.tan(), x.asin(), x.acos(), x.atan(), x.atan2(y), x.hypot(y)),
+    "specials": lambda x, y: (x.sinh(), x.cosh(), x.erfc(), torch.special.ndtr(x), x.xlogy(y)),
+    "remainders": lambda x, y: (x % y, x % -0.75, x.fmod(y), x // y, x // 0.1, x.frac()),
+    "odd_numbers": lambda x, y: (x.nan_to_num(2), x.fmax(y), x.fmin(y), x.logaddexp(y)),
+    "signs": lambda x, y: (x.copysign(y.nan_to_num()), x.div(y, rounding_mode="trunc")),
     "roots": lambda x, y: (x.sqrt(), x.rsqrt(), x.reciprocal()),
     "exponentials": lambda x, y: (x.exp(), x.expm1(), x.log(), x.log1p(), x.erf()),
     "waves": lambda x, y: (x.sin(), x.cos(), (x * 1e7).sin(), (x * 1e30).cos()),
@@ -96,6 +103,7 @@ ROWS = {
         F.instance_norm(x, weight=x[0, :, 0]),
     ),
     "running_sums": lambda x: (x.cumsum(-1), x.cumsum(0), (x > 0).cumsum(1)),
+    "products": lambda x: (x.cumprod(-1), x.cumprod(0), x.prod(-1), x.prod(1)),
     "truths": lambda x: ((x > 3).any(-1), (x > -3).all(1), x.all(), (x > 0).amax(0)),
     "softmax": lambda x: (x.softmax(-1), x.softmax(1), x.log_softmax(-1), x.logsumexp(-1)),
     "layer_norm": lambda x: (
@@ -152,7 +160,7 @@ def test_integer_arithmetic():
     check(fn, make_args, rtol=0, atol=0)
 
 
-def test_integer_operators_without_a_kernel():
+def test_integer_operators_in_other_types():
     def fn(a, x):
         return a & a[0], ~a, a.int() + 1, a.clone().lt_(x), a.masked_fill(x > 0, 2.5)
 

@@ -27,6 +27,7 @@ struct Array {
   c10::DimVector sizes;
   c10::DimVector strides;  // in bytes
   double number = 0;
+  double imaginary = 0;
   bool is_integer = false;   // a number that the program gave as one
   bool is_truth = false;     // known to be 0 or 1
   bool is_variable = false;  // it holds a number that changes from call to call

@@ -121,6 +121,11 @@ Array Builder::input(std::size_t position) {
   return require(position < node_.inputs.size()) ? array_of(node_.inputs[position]) : Array();
 }
 
+Array Builder::complex_input(std::string_view name) {
+  const std::optional<ir::ValueId> id = find(name);
+  return require(id.has_value()) ? array_of(*id, true) : Array();
+}
+
 std::vector<Array> Builder::inputs(std::string_view name) {
   std::vector<Array> arrays;
   const std::optional<ir::ValueId> id = find(name);
@@ -169,7 +174,7 @@ Array Builder::variable_number(ir::NumberId number, bool checked) {
   return array;
 }
 
-Array Builder::array_of(ir::ValueId id) {
+Array Builder::array_of(ir::ValueId id, bool may_be_complex) {
   const auto wraps = lowered_.wrapped.find(id);
   const ir::Value& value = schedule_.graph[wraps == lowered_.wrapped.end() ? id : wraps->second];
   if (value.number != ir::kNoNumber)
@@ -182,7 +187,12 @@ Array Builder::array_of(ir::ValueId id) {
   const bool wrapped = constant.isTensor() && constant.toTensor().defined();
   if (!require(wrapped || constant.isScalar())) return {};
   const c10::Scalar scalar = wrapped ? ir::number_in(constant.toTensor()) : constant.toScalar();
-  if (!require(!scalar.isComplex())) return {};
+  if (scalar.isComplex()) {
+    require(may_be_complex);
+    Array number = scalar.toComplexDouble().real();
+    number.imaginary = scalar.toComplexDouble().imag();
+    return number;
+  }
   // A larger integer would be rounded twice on its way to a float.
   require(scalar.isFloatingPoint() || std::abs(scalar.toDouble()) < 0x1p53);
   Array number = scalar.toDouble();

@@ -53,6 +53,7 @@ class Builder {
   double number(std::string_view name, double otherwise);
   Array input(std::string_view name);  // a tensor or a number
   Array input(std::size_t position);
+  Array complex_input(std::string_view name);                 // which may be a complex number too
   std::vector<Array> inputs(std::string_view name);           // without the tensors that are empty
   std::vector<Array> optional_inputs(std::string_view name);  // with a number for each None
   // Null unless the argument still is such a tensor, and its source is unchanged.
@@ -104,7 +105,7 @@ class Builder {
 
  private:
   [[nodiscard]] std::optional<ir::ValueId> find(std::string_view name) const;
-  Array array_of(ir::ValueId id);
+  Array array_of(ir::ValueId id, bool may_be_complex = false);
   Array variable_number(ir::NumberId number, bool checked);
   void add_pointwise(PointwiseWork work, std::initializer_list<Array> arguments, const Array& to);
   Array wrapped(const Array& array, c10::ScalarType dtype);
@@ -129,6 +130,14 @@ void einsum(Builder& builder);
 Array log_sigmoid(Builder& builder, const Array& x);
 // From one number for each channel to an array that broadcasts to `x`.
 Array along_channels(Array array, const Array& x);
+// As `gather`, and as `scatter_`.
+Array gathered(Builder& builder, const Array& table, std::int64_t dim, const Array& index);
+void assign_at(Builder& builder, const Array& table, std::int64_t dim, const Array& index,
+               const Array& values);
+// Those that the argument `dim` names, or all if there is none.
+Dims named_dims(Builder& builder, const Array& x);
+// Drops the reduced dimensions, unless that result keeps them.
+Array without_reduced(Builder& builder, Array reduced, Dims dims, std::size_t result = 0);
 Order row_major_order(std::int64_t rank);
 Dims last_dims(const Array& x, std::int64_t count);
 // How many elements a reduction along `dims` takes for each result.
@@ -155,5 +164,7 @@ std::span<const Rule> resample_rules();
 std::span<const Rule> recurrent_rules();
 std::span<const Rule> loss_rules();
 std::span<const Rule> gradient_rules();
+// These take the place of the others where an operand or a result is complex.
+std::span<const Rule> complex_rules();
 
 }  // namespace slipstream::compile

@@ -65,6 +65,80 @@ Array entropy_of_logits(Builder& b, const Array& x, const Array& target) {
   return b.map(Sub, {b.map(Mul, {b.map(Sub, {1.0, target}), x}), yes});
 }
 
+// ---- Of classes ----
+
+// Each sample's class and weight, with the sizes of the scores but for a 1 along the classes.
+struct Classes {
+  std::int64_t dim;
+  Array is_ignored;
+  Array index;
+  Array weight;
+
+  [[nodiscard]] Array weighted(Builder& b, const Array& x) const {
+    return b.map(Where, {is_ignored, 0.0, weight.is_number() ? x : b.map(Mul, {x, weight})});
+  }
+};
+
+Classes classes_of(Builder& b, const Array& scores) {
+  Classes classes{.dim = scores.rank() > 1 ? 1 : 0, .weight = 1.0};
+  const Array target = b.input("target").unsqueeze(classes.dim);
+  if (!b.require(b.is_real() && scores.dtype == b.domain() && target.dtype == at::kLong &&
+                 target.rank() == scores.rank() && b.number("label_smoothing", 0) == 0)) {
+    return classes;
+  }
+  b.compute_in(at::kLong);
+  classes.is_ignored = b.map(Equal, {target, b.input("ignore_index")});
+  classes.index = b.map(Where, {classes.is_ignored, 0.0, target});
+  b.compute_in(scores.dtype);
+  if (b.has("weight")) {
+    const Array weights = along_channels(b.input("weight"), scores).expand(scores.sizes);
+    classes.weight = gathered(b, weights, classes.dim, classes.index);
+  }
+  return classes;
+}
+
+bool reduces_by(Builder& b, at::Reduction::Reduction how) {
+  return b.number("reduction", at::Reduction::Mean) == static_cast<int>(how);
+}
+
+// Only the right class needs its logarithm, so the others' are never stored.
+template <bool Normalises>
+void class_loss(Builder& b) {
+  using kernels::Reduction;
+  const Array scores = b.input("self");
+  const Classes classes = classes_of(b, scores);
+  if (!b.accepted()) return;
+  Array right = gathered(b, scores, classes.dim, classes.index);
+  if (Normalises) {
+    const Dims dims = Dims().set(classes.dim);
+    const Array peak = b.reduce(Reduction::Max, scores, dims);
+    const Array total = b.reduce(Reduction::Sum, b.map(Exp, {b.map(Sub, {scores, peak})}), dims);
+    right = b.map(Sub, {b.map(Sub, {right, peak}), b.map(Log, {total})});
+  }
+  const Array each = classes.weighted(b, b.map(Neg, {right}));
+  if (reduces_by(b, at::Reduction::None)) {
+    b.finish(each.squeeze(classes.dim));
+    if (b.result_count() > 1 && scores.rank() > 1) b.copy(0.0, b.result(1));
+    return;
+  }
+  const Array weights = b.map(Where, {classes.is_ignored, 0.0, classes.weight});
+  const Array count = b.reduce(Reduction::Sum, weights, Dims().set()).reshaped({});
+  const Array total = b.reduce(Reduction::Sum, each, Dims().set()).reshaped({});
+  b.finish(reduces_by(b, at::Reduction::Mean) ? b.map(Div, {total, count}) : total);
+  if (b.result_count() > 1) b.copy(count, b.result(1));
+}
+
+void of_class_loss(Builder& b) {
+  const Classes classes = classes_of(b, b.input("self"));
+  if (!b.accepted()) return;
+  Array given = b.input("grad_output");
+  if (given.rank() > 0) given = given.unsqueeze(-1);
+  if (reduces_by(b, at::Reduction::Mean)) given = b.map(Div, {given, b.input("total_weight")});
+  const Array values = classes.weighted(b, b.map(Neg, {given}));
+  b.finish(0.0);
+  assign_at(b, b.result(), classes.dim, classes.index, values);
+}
+
 constexpr Rule kLossRules[] = {
     {"l1_loss", loss<distance>},
     {"mse_loss", loss<squared_distance>},
@@ -72,6 +146,11 @@ constexpr Rule kLossRules[] = {
     {"huber_loss", loss<bent_distance<true>>},
     {"binary_cross_entropy", loss<entropy_of_probabilities>},
     {"binary_cross_entropy_with_logits", loss<entropy_of_logits>},
+    {"cross_entropy_loss", class_loss<true>},
+    {"nll_loss", class_loss<false>},
+    {"nll_loss_nd", class_loss<false>},
+    {"nll_loss_forward", class_loss<false>},
+    {"nll_loss_backward", of_class_loss},
 };
 
 }  // namespace

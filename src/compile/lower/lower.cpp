@@ -17,24 +17,37 @@ bool works_in_place(const ir::Node& node) {
 
 using Build = void (*)(Builder&);
 
-// Null if there is no rule for the node.
-Build rule_for(const ir::Node& node) {
-  static const auto by_row = [] {
-    std::unordered_map<const ops::Row*, Build> found;
-    for (const auto rules : {pointwise_rules(), arithmetic_rules(), reduction_rules(), norm_rules(),
-                             copy_rules(), index_rules(), product_rules(), convolution_rules(),
-                             resample_rules(), recurrent_rules(), loss_rules(), gradient_rules()}) {
-      for (const Rule& rule : rules) {
-        const ops::Row* row = ops::row_named(rule.row);
-        TORCH_INTERNAL_ASSERT(row != nullptr, "the table of operators has no row ", rule.row);
-        found.emplace(row, rule.build);
-      }
+using Rules = std::unordered_map<const ops::Row*, Build>;
+
+Rules by_row(std::initializer_list<std::span<const Rule>> tables) {
+  Rules found;
+  for (const std::span<const Rule> rules : tables) {
+    for (const Rule& rule : rules) {
+      const ops::Row* row = ops::row_named(rule.row);
+      TORCH_INTERNAL_ASSERT(row != nullptr, "the table of operators has no row ", rule.row);
+      found.emplace(row, rule.build);
     }
-    return found;
-  }();
+  }
+  return found;
+}
+
+// Null if there is no rule for the node.
+Build rule_for(const ir::Graph& graph, const ir::Node& node) {
+  static const Rules usual =
+      by_row({pointwise_rules(), arithmetic_rules(), reduction_rules(), norm_rules(), copy_rules(),
+              index_rules(), product_rules(), convolution_rules(), resample_rules(),
+              recurrent_rules(), loss_rules(), gradient_rules()});
+  static const Rules complex = by_row({complex_rules()});
   if (works_in_place(node) && !node.is(ops::InPlace)) return nullptr;
-  const auto found = by_row.find(&node.op->row());
-  return found == by_row.end() ? nullptr : found->second;
+  const auto is_complex = [&](ir::ValueId id) {
+    return is_tensor(graph[id]) && c10::isComplexType(graph[id].type.dtype);
+  };
+  const ops::Row* row = &node.op->row();
+  if (is_complex(node.outputs[0]) || (!node.inputs.empty() && is_complex(node.inputs[0]))) {
+    if (const auto found = complex.find(row); found != complex.end()) return found->second;
+  }
+  const auto found = usual.find(row);
+  return found == usual.end() ? nullptr : found->second;
 }
 
 // Whether it does nothing but give its results, and make the writes that it lists.
@@ -111,7 +124,7 @@ class Lowering {
         schedule_.kernels.push_back({BoxedWork{index, true}});
         return;
       }
-      if (const Build rule = rule_for(node); rule != nullptr && build(node, rule)) return;
+      if (const Build rule = rule_for(graph_, node); rule != nullptr && build(node, rule)) return;
     }
     schedule_.kernels.push_back({BoxedWork{index, false}});
     for (const ir::ValueId id : node.outputs) {
@@ -179,10 +192,10 @@ class Lowering {
       const ir::Value& base = graph_[base_id];
       const ir::Value& view = graph_[id];
       shared &= is_tensor(view) && view.storage == base.storage;
-      shared &= view.type.dtype == base.type.dtype;
+      shared &= c10::toRealValueType(view.type.dtype) == c10::toRealValueType(base.type.dtype);
       if (!shared) return;
       places_[id] = places_[base_id];
-      places_[id].offset += (view.offset - base.offset) * item_size(view.type);
+      places_[id].offset += view.offset * item_size(view.type) - base.offset * item_size(base.type);
     });
     return shared;
   }
@@ -217,7 +230,8 @@ class Lowering {
              !is_tensor(graph_[id]);
     };
     const auto fits = [&](ir::ValueId id) {
-      return is_ours(id) || (node.outputs.size() > 1 && is_absent(id));
+      const bool is_idle = id != node.outputs[0] && !used_[id] && graph_[id].type.numel() == 0;
+      return is_ours(id) || (node.outputs.size() > 1 && (is_absent(id) || is_idle));
     };
     if (!std::ranges::all_of(node.outputs, fits)) return false;
     const std::size_t kernels = schedule_.kernels.size();

@@ -7,8 +7,8 @@
 namespace slipstream::compile {
 namespace {
 
-// In multiply-adds. Beyond this ATen is faster at float64.
-constexpr std::int64_t kLargestWideProduct = 2048;
+// ATen is faster at float64 unless one of the three matrices has at most so many elements.
+constexpr std::int64_t kLargestWideMatrix = 4096;
 
 bool is_float_tensor(const Array& x) { return !x.is_number() && x.dtype == at::kFloat; }
 
@@ -225,7 +225,8 @@ Array multiply_matrices(Builder& builder, const Array& left, const Array& right,
     builder.add(shape, c.elements(), {a.access(), b.access(), bias.access(), c.access()});
     return c;
   }
-  builder.require(c.elements() * shape.k <= kLargestWideProduct);
+  builder.require(std::min({shape.m * shape.k, shape.k * shape.n, shape.m * shape.n}) <=
+                  kLargestWideMatrix);
   builder.add(kernels::Routine(kernels::WideProduct{shape}), c.elements(),
               {a.access(), b.access(), c.access()});
   return bias.is_number() ? c : builder.map(kernels::Op::Add, {c, bias});

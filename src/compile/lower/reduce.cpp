@@ -56,7 +56,8 @@ std::optional<kernels::Lines> lines_along(const Array& array, const Order& order
 void Builder::add_reduction(ReduceWork work, const Access& from, const Access& to) {
   const kernels::Lines lines = work.lines;
   const std::int64_t elements = work.results() * lines.length;
-  if (work.result != ReduceWork::Result::Value) return add(work, elements, {from, to});
+  if (work.result != ReduceWork::Result::Value || work.reduction == Reduction::Product)
+    return add(work, elements, {from, to});
   const std::int64_t part =
       work.stride == lines.length * lines.inner ? part_length(lines) : lines.length;
   require(lines.inner > 1 || part <= kLongestRow);

@@ -9,24 +9,8 @@ namespace {
 using kernels::Op;
 using kernels::Reduction;
 
-// Those that the argument `dim` names, or all if there is none.
-Dims named_dims(Builder& b, const Array& x) {
-  const c10::IValue& dim = b.constant("dim");
-  if (dim.isNone() || x.rank() == 0) return last_dims(x, x.rank());
-  Dims dims;
-  if (dim.isInt()) return dims.set(x.wrap(dim.toInt()));
-  if (!b.require(dim.isIntList())) return dims;
-  for (const c10::IValue& item : dim.toListRef()) dims.set(x.wrap(item.toInt()));
-  return dims.any() ? dims : last_dims(x, x.rank());
-}
-
-// Drops the reduced dimensions, unless the result keeps them.
-void finish_reduced(Builder& b, Array reduced, Dims dims, std::size_t index = 0) {
-  if (!b.accepted()) return;
-  for (std::int64_t dim = reduced.rank(); dim-- > 0 && reduced.rank() > b.result(index).rank();) {
-    if (dims[dim]) reduced = reduced.squeeze(dim);
-  }
-  b.copy(reduced, b.result(index));
+void finish_reduced(Builder& b, const Array& reduced, Dims dims, std::size_t index = 0) {
+  if (b.accepted()) b.copy(without_reduced(b, reduced, dims, index), b.result(index));
 }
 
 template <Array (*Formula)(Builder&, const Array&, Dims)>
@@ -201,6 +185,23 @@ constexpr Rule kReductionRules[] = {
 };
 
 }  // namespace
+
+Dims named_dims(Builder& b, const Array& x) {
+  const c10::IValue& dim = b.constant("dim");
+  if (dim.isNone() || x.rank() == 0) return last_dims(x, x.rank());
+  Dims dims;
+  if (dim.isInt()) return dims.set(x.wrap(dim.toInt()));
+  if (!b.require(dim.isIntList())) return dims;
+  for (const c10::IValue& item : dim.toListRef()) dims.set(x.wrap(item.toInt()));
+  return dims.any() ? dims : last_dims(x, x.rank());
+}
+
+Array without_reduced(Builder& b, Array reduced, Dims dims, std::size_t result) {
+  for (std::int64_t dim = reduced.rank(); dim-- > 0 && reduced.rank() > b.result(result).rank();) {
+    if (dims[dim]) reduced = reduced.squeeze(dim);
+  }
+  return reduced;
+}
 
 Dims last_dims(const Array& x, std::int64_t count) {
   Dims dims;

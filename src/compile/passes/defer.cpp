@@ -42,9 +42,7 @@ Access as_floats(const Access& access, std::int64_t item_size) {
 
 bool may_fail(const Kernel& kernel) {
   if (const auto* boxed = std::get_if<BoxedWork>(&kernel.work)) return !boxed->is_view;
-  const auto* routine = std::get_if<kernels::Routine>(&kernel.work);
-  return std::holds_alternative<NumberWork>(kernel.work) ||
-         (routine != nullptr && kernels::may_fail(*routine));
+  return std::holds_alternative<NumberWork>(kernel.work) || kernel.checks_data();
 }
 
 // The storages that a set of kernels touches.
@@ -216,7 +214,7 @@ class Deferrer {
   }
 
   [[nodiscard]] bool is_selective(const Kernel& kernel) const {
-    return graph_.nodes[kernel.nodes[0]].is(ops::Selective);
+    return kernel.scatters() || graph_.nodes[kernel.nodes[0]].is(ops::Selective);
   }
 
   void redirect(Kernel& kernel, const Footprint& early) {

@@ -188,12 +188,10 @@ class Fuser {
     return schedule_.storages[storage].escapes || dependents_[storage].last_reader < fusion;
   }
 
-  // A routine that may fail stays for the sake of the operator's error.
+  // A kernel that may fail stays for the sake of the operator's error.
   [[nodiscard]] bool is_needed(const Kernel& kernel) const {
-    if (std::holds_alternative<NumberWork>(kernel.work)) return true;
-    const auto* routine = std::get_if<kernels::Routine>(&kernel.work);
-    return is_read_after(kernel, newest() + 1) ||
-           (routine != nullptr && kernels::may_fail(*routine));
+    return std::holds_alternative<NumberWork>(kernel.work) || kernel.checks_data() ||
+           is_read_after(kernel, newest() + 1);
   }
 
   // Any boxed call but a view may raise, so it stays whether or not its results are used.
@@ -339,8 +337,43 @@ class Fuser {
   int next_producer_ = kNone;  // the next fusion that is neither a loop nor a view
 };
 
+bool must_keep_order(const Schedule& schedule, const Kernel& first, const Kernel& second) {
+  bool meet = false;
+  schedule.for_each_storage(first, [&](std::int32_t storage, bool written) {
+    schedule.for_each_storage(second, [&](std::int32_t other, bool also_written) {
+      meet |= storage == other && (written || also_written);
+    });
+  });
+  return meet;
+}
+
+// The loop that fills a scatter's table has sunk to just before it. That parts the scatter from the
+// kernels that make its values, with which it could share a band. So the loop rises past those.
+void clear_the_way_for_scatters(Schedule& schedule) {
+  constexpr std::size_t kFarthest = 16;
+  std::vector<Kernel>& kernels = schedule.kernels;
+  for (std::size_t scatter = 1; scatter < kernels.size(); ++scatter) {
+    if (!kernels[scatter].scatters() ||
+        !std::holds_alternative<LoopWork>(kernels[scatter - 1].work) ||
+        kernels[scatter - 1].operands.back().buffer != kernels[scatter].operands.back().buffer) {
+      continue;
+    }
+    for (std::size_t at = scatter - 1; at > 0 && scatter - at < kFarthest; --at) {
+      const Kernel& before = kernels[at - 1];
+      if (before.most_parts() == 0 || before.scatters() || schedule.writes_outside(kernels[at]) ||
+          must_keep_order(schedule, before, kernels[at])) {
+        break;
+      }
+      std::swap(kernels[at - 1], kernels[at]);
+    }
+  }
+}
+
 }  // namespace
 
-void fuse(Schedule& schedule) { Fuser(schedule).run(); }
+void fuse(Schedule& schedule) {
+  Fuser(schedule).run();
+  clear_the_way_for_scatters(schedule);
+}
 
 }  // namespace slipstream::compile

@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "compile/passes.h"
+#include "kernels/parallel.h"
 
 namespace slipstream::compile {
 namespace {
@@ -12,6 +13,8 @@ constexpr std::int64_t kLargeKernel = std::int64_t{1} << 13;
 // Longer rows would leave the cache, and might be too few to share among threads.
 constexpr std::int64_t kLongestBandRow = std::int64_t{1} << 16;
 constexpr std::size_t kLongestBand = 24;
+// How many runs of kernels may wait for one that joins them.
+constexpr std::size_t kMostStrands = 4;
 
 bool writes_storage(const Schedule& schedule, const Kernel& kernel, const Access& access) {
   return access.buffer != kNone && std::ranges::any_of(kernel.writes(), [&](const Access& written) {
@@ -34,12 +37,6 @@ bool is_epilogue(const Schedule& schedule, const Kernel& product, const Kernel& 
          std::ranges::none_of(product.reads(), overwritten);
 }
 
-// The most equal parts that the kernel can be cut into; zero if it cannot be in a band.
-std::int64_t most_parts(const Kernel& kernel) {
-  if (const auto* reduce = std::get_if<ReduceWork>(&kernel.work)) return reduce->lines.outer;
-  return std::holds_alternative<LoopWork>(kernel.work) ? kernel.elements : 0;
-}
-
 // The most equal slabs that the access cuts its whole buffer into, visiting one after another.
 std::int64_t most_slabs(const Access& access, const Buffer& buffer) {
   if (access.extents.empty()) return 1;
@@ -51,46 +48,73 @@ std::int64_t most_slabs(const Access& access, const Buffer& buffer) {
   return outer.size * outer.stride == buffer.bytes && last < outer.stride ? outer.size : 1;
 }
 
-// The rows of a band of these kernels, or zero if they do not make one.
-std::int64_t band_rows(const Schedule& schedule, std::span<const Kernel> kernels) {
-  const Kernel& added = kernels.back();
-  const auto feeds_it = [&](const Kernel& kernel) {
-    return std::ranges::any_of(
-        added.reads(), [&](const Access& a) { return writes_storage(schedule, kernel, a); });
-  };
-  if (most_parts(added) == 0 || std::ranges::none_of(kernels.first(kernels.size() - 1), feeds_it)) {
-    return 0;
-  }
-  std::int64_t rows = 0;
-  std::int64_t largest = 0;
-  for (const Kernel& writer : kernels) {
-    rows = std::gcd(rows, most_parts(writer));
-    largest = std::max(largest, writer.elements);
+// What the last kernel leaves of the band's rows: the most that suit it, and all that it shares.
+std::int64_t rows_with_last(const Schedule& schedule, std::span<const Kernel> band) {
+  const Kernel& added = band.back();
+  std::int64_t rows = added.most_parts();
+  const auto share = [&](const Kernel& writer, const Kernel& user) {
     for (const Access& written : writer.writes()) {
-      for (const Kernel& kernel : kernels) {
-        for (const Access& access : kernel.operands) {
-          if (schedule.storage_of(access) != schedule.storage_of(written)) continue;
-          if (access.buffer != written.buffer) return 0;
-          rows = std::gcd(rows, most_slabs(access, schedule.buffers[access.buffer]));
-        }
+      for (const Access& access : user.operands) {
+        if (schedule.storage_of(access) != schedule.storage_of(written)) continue;
+        const Buffer& buffer = schedule.buffers[access.buffer];
+        rows = access.buffer == written.buffer ? std::gcd(rows, most_slabs(access, buffer)) : 1;
       }
     }
+  };
+  // A scatter writes all over its table, which does no harm while no other kernel touches that.
+  if (!added.scatters()) share(added, added);
+  for (const Kernel& kernel : band.first(band.size() - 1)) {
+    share(kernel, added);
+    share(added, kernel);
   }
-  return rows > 1 && largest / rows <= kLongestBandRow ? rows : 0;
+  return rows;
+}
+
+bool feeds(const Schedule& schedule, const Kernel& writer, const Kernel& reader) {
+  return std::ranges::any_of(reader.reads(),
+                             [&](const Access& a) { return writes_storage(schedule, writer, a); });
+}
+
+// The longest run of kernels that make a band, and that data flowing between them connects.
+Group band_at(const Schedule& schedule, std::size_t first) {
+  const std::span<const Kernel> rest = std::span(schedule.kernels).subspan(first);
+  Group group{.first = first, .rows = rest[0].most_parts()};
+  std::int64_t rows = 0;
+  std::int64_t largest = 0;
+  bool may_fail = false;
+  bool commits = false;
+  c10::SmallVector<std::uint32_t, kMostStrands + 1> strands;  // sets of connected kernels
+  for (std::size_t last = 0; last < std::min(rest.size(), kLongestBand); ++last) {
+    const Kernel& kernel = rest[last];
+    // A band that scatters runs on one thread.
+    if (kernel.most_parts() == 0 || (kernel.scatters() && kernels::thread_count() > 1)) break;
+    rows = std::gcd(rows, rows_with_last(schedule, rest.first(last + 1)));
+    largest = std::max(largest, kernel.elements);
+    may_fail |= kernel.checks_data();
+    commits |= schedule.writes_outside(kernel);
+    if (rows == 1 || largest / rows > kLongestBandRow || (may_fail && commits)) break;
+    std::uint32_t strand = 1U << last;
+    for (std::size_t other = 0; other < last; ++other) {
+      if (feeds(schedule, rest[other], kernel)) strand |= 1U << other;
+    }
+    for (std::size_t i = strands.size(); i-- > 0;) {
+      if ((strands[i] & strand) == 0) continue;
+      strand |= strands[i];
+      strands.erase(strands.begin() + i);
+    }
+    strands.push_back(strand);
+    if (strands.size() > kMostStrands) break;
+    if (strands.size() == 1 && last > 0) group = {first, last + 1, rows};
+  }
+  return group;
 }
 
 Group group_at(const Schedule& schedule, std::size_t first) {
   const std::span<const Kernel> rest = std::span(schedule.kernels).subspan(first);
-  Group group{.first = first, .rows = most_parts(rest[0])};
-  if (rest[0].elements < kLargeKernel || rest.size() == 1) return group;
+  if (rest[0].elements < kLargeKernel || rest.size() == 1)
+    return {.first = first, .rows = rest[0].most_parts()};
   if (is_epilogue(schedule, rest[0], rest[1])) return {.first = first, .count = 2};
-  while (group.rows != 0 && group.count < std::min(rest.size(), kLongestBand)) {
-    const std::int64_t rows = band_rows(schedule, rest.first(group.count + 1));
-    if (rows == 0) break;
-    group.rows = rows;
-    ++group.count;
-  }
-  return group;
+  return band_at(schedule, first);
 }
 
 }  // namespace

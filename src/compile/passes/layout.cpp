@@ -16,6 +16,7 @@ constexpr std::int64_t kWorkForAThread = std::int64_t{1} << 17;
 constexpr std::int64_t kWorkForASlice = std::int64_t{1} << 27;
 constexpr std::int64_t kFewestSliceRows = 64;  // so that threads can still share one
 constexpr std::int64_t kBoxedWorkPerElement = 16;
+constexpr std::int64_t kWorkPerLookup = 16;
 
 // Of the largest operand in a band. A few such blocks fit the first-level cache.
 constexpr std::int64_t kBlockBytes = 16384;
@@ -26,8 +27,10 @@ constexpr std::int64_t kLargeBandBytes = std::int64_t{1} << 20;
 constexpr std::int64_t kLargeBlockBytes = 65536;
 
 std::int64_t bytes_in(const Kernel& kernel) {
-  std::int64_t item = kFloatBytes;
-  for (const Access& access : kernel.operands) item = std::max(item, info(access.format).size);
+  if (const auto* lookup = std::get_if<kernels::Lookup>(&kernel.work))
+    return lookup->pieces * lookup->bytes;
+  const auto* loop = std::get_if<LoopWork>(&kernel.work);
+  const std::int64_t item = info(loop != nullptr ? loop->domain : kernel.operands[0].format).size;
   return kernel.elements * item;
 }
 
@@ -251,6 +254,16 @@ class Layout {
     return member;
   }
 
+  runtime::BoundLookup bound_lookup(const Kernel& kernel, std::int64_t rows) {
+    const auto& shape = std::get<kernels::Lookup>(kernel.work);
+    work_ += 2 * kernel.elements + kWorkPerLookup * shape.pieces;
+    runtime::BoundLookup member{shape, address_of(kernel.operands[0]),
+                                address_of(kernel.operands[1 + shape.indices])};
+    for (int i = 0; i < shape.indices; ++i) member.indices[i] = address_of(kernel.operands[1 + i]);
+    member.pieces_per_row = shape.pieces / rows;
+    return member;
+  }
+
   void add_band(const Group& group) {
     const std::span<const Kernel> kernels = kernels_of(group);
     runtime::BandStep band{.rows = group.rows, .block_rows = group.rows};
@@ -268,12 +281,15 @@ class Layout {
         band.members.emplace_back(
             runtime::BoundReduction{*reduce, source, result, reduce->results() / group.rows});
         work_ += 2 * kernel.elements;
+      } else if (std::holds_alternative<kernels::Lookup>(kernel.work)) {
+        band.members.emplace_back(bound_lookup(kernel, group.rows));
       } else {
         band.members.emplace_back(bound_loop(kernel, group.rows));
       }
     }
     const std::int64_t work_per_row = 1 + ((work_ - work_before) / group.rows);
     band.thread_rows = 1 + (kWorkForAThread / work_per_row);
+    if (std::ranges::any_of(kernels, &Kernel::scatters)) band.thread_rows = band.rows;
     band.slice_rows = std::max(kFewestSliceRows, kWorkForASlice / work_per_row);
     plan_.steps.emplace_back(std::move(band));
   }

@@ -17,6 +17,8 @@ struct Fold {
   static constexpr bool kSquares = info(Kind).term == ReductionInfo::Square;
   static constexpr bool kMean = info(Kind).term == ReductionInfo::Distance;
   static constexpr bool kReal = std::is_floating_point_v<T>;
+  // The order of a product decides whether it overflows, so it is ATen's where that is simple.
+  static constexpr bool kInOrder = kReal && kCombine == Multiply;
 
   SLIPSTREAM_INLINE static V combine(V total, V x) {
     if constexpr (kCombine == Add) return reinterpret_cast<V>(ring(total) + ring(x));
@@ -141,8 +143,19 @@ struct Fold {
     return combine(halves(row, half, origin), halves(row + half, length - half, origin));
   }
 
+  static void short_products(const LineBundle<T>& lines, T* out) {
+    for (int64_t i = 0; i < lines.count; ++i) {
+      T product = 1;
+      for (int64_t j = 0; j < lines.length; ++j) product *= lines.data[i * lines.stride + j];
+      out[i] = product;
+    }
+  }
+
   static void rows(const LineBundle<T>& lines, T* out) {
     constexpr int64_t kShortRow = 8 * kCount;
+    if constexpr (kInOrder) {
+      if (lines.length < kChains * kCount) return short_products(lines, out);
+    }
     if (lines.length <= kShortRow) return short_rows(lines, out);
     for (int64_t i = 0; i < lines.count; ++i) {
       const T* row = lines.data + i * lines.stride;
@@ -156,7 +169,7 @@ struct Fold {
   static void some_rows(const T* data, int64_t count, const LineBundle<T>& lines, V* totals) {
     constexpr int64_t kFewRows = 8;
     const int64_t vectors = divide_up(lines.count, kCount);
-    if (count > kFewRows) {
+    if (count > kFewRows && !kInOrder) {
       V others[kLargestBundle / kCount];
       const int64_t half = round_up(count / 2, kFewRows);
       some_rows(data, half, lines, totals);

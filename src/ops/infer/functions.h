@@ -34,7 +34,7 @@ TypeFunction max_pool1d, max_pool2d, max_pool3d, max_pool2d_with_indices, max_po
     constant_pad, pad;
 
 // indexing.cpp
-TypeFunction embedding, embedding_backward, one_hot, index, index_put, index_select,
+TypeFunction embedding, embedding_bag, embedding_backward, one_hot, index, index_put, index_select,
     index_select_backward, index_add, index_copy, index_fill, gather, gather_backward, scatter,
     isin, searchsorted, bucketize;
 

@@ -125,6 +125,35 @@ void embedding(Call& call) {
   call.fresh(weight.dtype, sizes);
 }
 
+// The later results are for the gradient, and their sizes depend on the way that ATen takes.
+void embedding_bag(Call& call) {
+  const Operand& weight = call[0];
+  const Operand& indices = call[1];
+  const Operand& offsets = call[2];
+  const Operand& scales = call[6];
+  const std::int64_t mode = call.integer(4);
+  call.expect(weight.dtype, kWideFloats);
+  call.expect(indices.dtype, kIndices);
+  if (weight.rank() != 2 || indices.rank() != 1 || offsets.rank() != 1 ||
+      offsets.dtype != indices.dtype || weight.numel() == 0 || indices.numel() == 0 || mode < 0 ||
+      mode > 2)
+    return call.unknown();
+  const std::int64_t bags = offsets.numel() - (call.flag(7) ? 1 : 0);
+  if (bags < 1 || call.integer(8) < -weight.sizes[0] || call.integer(8) >= weight.sizes[0] ||
+      (call.has(6) &&
+       (mode != 0 || scales.dtype != weight.dtype || !same_dims(scales.sizes, indices.sizes))))
+    return call.unknown();
+  call.fresh(weight.dtype, {bags, weight.sizes[1]});
+  call.cut_history();
+  const bool is_quick = mode == 0 && weight.dtype == c10::kFloat && weight.strides[1] == 1 &&
+                        !call.has(8) && (!call.has(6) || scales.strides[0] == 1);
+  call.fresh(indices.dtype, {is_quick ? 0 : indices.numel()});
+  const std::int64_t counts =
+      mode != 0 || weight.requires_grad || scales.requires_grad ? bags : offsets.numel();
+  call.fresh(indices.dtype, {counts});
+  call.fresh(indices.dtype, mode == 2 ? Dims{bags, weight.sizes[1]} : Dims{counts});
+}
+
 // Also `embedding_dense_backward`, which has no `sparse`.
 void embedding_backward(Call& call) {
   const Operand& gradient = call[0];

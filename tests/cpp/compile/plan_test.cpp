@@ -7,6 +7,7 @@
 #include <bit>
 #include <cmath>
 #include <limits>
+#include <numbers>
 #include <random>
 #include <string>
 #include <vector>
@@ -110,6 +111,11 @@ TEST_EACH_ISA(functions_are_accurate_over_all_floats) {
   for (const char* name : {"sqrt", "rsqrt", "exp", "expm1", "log", "log1p", "tanh", "sin", "cos"}) {
     expect_accurate(isa, name, x);
   }
+  for (const char* name : {"tan", "asin", "acos", "atan", "exp2", "log2", "log10", "erfc"}) {
+    expect_accurate(isa, name, x);
+  }
+  for (const double exponent : {1.5, -1.5, 0.3, 5.0})
+    expect_accurate(isa, "pow.Tensor_Scalar", x, {exponent}, 1e-30F);
   // ATen lets exp(-x) overflow in these, and so loses results near the smallest normal float.
   for (const char* name : {"sigmoid", "silu"}) expect_accurate(isa, name, x, {}, 1e-28F);
   for (const char* name : {"softplus", "mish", "elu"}) expect_accurate(isa, name, x, {}, 1e-28F);
@@ -117,6 +123,58 @@ TEST_EACH_ISA(functions_are_accurate_over_all_floats) {
   expect_accurate(isa, "erf", x, {}, 0.5F);
   const Tensor moderate = x.clamp(-1e30, 1e30);
   for (const char* form : {"none", "tanh"}) expect_accurate(isa, "gelu", moderate, {form}, 0.5F);
+}
+
+// The same for doubles.
+Tensor every_kind_of_double() {
+  constexpr double kWideInfinity = std::numeric_limits<double>::infinity();
+  std::vector<double> values = {0.0, -0.0, kWideInfinity, -kWideInfinity, std::nan(""), 1, -1, 2.5};
+  constexpr std::uint64_t kStep = 0x0004'1234'5678'9ABD;
+  for (std::uint64_t bits = 1; bits < -kStep; bits += kStep)
+    values.push_back(std::bit_cast<double>(bits));
+  for (int i = -20'000; i < 20'000; ++i) values.insert(values.end(), {i * 3.1e-4, i * 0.0377});
+  for (int i = 1; i < 600'000; i += 997) values.push_back(i * std::numbers::pi / 2);
+  Tensor tensor = eager("empty.memory_format", {Ints{std::ssize(values)}}).to(at::kDouble);
+  std::ranges::copy(values, tensor.mutable_data_ptr<double>());
+  return tensor;
+}
+
+TEST_EACH_ISA(functions_are_accurate_over_all_doubles) {
+  using Exact = long double;
+  struct Function {
+    const char* name;
+    Exact (*exact)(Exact);
+    double ulps;
+  };
+  const Function functions[] = {
+      {"exp", expl, 1.5},   {"expm1", expm1l, 2.5}, {"log", logl, 1.5},   {"log1p", log1pl, 2},
+      {"tanh", tanhl, 3},   {"erf", erfl, 2},       {"sin", sinl, 2.5},   {"cos", cosl, 2.5},
+      {"floor", floorl, 0}, {"ceil", ceill, 0},     {"trunc", truncl, 0}, {"round", nearbyintl, 0}};
+  // Where a long double is a double, the reference has an error of its own.
+  const double slack = sizeof(Exact) == sizeof(double) ? 1 : 0;
+  const Tensor x = every_kind_of_double();
+  for (const auto& [name, exact, ulps] : functions) {
+    Tracer trace;
+    const Tracer::Replay replay = trace.replay(isa, {trace(name, {trace.input(x)})});
+    const Note note(name, '\n', replay.description);
+    EXPECT(!mentions(replay.description, "call"));
+    double worst = 0;
+    for (std::int64_t i = 0; i < x.numel(); ++i) {
+      const double value = replay.outputs[0].const_data_ptr<double>()[i];
+      const Exact truth = exact(x.const_data_ptr<double>()[i]);
+      const auto rounded = static_cast<double>(truth);
+      if (std::isnan(value) && std::isnan(rounded)) continue;
+      if (!std::isfinite(value) || !std::isfinite(rounded) ||
+          std::signbit(value) != std::signbit(rounded)) {
+        if (std::bit_cast<std::int64_t>(value) != std::bit_cast<std::int64_t>(rounded))
+          worst = kInfinity;
+        continue;
+      }
+      const double ulp = std::abs(rounded) - std::nextafter(std::abs(rounded), -1.0);
+      worst = std::max(worst, static_cast<double>(std::abs(value - truth) / ulp));
+    }
+    EXPECT_LE(worst, ulps + slack);
+  }
 }
 
 TEST_EACH_ISA(exact_functions_keep_every_bit) {

@@ -35,6 +35,9 @@ class ScheduleText {
   void operator()(const compile::ReduceWork& work) {
     out_ << "reduce " << info(work.reduction).name;
   }
+  void operator()(const kernels::Lookup& lookup) {
+    out_ << (lookup.scatters() ? "scatter" : "gather");
+  }
   void operator()(const compile::NumberWork& /*work*/) { out_ << "number"; }
   void operator()(const kernels::MatmulShape& /*shape*/) { out_ << "matmul"; }
   void operator()(const kernels::AttentionShape& /*shape*/) { out_ << "attention"; }
