@@ -38,7 +38,7 @@ std::vector<ir::Node> defer_writes(Schedule& schedule);
 // Merges into each convolution the batch norm, residual sum and bounds that follow it.
 void absorb(Schedule& schedule);
 
-// Writes out the work on a short innermost dimension, such as x, y and z, once for each component.
+// Writes out the work on a short dimension, such as x, y and z, once for each component.
 void unroll(Schedule& schedule);
 
 // Drops the kernels that nothing needs, and merges pointwise kernels into loops.

@@ -84,6 +84,8 @@ Loop::Loop(Isa isa, Code code, LoopNest nest)
     routes_.fill(Route::Unused);
     return;
   }
+  std::erase_if(nest_.regions,
+                [&](const Region& region) { return !has(code_.loaded, region.stream); });
   // Staging a repeated number may spill into the rows after its own.
   std::ranges::sort(nest_.regions, {}, [](const Region& region) { return region.begin[1]; });
   if (nest_.sizes.size() > 1) walk_ = choose_for_short_rows();

@@ -68,7 +68,6 @@
   X(Exp2, 1, exp2, "_u10")              \
   X(Log2, 1, log2, "_u10")              \
   X(Log10, 1, log10, "_u10")            \
-  X(Erfc, 1, erfc, "_u15")              \
   X(Sinh, 1, sinh, "_u10")              \
   X(Cosh, 1, cosh, "_u10")              \
   X(Pow, 2, pow, "_u10")                \

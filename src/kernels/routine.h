@@ -17,10 +17,10 @@
 
 namespace slipstream::kernels {
 
-// Lines, and their running sums or products.
+// Lines, and their running sums, products or extremes.
 struct Scan {
   Lines lines;
-  bool multiplies = false;
+  ReductionInfo::Combine combine = ReductionInfo::Add;
 };
 
 // Lines of Float, and lines as long as the list of samples.

@@ -110,7 +110,10 @@ def test_complex_numbers_that_are_not_finite():
         z = torch.view_as_complex(torch.cartesian_prod(parts, parts))
         return z[:, None], z
 
-    check(lambda z, w: [torch.view_as_real(y) * 1 for y in (z + w, z * w, z * 2, z / w)], make_args)
+    check(
+        lambda z, w: [torch.view_as_real(y) * 1 for y in (z + w, z * w, z * 2, z / w, z / w.real)],
+        make_args,
+    )
 
 
 @pytest.mark.parametrize(
@@ -139,6 +142,24 @@ def test_a_broadcast_that_is_only_summed_is_never_stored(components, dtype):
     )
     assert arena_bytes(compiled) < 150 * 131
     assert steps(compiled, "loop")[0].startswith("loop [150, 131]")
+
+
+@pytest.mark.parametrize("planes", [2, 5, 9])
+def test_a_sum_over_a_few_planes_is_one_loop(planes):
+    def fn(x, weights):
+        y = x * weights[:, None, None]
+        return y - (y + 1).sum(1, keepdim=True) * y.amax(1, keepdim=True)
+
+    compiled = check(fn, lambda: (whole(2, planes, 30, 41), whole(planes)), rtol=0, atol=0)
+    assert steps(compiled, "reduce") == []
+
+
+def test_a_matrix_for_each_point():
+    def fn(m, p):
+        turned = (m[:, :, :, None] * m[:, None]).sum(2)
+        return (turned * p[:, None]).sum(-1).flip(-1) + p
+
+    check(fn, lambda: (whole(700, 3, 3), whole(700, 3)), rtol=0, atol=0)
 
 
 def test_components_are_taken_apart_and_put_together_in_one_loop():

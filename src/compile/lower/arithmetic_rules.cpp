@@ -1,4 +1,4 @@
-// Powers, divisions and shifts, whose formulas depend on the type and on the second operand.
+// Arithmetic whose formula depends on the type, or on the value of an operand.
 #include <bit>
 #include <cmath>
 
@@ -36,12 +36,7 @@ void power(Builder& b) {
   const Array exponent = b.input("exponent");
   // ATen chooses its formula by the value of a number.
   b.require(!exponent.is_variable && b.result().dtype == b.domain());
-  const double size = std::abs(exponent.number);
-  if (!exponent.is_number() || size > kLargestMultipliedPower || 2 * size != std::trunc(2 * size))
-    return b.finish(b.map(Pow, {x, exponent}));
-  if (size == 0) return b.finish(1.0);
-  const Array positive = multiplied_power(b, x, size);
-  b.finish(exponent.number > 0 ? positive : b.map(Div, {1.0, positive}));
+  b.finish(exponent.is_number() ? raised(b, x, exponent.number) : b.map(Pow, {x, exponent}));
 }
 
 // ---- Divisions ----
@@ -67,7 +62,13 @@ int bits_in(const Builder& b, const Array& y) {
 }
 
 Array rest_of(Builder& b, const Array& x, const Array& y) {
-  return b.map(b.is_real() ? Fmod : Rest, {x, y});
+  if (!b.is_real()) return b.map(Rest, {x, y});
+  // Where a quotient nearly overflows, ATen's result depends on the element's place in its vectors.
+  const Array size = b.map(Abs, {x});
+  const Array limit = b.map(Mul, {b.map(Abs, {y}), b.domain() == at::kFloat ? 1e37 : 1e299});
+  const Array is_plain = b.map(And, {b.map(Less, {size, HUGE_VAL}), b.map(NotEqual, {y, 0.0})});
+  b.forbid(b.map(And, {b.map(Less, {limit, size}), is_plain}));
+  return b.map(Fmod, {x, y});
 }
 
 // Whether rounding the quotient towards zero has rounded it up.
@@ -98,7 +99,7 @@ void floor_divide(Builder& b) {
     return b.finish(b.map(Sub, {quotient, was_rounded_up(b, rest, y)}));
   }
   // As in Python, the quotient agrees with the remainder, and not with the rounded `x / y`.
-  const Array rest = b.map(Fmod, {x, y});
+  const Array rest = rest_of(b, x, y);
   const Array near =
       b.map(Sub, {b.map(Div, {b.map(Sub, {x, rest}), y}), was_rounded_up(b, rest, y)});
   const Array below = b.map(Floor, {near});
@@ -115,6 +116,38 @@ void divide(Builder& b) {
   const Array x = b.input("self");
   const Array y = divisor_of(b);
   b.finish(b.is_real() ? b.map(Trunc, {b.map(Div, {x, y})}) : b.map(Quotient, {x, y}));
+}
+
+// ---- Differences and cross products ----
+
+void difference(Builder& b) {
+  Array x = b.input("self");
+  const std::int64_t dim = b.constant("dim").toInt();
+  const std::int64_t times = b.constant("n").toInt();
+  if (!b.require(!b.has("prepend") && !b.has("append") && x.dtype == b.domain() && x.has_dim(dim) &&
+                 times <= 4))
+    return;
+  for (std::int64_t i = 0; i < times; ++i) {
+    const std::int64_t length = x.sizes[x.wrap(dim)] - 1;
+    x = b.map(Sub, {x.narrow(dim, 1, length), x.narrow(dim, 0, length)});
+  }
+  b.finish(x);
+}
+
+void cross_product(Builder& b) {
+  const Array x = b.input("self");
+  const Array y = b.input("other");
+  const Array& out = b.result();
+  // Without a dimension, ATen warns.
+  if (!b.require(b.has("dim") && x.dtype == b.domain() && y.dtype == x.dtype &&
+                 x.rank() == y.rank()))
+    return;
+  const std::int64_t dim = b.constant("dim").toInt();
+  const auto term = [&](std::int64_t i, std::int64_t j) {
+    return b.map(Mul, {x.narrow(dim, i % 3, 1), y.narrow(dim, j % 3, 1)});
+  };
+  for (std::int64_t i = 0; i < 3; ++i)
+    b.copy(b.map(Sub, {term(i + 1, i + 2), term(i + 2, i + 1)}), out.narrow(dim, i, 1), true);
 }
 
 // ---- Shifts ----
@@ -143,6 +176,9 @@ constexpr Rule kArithmeticRules[] = {
     {"floor_divide", floor_divide},
     {"remainder", remainder},
     {"fmod", fmod},
+    {"diff", difference},
+    {"cross", cross_product},
+    {"linalg_cross", cross_product},
     {"bitwise_left_shift", shift<ShiftLeft>},
     {"bitwise_right_shift", shift<ShiftRight>},
     {"__lshift__", shift<ShiftLeft>},
@@ -150,6 +186,15 @@ constexpr Rule kArithmeticRules[] = {
 };
 
 }  // namespace
+
+Array raised(Builder& b, const Array& x, double exponent) {
+  const double size = std::abs(exponent);
+  if (size > kLargestMultipliedPower || 2 * size != std::trunc(2 * size))
+    return b.map(Pow, {x, exponent});
+  if (size == 0) return 1.0;
+  const Array positive = multiplied_power(b, x, size);
+  return exponent > 0 ? positive : b.map(Div, {1.0, positive});
+}
 
 std::span<const Rule> arithmetic_rules() { return kArithmeticRules; }
 

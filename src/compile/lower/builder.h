@@ -127,6 +127,7 @@ class Builder {
 Array multiply_matrices(Builder& builder, const Array& left, const Array& right, const Array& bias);
 
 void einsum(Builder& builder);
+Array raised(Builder& builder, const Array& x, double exponent);
 Array log_sigmoid(Builder& builder, const Array& x);
 // From one number for each channel to an array that broadcasts to `x`.
 Array along_channels(Array array, const Array& x);

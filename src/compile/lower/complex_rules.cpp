@@ -51,6 +51,13 @@ Complex product(Builder& b, const Complex& x, const Complex& y) {
 
 // Smith's method, which scales by the larger part of the divisor so that nothing overflows early.
 Complex quotient(Builder& b, const Complex& x, const Complex& y) {
+  if (y.im.is_number() && y.im.number == 0) {
+    const Array is_zero = b.map(Equal, {y.re, 0.0});
+    const Array scale = b.map(Where, {is_zero, HUGE_VAL, b.map(Div, {1.0, y.re})});
+    const Complex z = product(b, x, {1.0, -0.0});
+    return {b.map(Mul, {b.map(Where, {is_zero, x.re, z.re}), scale}),
+            b.map(Mul, {b.map(Where, {is_zero, x.im, z.im}), scale})};
+  }
   const Array is_flat = b.map(LessEqual, {b.map(Abs, {y.im}), b.map(Abs, {y.re})});
   const auto either = [&](const Array& flat, const Array& steep) {
     return b.map(Where, {is_flat, flat, steep});

@@ -140,8 +140,8 @@ Array between(Builder& b, const Array& x, const Array& low, const Array& high) {
 }
 
 Array clamp(Builder& b, const Array& x) {
-  const Array raised = b.has("min") ? bounded(b, x, b.input("min"), AtLeast, Max) : x;
-  return b.has("max") ? bounded(b, raised, b.input("max"), AtMost, Min) : raised;
+  const Array lifted = b.has("min") ? bounded(b, x, b.input("min"), AtLeast, Max) : x;
+  return b.has("max") ? bounded(b, lifted, b.input("max"), AtMost, Min) : lifted;
 }
 
 Array reciprocal(Builder& b, const Array& x) { return b.map(Div, {1.0, x}); }
@@ -318,11 +318,9 @@ constexpr Rule kPointwiseRules[] = {
     {"exp2", unary<Exp2>},
     {"log2", unary<Log2>},
     {"log10", unary<Log10>},
-    {"erfc", unary<Erfc>},
     {"frac", formula<fraction>},
     {"nan_to_num", formula<nan_to_num>},
     {"special_erf", unary<Erf>},
-    {"special_erfc", unary<Erfc>},
     {"special_expit", unary<Sigmoid>},
     {"special_ndtr", formula<normal_area>},
 

@@ -7,8 +7,9 @@
 namespace slipstream::compile {
 namespace {
 
-// ATen is faster at float64 unless one of the three matrices has at most so many elements.
-constexpr std::int64_t kLargestWideMatrix = 4096;
+// ATen is faster at float64 unless the second matrix, or else the result, is within a square of
+// this side.
+constexpr std::int64_t kLargestWideSide = 64;
 
 bool is_float_tensor(const Array& x) { return !x.is_number() && x.dtype == at::kFloat; }
 
@@ -225,8 +226,8 @@ Array multiply_matrices(Builder& builder, const Array& left, const Array& right,
     builder.add(shape, c.elements(), {a.access(), b.access(), bias.access(), c.access()});
     return c;
   }
-  builder.require(std::min({shape.m * shape.k, shape.k * shape.n, shape.m * shape.n}) <=
-                  kLargestWideMatrix);
+  builder.require(shape.k * shape.n <= kLargestWideSide * kLargestWideSide ||
+                  std::max(shape.m, shape.n) <= kLargestWideSide);
   builder.add(kernels::Routine(kernels::WideProduct{shape}), c.elements(),
               {a.access(), b.access(), c.access()});
   return bias.is_number() ? c : builder.map(kernels::Op::Add, {c, bias});

@@ -51,12 +51,39 @@ Array norm_of(Builder& b, const Array& x, Dims dims, double order) {
   if (order == 2 && count_of(x, dims) > 1) {
     return b.map(Op::Sqrt, {b.reduce(Reduction::SumOfSquares, x, dims)});
   }
-  b.require(order == 1 || order == 2 || order == HUGE_VAL);
-  return b.reduce(order == HUGE_VAL ? Reduction::Max : Reduction::Sum, b.map(Op::Abs, {x}), dims);
+  const Array size = b.map(Op::Abs, {x});
+  if (std::isinf(order)) return b.reduce(order > 0 ? Reduction::Max : Reduction::Min, size, dims);
+  if (order == 1 || order == 2) return b.reduce(Reduction::Sum, size, dims);
+  b.require(order > 1 && count_of(x, dims) > 1);
+  return b.map(Op::Pow, {b.reduce(Reduction::Sum, raised(b, size, order), dims), 1 / order});
 }
 
 Array norm(Builder& b, const Array& x, Dims dims) {
   return norm_of(b, x, dims, b.number("ord", b.number("p", 2)));
+}
+
+// Of vectors, and the norm that takes a matrix for one.
+void linalg_norm(Builder& b) {
+  const Array x = b.input("self");
+  b.require(!b.has("ord") || named_dims(b, x).count() == 1);
+  over_named_dims<norm>(b);
+}
+
+void pairwise_distance(Builder& b) {
+  const Array x = b.input("x1");
+  const Array y = b.input("x2");
+  const Array offset = b.map(Op::Add, {b.map(Op::Sub, {x, y}), b.input("eps")});
+  if (!b.require(x.dtype == y.dtype && offset.rank() > 0)) return;
+  finish_reduced(b, norm(b, offset, last_dims(offset, 1)), last_dims(offset, 1));
+}
+
+Array count_nonzero(Builder& b, const Array& x, Dims dims) {
+  if (!b.require(format_of(x.dtype).has_value())) return x;
+  b.compute_in(x.dtype == at::kBool ? at::kLong : x.dtype);
+  Array truths = b.truth(x);
+  if (truths.dtype != at::kBool) truths = b.arranged(truths, truths.order(), at::kBool);
+  b.compute_in(at::kLong);
+  return b.reduce(Reduction::Sum, truths, dims);
 }
 
 void cosine_similarity(Builder& b) {
@@ -85,13 +112,13 @@ void weight_norm(Builder& b) {
   b.finish(b.map(Op::Mul, {direction, b.map(Op::Div, {wanted, length})}));
 }
 
-template <bool Multiplies>
+template <Reduction Kind>
 Array running(Builder& b, const Array& x, Dims dims) {
   const Order order = b.result().order();
   if (!b.require(b.result().dtype == b.domain() && b.result().item_size() >= kFloatBytes)) return x;
   const Array source = b.arranged(x, order, b.domain());
   const Array out = b.temporary(x.sizes, order, b.domain());
-  b.add(kernels::Routine(kernels::Scan{*lines_along(source, order, dims), Multiplies}),
+  b.add(kernels::Routine(kernels::Scan{*lines_along(source, order, dims), info(Kind).combine}),
         x.elements(), {source.access(order), out.access(order)});
   return out;
 }
@@ -165,8 +192,13 @@ constexpr Rule kReductionRules[] = {
     {"min", extreme<Reduction::Min, Op::Min>},
     {"argmax", over_named_dims<position_of<Reduction::Max>>},
     {"argmin", over_named_dims<position_of<Reduction::Min>>},
-    {"cumsum", over_named_dims<running<false>>},
-    {"cumprod", over_named_dims<running<true>>},
+    {"cumsum", over_named_dims<running<Reduction::Sum>>},
+    {"cumprod", over_named_dims<running<Reduction::Product>>},
+    {"cummax", over_named_dims<running<Reduction::Max>>},
+    {"cummin", over_named_dims<running<Reduction::Min>>},
+    {"count_nonzero", over_named_dims<count_nonzero>},
+    {"linalg_norm", linalg_norm},
+    {"pairwise_distance", pairwise_distance},
     {"var", spread_and_mean<false>},
     {"std", spread_and_mean<true>},
     {"var_mean", spread_and_mean<false>},

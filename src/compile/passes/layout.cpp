@@ -18,11 +18,13 @@ constexpr std::int64_t kFewestSliceRows = 64;  // so that threads can still shar
 constexpr std::int64_t kBoxedWorkPerElement = 16;
 constexpr std::int64_t kWorkPerLookup = 16;
 
-// Of the largest operand in a band. A few such blocks fit the first-level cache.
+// Of the largest operand in a band. A few such blocks fit the first-level cache. A band with many
+// members does better to start each less often.
 constexpr std::int64_t kBlockBytes = 16384;
+constexpr std::size_t kFewMembers = 6;
 
-// A band this large waits on memory, which takes a while to get up to speed after each member that
-// does not use it. Its blocks are sized for the second-level cache instead.
+// A band with an operand this large waits on memory, which takes a while to get up to speed after
+// each member that does not use it. Its blocks are sized for the second-level cache instead.
 constexpr std::int64_t kLargeBandBytes = std::int64_t{1} << 20;
 constexpr std::int64_t kLargeBlockBytes = 65536;
 
@@ -150,6 +152,13 @@ class Layout {
         runtime::AllocateStep{target, add_base(buffer), schedule_.buffers[buffer].bytes});
   }
 
+  // Whether only the present group touches it.
+  [[nodiscard]] bool lives_in_band(BufferId id) const {
+    const Home& home = homes_[id];
+    return home.written && home.first == now_ && home.last == now_ &&
+           !schedule_.buffers[id].given && register_of(id) == kNone;
+  }
+
   void place(BufferId id, runtime::BandStep* band) {
     const Buffer& buffer = schedule_.buffers[id];
     Home& home = homes_[id];
@@ -159,7 +168,7 @@ class Layout {
       plan_.constant_bases.emplace_back(add_base(id), constant);
     } else if (register_of(id) != kNone) {
       allocate(buffer.value);
-    } else if (band != nullptr && home.written && home.last == now_) {
+    } else if (band != nullptr && lives_in_band(id)) {
       const std::int64_t row_bytes = buffer.bytes / band->rows;
       home.address = runtime::Address{runtime::kBlockBase, band->block_bytes, row_bytes};
       band->block_bytes += Offsets::padded(row_bytes * band->block_rows);
@@ -264,15 +273,27 @@ class Layout {
     return member;
   }
 
+  [[nodiscard]] std::int64_t block_rows_for(const Group& group) const {
+    std::int64_t largest = 0;
+    std::int64_t outside = 0;  // the most that a kernel touches of a buffer that outlives the band
+    for (const Kernel& kernel : kernels_of(group)) {
+      largest = std::max(largest, bytes_in(kernel));
+      for (const Access& access : kernel.operands) {
+        if (lives_in_band(access.buffer)) continue;
+        outside =
+            std::max(outside, std::min(schedule_.buffers[access.buffer].bytes, bytes_in(kernel)));
+      }
+    }
+    const std::int64_t block = outside >= kLargeBandBytes  ? kLargeBlockBytes
+                               : group.count > kFewMembers ? 2 * kBlockBytes
+                                                           : kBlockBytes;
+    return std::clamp<std::int64_t>(block / (largest / group.rows), 1, group.rows);
+  }
+
   void add_band(const Group& group) {
     const std::span<const Kernel> kernels = kernels_of(group);
     runtime::BandStep band{.rows = group.rows, .block_rows = group.rows};
-    if (group.count > 1) {
-      std::int64_t bytes = 0;
-      for (const Kernel& kernel : kernels) bytes = std::max(bytes, bytes_in(kernel));
-      const std::int64_t block = bytes < kLargeBandBytes ? kBlockBytes : kLargeBlockBytes;
-      band.block_rows = std::clamp<std::int64_t>(block / (bytes / group.rows), 1, group.rows);
-    }
+    if (group.count > 1) band.block_rows = block_rows_for(group);
     for_each_buffer(group, [&](BufferId id) { place(id, group.count > 1 ? &band : nullptr); });
     const std::int64_t work_before = work_;
     for (const Kernel& kernel : kernels) {

@@ -1,6 +1,6 @@
-// Takes a short innermost dimension out of the loops, so that vectors run along the next one. A
-// buffer of points becomes one buffer for each component, and a kernel one kernel for each. A sum
-// over the components is then plain addition, which fuses like any other.
+// Takes a short dimension out of the loops, so that vectors run along the others. A buffer of
+// points becomes one buffer for each component, and a kernel one kernel for each. A sum over the
+// components is then plain addition, which fuses like any other.
 //
 // Splitting a kernel is right whatever becomes of its buffers: it reads a buffer that stays whole,
 // such as an input, with a stride.
@@ -21,10 +21,16 @@ using kernels::ReductionInfo;
 // In a smaller kernel, starting more loops would cost more than it saves.
 constexpr std::int64_t kFewestUnrolled = 1024;
 constexpr std::int64_t kMostComponents = 4;
-// Of an array that a broadcast has made, since little is then read with a stride.
-constexpr std::int64_t kMostBroadcastComponents = 8;
+// Where little is then read with a stride: a broadcast has made the array, or its components are
+// whole planes.
+constexpr std::int64_t kMostCheapComponents = 9;
+// Below this, a band keeps the planes of a sum in cache.
+constexpr std::int64_t kSmallestPlane = 1024;
+// A matrix for each point has two short dimensions.
+constexpr int kRounds = 2;
 
-// The element `inner + below * (component + parts * outer)` of a kernel goes to that component's.
+// Element `inner + below * (component + parts * outer)`, of a kernel or a buffer, becomes element
+// `inner + below * outer` of that component's.
 struct Unrolling {
   std::int64_t below = 1;
   std::int64_t parts = 1;
@@ -64,11 +70,30 @@ std::optional<Component> component_of(const Access& whole, Unrolling unrolling) 
   return component;
 }
 
-// The largest number of elements that all of its steps are multiples of.
-std::int64_t period_of(const Access& access) {
-  std::int64_t bytes = 0;
-  for (const Extent& extent : access.extents) bytes = std::gcd(bytes, extent.stride);
-  return bytes / info(access.format).size;
+// How a buffer would be split to suit the component.
+Unrolling unrolling_for(const Component& component, std::int64_t parts) {
+  const std::int64_t item = info(component.access.format).size;
+  if (std::abs(component.step) > item) return {std::abs(component.step) / item, parts};
+  // The kernel may take only some of the buffer's components.
+  std::int64_t period = 0;
+  for (const Extent& extent : component.access.extents) period = std::gcd(period, extent.stride);
+  return {1, component.step == 0 ? 1 : period / item};
+}
+
+// Whether a step along the extent stays with its component, by passing all the others.
+bool skips_components(const Access& access, const Extent& extent, Unrolling split) {
+  return extent.stride % (split.below * split.parts * info(access.format).size) == 0;
+}
+
+bool keeps_to_one_component(const Access& access, Unrolling split) {
+  const std::int64_t bytes = split.below * info(access.format).size;
+  std::int64_t lowest = access.offset % bytes;
+  std::int64_t highest = lowest;
+  for (const Extent& extent : access.extents) {
+    if (!skips_components(access, extent, split))
+      (extent.stride < 0 ? lowest : highest) += (extent.size - 1) * extent.stride;
+  }
+  return lowest >= 0 && highest < bytes;
 }
 
 Op combination_of(const ReductionInfo& row) {
@@ -78,7 +103,7 @@ Op combination_of(const ReductionInfo& row) {
 
 // Whether the results for a line's components can be combined into its own.
 bool has_partial_results(const ReduceWork& work) {
-  return work.result == ReduceWork::Result::Value && work.lines.inner == 1 &&
+  return work.result == ReduceWork::Result::Value &&
          info(work.reduction).term != ReductionInfo::Distance;
 }
 
@@ -95,26 +120,33 @@ std::int64_t suggested_parts(const Kernel& kernel, const Access& operand) {
   return parts <= kMostComponents && kernel.elements >= kFewestUnrolled ? parts : 1;
 }
 
-bool is_short_reduction(const Kernel& kernel, std::int64_t longest) {
+// Whether it is better written out. Its operand may come from a loop, and there from a broadcast.
+bool is_short_reduction(const Kernel& kernel, bool is_computed, bool is_broadcast) {
   const auto* work = std::get_if<ReduceWork>(&kernel.work);
-  return work != nullptr && has_partial_results(*work) && kernel.elements >= kFewestUnrolled &&
-         work->lines.length > 1 && work->lines.length <= longest &&
-         component_of(kernel.operands[0], {1, work->lines.length});
+  if (work == nullptr || !has_partial_results(*work) || kernel.elements < kFewestUnrolled)
+    return false;
+  const auto [format, outer, length, inner] = work->lines;
+  const bool is_cheap = inner == 1 ? is_broadcast : is_computed;
+  return (inner == 1 || inner >= kSmallestPlane) && length > 1 &&
+         length <= (is_cheap ? kMostCheapComponents : kMostComponents) &&
+         component_of(kernel.operands[0], {inner, length});
 }
 
 class Unroller {
  public:
   explicit Unroller(Schedule& schedule) : schedule_(schedule), kernels_(schedule.kernels) {}
 
-  void run() {
-    const std::vector<std::pair<BufferId, std::int64_t>> summed = write_out_short_reductions();
+  // Returns whether it has split a buffer.
+  bool run() {
+    const std::vector<Proposal> summed = write_out_short_reductions();
     study_buffers();
     unrollings_.resize(kernels_.size());
-    for (const auto& [buffer, parts] : summed) propose(buffer, parts);
+    for (const auto& [buffer, split] : summed) propose(buffer, split);
     for (const Kernel& kernel : kernels_) {
       for (const Access& operand : kernel.operands)
-        propose(operand.buffer, suggested_parts(kernel, operand));
+        propose(operand.buffer, {1, suggested_parts(kernel, operand)});
     }
+    if (proposed_.empty()) return false;
     while (!proposed_.empty()) {
       const BufferId buffer = proposed_.back();
       proposed_.pop_back();
@@ -124,13 +156,16 @@ class Unroller {
     std::size_t index = 0;
     for (Kernel& kernel : std::exchange(kernels_, {}))
       rewrite(std::move(kernel), unrollings_[index++]);
+    return true;
   }
 
  private:
+  using Proposal = std::pair<BufferId, Unrolling>;
+
   struct BufferPlan {
     c10::SmallVector<std::size_t, 4> users;
     bool is_free = false;
-    std::int64_t parts = 1;
+    Unrolling split;
     BufferId first = kNone;  // of the components' buffers
   };
 
@@ -168,8 +203,8 @@ class Unroller {
   }
 
   // Gives the buffers that they read, and the components in each.
-  std::vector<std::pair<BufferId, std::int64_t>> write_out_short_reductions() {
-    std::vector<std::pair<BufferId, std::int64_t>> summed;
+  std::vector<Proposal> write_out_short_reductions() {
+    std::vector<Proposal> summed;
     // For each buffer, the largest of those that loops make it from.
     std::vector<std::int64_t> fed_by(schedule_.buffers.size());
     for (Kernel& kernel : std::exchange(kernels_, {})) {
@@ -180,7 +215,9 @@ class Unroller {
                                                      : schedule_.buffers[read.buffer].bytes);
       }
       const bool is_broadcast = kMostComponents * fed <= kernel.elements * kFloatBytes;
-      if (!is_short_reduction(kernel, is_broadcast ? kMostBroadcastComponents : kMostComponents)) {
+      const bool is_computed =
+          std::holds_alternative<ReduceWork>(kernel.work) && fed_by[kernel.operands[0].buffer] != 0;
+      if (!is_short_reduction(kernel, is_computed, is_broadcast)) {
         if (std::holds_alternative<PointwiseWork>(kernel.work)) {
           std::int64_t& known = fed_by[kernel.operands.back().buffer];
           known = std::max(known, fed);
@@ -189,8 +226,9 @@ class Unroller {
         continue;
       }
       const auto& work = std::get<ReduceWork>(kernel.work);
-      const Component source = *component_of(kernel.operands[0], {1, work.lines.length});
-      summed.emplace_back(source.access.buffer, period_of(source.access));
+      const Component source =
+          *component_of(kernel.operands[0], {work.lines.inner, work.lines.length});
+      summed.emplace_back(source.access.buffer, unrolling_for(source, work.lines.length));
       combine(kernel, work.lines.length, [&](std::int64_t i) {
         if (info(work.reduction).term != ReductionInfo::Square) return source.at(i);
         Access square = temporary(work.lines.format, work.results());
@@ -222,21 +260,22 @@ class Unroller {
     }
   }
 
-  [[nodiscard]] static bool can_split(const Kernel& reduction, std::int64_t parts) {
+  [[nodiscard]] static bool can_split(const Kernel& reduction, Unrolling split) {
     const auto& work = std::get<ReduceWork>(reduction.work);
-    return work.lines.inner % parts == 0 ||
-           (has_partial_results(work) && work.lines.length % parts == 0);
+    if (split.below != 1) return false;
+    return work.lines.inner == 1 ? has_partial_results(work) && work.lines.length % split.parts == 0
+                                 : work.lines.inner % split.parts == 0;
   }
 
-  void propose(BufferId buffer, std::int64_t parts) {
-    if (parts < 2 || parts > kMostBroadcastComponents) return;
+  void propose(BufferId buffer, Unrolling split) {
+    if (split.parts < 2 || split.parts > kMostCheapComponents) return;
     BufferPlan& plan = plans_[buffer];
     const auto allows = [&](std::size_t user) {
       return !std::holds_alternative<ReduceWork>(kernels_[user].work) ||
-             can_split(kernels_[user], parts);
+             can_split(kernels_[user], split);
     };
-    if (!plan.is_free || plan.parts != 1 || !std::ranges::all_of(plan.users, allows)) return;
-    plan.parts = parts;
+    if (!plan.is_free || plan.split.parts != 1 || !std::ranges::all_of(plan.users, allows)) return;
+    plan.split = split;
     proposed_.push_back(buffer);
   }
 
@@ -245,68 +284,77 @@ class Unroller {
     const Kernel& kernel = kernels_[index];
     if (!std::holds_alternative<PointwiseWork>(kernel.work) || unrollings_[index].parts != 1)
       return;
-    const std::int64_t parts = plans_[buffer].parts;
+    const Unrolling split = plans_[buffer].split;
     Unrolling unrolling;
     for (const Access& access : kernel.operands) {
       if (access.buffer != buffer) continue;
+      const std::int64_t apart = split.below * info(access.format).size;
       std::int64_t below = 1;
       for (const Extent& extent : access.extents) {
-        if (extent.stride % (parts * info(access.format).size) != 0)
-          unrolling = {below, std::min(parts, extent.size)};
+        if (!skips_components(access, extent, split) && apart % extent.stride == 0) {
+          const std::int64_t steps = apart / std::abs(extent.stride);
+          if (extent.size > steps)
+            unrolling = {below * steps, std::min(split.parts, extent.size / steps)};
+        }
         below *= extent.size;
       }
     }
     if (unrolling.parts == 1) return;
-    c10::SmallVector<std::pair<BufferId, std::int64_t>, 4> periods;
+    c10::SmallVector<Proposal, 4> others;
     Cuts cuts;
     for (const Access& access : kernel.operands) {
       const std::optional<Component> component = component_of(access, unrolling);
       if (!component || !cuts.add(component->access)) return;
-      if (component->step != 0) periods.emplace_back(access.buffer, period_of(component->access));
+      others.emplace_back(access.buffer, unrolling_for(*component, unrolling.parts));
     }
     unrollings_[index] = unrolling;
-    for (const auto& [other, period] : periods) propose(other, period);
+    for (const auto& [other, its_split] : others) propose(other, its_split);
   }
 
-  // A buffer can be split only if each access keeps to one component.
   void keep_whole_if_needed(std::size_t index) {
     const Kernel& kernel = kernels_[index];
     if (!std::holds_alternative<PointwiseWork>(kernel.work)) return;
+    const Unrolling unrolling = unrollings_[index];
     for (const Access& access : kernel.operands) {
-      if (access.buffer == kNone || plans_[access.buffer].parts == 1) continue;
-      std::int64_t& parts = plans_[access.buffer].parts;
-      if (period_of(component_of(access, unrollings_[index])->access) % parts != 0) parts = 1;
+      if (parts_of(access) == 1) continue;
+      const Component component = *component_of(access, unrolling);
+      Unrolling& split = plans_[access.buffer].split;
+      for (std::int64_t i = 0; i < unrolling.parts; ++i) {
+        if (!keeps_to_one_component(component.at(i), split)) split = {};
+      }
     }
   }
 
   [[nodiscard]] std::int64_t parts_of(const Access& access) const {
-    return access.buffer == kNone ? 1 : plans_[access.buffer].parts;
+    return access.buffer == kNone ? 1 : plans_[access.buffer].split.parts;
   }
 
   // The same elements, in their component's own buffer.
   Access relocated(Access access) {
-    const std::int64_t parts = parts_of(access);
-    if (parts == 1) return access;
-    const std::int64_t item = info(access.format).size;
-    BufferId& first = plans_[access.buffer].first;
-    if (first == kNone) {
-      const std::int64_t elements = schedule_.buffers[access.buffer].bytes / item;
-      first = static_cast<BufferId>(schedule_.buffers.size());
-      for (std::int64_t i = 0; i < parts; ++i)
-        schedule_.add_buffer((elements + parts - 1) / parts * item);
+    if (parts_of(access) == 1) return access;
+    BufferPlan& plan = plans_[access.buffer];
+    const std::int64_t parts = plan.split.parts;
+    const std::int64_t apart = plan.split.below * info(access.format).size;
+    if (plan.first == kNone) {
+      const std::int64_t turns = (schedule_.buffers[access.buffer].bytes - 1) / (apart * parts) + 1;
+      plan.first = static_cast<BufferId>(schedule_.buffers.size());
+      for (std::int64_t i = 0; i < parts; ++i) schedule_.add_buffer(turns * apart);
     }
-    const std::int64_t element = access.offset / item;
-    access.buffer = first + static_cast<BufferId>(element % parts);
-    access.offset = element / parts * item;
-    for (Extent& extent : access.extents) extent.stride /= parts;
-    return access;
+    const std::int64_t run = access.offset / apart;
+    Access moved{plan.first + static_cast<BufferId>(run % parts), access.format,
+                 run / parts * apart + access.offset % apart};
+    for (const Extent& extent : access.extents)
+      moved.add_outer({extent.size, skips_components(access, extent, plan.split)
+                                        ? extent.stride / parts
+                                        : extent.stride});
+    return moved;
   }
 
   // One reduction for each component, and then loops that put their results together.
   void split_reduction(const Kernel& kernel) {
     const std::int64_t parts = parts_of(kernel.operands[0]);
     ReduceWork work = std::get<ReduceWork>(kernel.work);
-    const bool keeps_components = work.lines.inner % parts == 0;
+    const bool keeps_components = work.lines.inner != 1;
     (keeps_components ? work.lines.inner : work.lines.length) /= parts;
     work.stride /= parts;
     const Component source = *component_of(kernel.operands[0], {1, parts});
@@ -359,12 +407,14 @@ class Unroller {
 
 void unroll(Schedule& schedule) {
   const auto has_components = [&](const Kernel& kernel) {
-    return is_short_reduction(kernel, kMostBroadcastComponents) ||
+    return is_short_reduction(kernel, true, true) ||
            std::ranges::any_of(kernel.operands, [&](const Access& operand) {
              return suggested_parts(kernel, operand) > 1 && !schedule.buffers[operand.buffer].given;
            });
   };
-  if (std::ranges::any_of(schedule.kernels, has_components)) Unroller(schedule).run();
+  for (int round = 0; round < kRounds; ++round) {
+    if (std::ranges::none_of(schedule.kernels, has_components) || !Unroller(schedule).run()) return;
+  }
 }
 
 }  // namespace slipstream::compile

@@ -115,6 +115,33 @@ SLIPSTREAM_INLINE Bundle<T> polynomial(const Bundle<T>& x, T lowest, Higher... h
   }
 }
 
+#if defined(__AVX2__)
+
+template <int Direction, class V>
+SLIPSTREAM_INLINE V rounded(V x) {
+  constexpr int kMode = Direction | _MM_FROUND_NO_EXC;
+#if defined(__AVX512F__)
+  if constexpr (sizeof x[0] == sizeof(float)) return _mm512_maskz_roundscale_ps(0xFFFF, x, kMode);
+  if constexpr (sizeof x[0] == sizeof(double)) return _mm512_maskz_roundscale_pd(0xFF, x, kMode);
+#else
+  if constexpr (sizeof x[0] == sizeof(float)) return _mm256_round_ps(x, kMode);
+  if constexpr (sizeof x[0] == sizeof(double)) return _mm256_round_pd(x, kMode);
+#endif
+}
+
+#define SLIPSTREAM_ROUNDING(name, direction)                \
+  template <class T>                                        \
+  SLIPSTREAM_INLINE Bundle<T> name(const Bundle<T>& x) {    \
+    SLIPSTREAM_EACH(Bundle<T>, rounded<direction>(x.v[i])); \
+  }
+SLIPSTREAM_ROUNDING(round, _MM_FROUND_TO_NEAREST_INT)
+SLIPSTREAM_ROUNDING(floor, _MM_FROUND_TO_NEG_INF)
+SLIPSTREAM_ROUNDING(ceil, _MM_FROUND_TO_POS_INF)
+SLIPSTREAM_ROUNDING(trunc, _MM_FROUND_TO_ZERO)
+#undef SLIPSTREAM_ROUNDING
+
+#else
+
 // Halves go to the even neighbour. From kWhole on, every number is an integer.
 template <class T>
 SLIPSTREAM_INLINE Bundle<T> round(const Bundle<T>& x) {
@@ -138,6 +165,8 @@ template <class T>
 SLIPSTREAM_INLINE Bundle<T> trunc(const Bundle<T>& x) {
   return with_sign(floor(abs(x)), x);
 }
+
+#endif
 
 // The sine of `quarter` quarter turns and a rest, from the rest's sine and cosine.
 template <class T>

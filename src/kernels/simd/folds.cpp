@@ -191,8 +191,9 @@ struct Fold {
     if (count == kFewRows) {
       for (; v < lines.count / kCount; ++v) column(v, kFewRows, whole);
     }
-    for (; v < vectors; ++v) {
-      const auto lanes = static_cast<int>(min<int64_t>(lines.count - v * kCount, kCount));
+    for (; v < lines.count / kCount; ++v) column(v, count, whole);
+    if (v < vectors) {
+      const auto lanes = static_cast<int>(lines.count - v * kCount);
       column(v, count, [=](const T* from) { return read_first<T>(from, lanes); });
     }
   }

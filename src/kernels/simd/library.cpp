@@ -48,14 +48,6 @@ void divide(Op division, V* values, const V* divisors, int count) {
   }
 }
 
-// SLEEF gives up on a quotient that overflows, and on one beyond what it can reduce.
-template <class V>
-bool is_beyond_fmod(V a, V b) {
-  constexpr LaneOf<V> kLargest = sizeof(LaneOf<V>) == sizeof(float) ? 1e37 : 1e299;
-  const V quotient = a / b;
-  return any_of((quotient > kLargest) | (quotient < -kLargest));
-}
-
 }  // namespace
 
 template <class V>
@@ -69,7 +61,7 @@ void apply_library(Op function, V* values, const V* seconds, int count) {
   case Op::op:                                                                                     \
     for (int v = 0; v < count; ++v) {                                                              \
       V (*const kernel)(SLIPSTREAM_ARGUMENTS##arity(V, V)) = sleef_##name;                         \
-      if (kernel != nullptr && (Op::op != Op::Fmod || !is_beyond_fmod(values[v], seconds[v]))) {   \
+      if (kernel != nullptr) {                                                                     \
         values[v] = kernel(SLIPSTREAM_ARGUMENTS##arity(values[v], seconds[v]));                    \
         continue;                                                                                  \
       }                                                                                            \

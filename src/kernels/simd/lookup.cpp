@@ -13,9 +13,15 @@ template <int64_t Bytes>
 SLIPSTREAM_INLINE void copy_piece(std::byte* to, const std::byte* from, int64_t bytes) {
   // Beyond this the C library is faster.
   constexpr int64_t kLongPiece = 1024;
-  if (Bytes != 0 || bytes < kVectorBytes || bytes > kLongPiece) {
+  constexpr int64_t kWord = 8;
+  if (Bytes != 0 || bytes < kWord || bytes > kLongPiece) {
     __builtin_memcpy(to, from, Bytes != 0 ? Bytes : bytes);
     return;
+  }
+  // The last move overlaps the one before it.
+  if (bytes < kVectorBytes) {
+    for (int64_t i = 0; i < bytes - kWord; i += kWord) write(to + i, read<float, 2>(from + i));
+    return write(to + bytes - kWord, read<float, 2>(from + bytes - kWord));
   }
   const int64_t last = bytes - kVectorBytes;
 #pragma GCC unroll 2

@@ -94,19 +94,44 @@ int64_t copy_spaced(const T* from, int64_t step, T* to, int64_t count) {
   return copy(reinterpret_cast<const Bits*>(from), reinterpret_cast<Bits*>(to), count);
 }
 
+template <class T>
+SLIPSTREAM_INLINE int64_t copy_backwards(const T* from, T* to, int64_t count) {
+  constexpr int kCount = kLanesOf<T>;
+  constexpr auto kOpposite = [](int lane) { return kCount - 1 - lane; };
+  int64_t i = 0;
+  for (; i + kCount <= count; i += kCount) {
+    const Vector<T> part = read<T>(from - i - (kCount - 1));
+    write(to + i, shuffled<kOpposite>(part, part));
+  }
+  return i;
+}
+
 template <class From, class To>
 void gather(const Patch& patch, std::byte* block, int64_t pitch) {
-  const auto [data, rows, columns, row_stride, column_stride] = patch;
-  const int64_t step = column_stride / int64_t{sizeof(From)};
-  const auto row_at = [=](int64_t row) {
+  const int64_t rows = patch.rows;
+  const int64_t columns = patch.columns;
+  const int64_t step = patch.column_stride / int64_t{sizeof(From)};
+  const auto row_at = [data = patch.data, row_stride = patch.row_stride](int64_t row) {
     return reinterpret_cast<const From*>(data + row * row_stride);
   };
   auto* to = reinterpret_cast<To*>(block);
   if (step == 0 && pitch == columns) {
-    for (int64_t row = 0; row < rows; ++row, to += pitch) {
-      const Vector<To> value = splat(cast<To>(*row_at(row)));
-      for (int64_t column = 0; column < columns; column += kLanesOf<To>) write(to + column, value);
+    const auto fill = [=](int64_t vectors) __attribute__((always_inline)) {
+      for (int64_t row = 0; row < rows; ++row) {
+        const Vector<To> value = splat(cast<To>(*row_at(row)));
+#pragma GCC unroll 4
+        for (int64_t v = 0; v < vectors; ++v) write(to + row * pitch + v * kLanesOf<To>, value);
+      }
+    };
+    // With a known count, a short row is a few stores and no loop.
+    const int64_t vectors = divide_up(columns, kLanesOf<To>);
+    if constexpr (std::is_same_v<From, To>) {
+      if (vectors == 1) return fill(1);
+      if (vectors == 2) return fill(2);
+      if (vectors == 3) return fill(3);
+      if (vectors == 4) return fill(4);
     }
+    fill(vectors);
   } else if (step == 1 && columns > 3) {
     for (int64_t row = 0; row < rows; ++row, to += pitch) convert(row_at(row), to, columns);
   } else if (columns < kLanes && rows > columns) {
@@ -121,6 +146,7 @@ void gather(const Patch& patch, std::byte* block, int64_t pitch) {
       int64_t column = 0;
       if constexpr (std::is_same_v<From, To>) {
         if (step >= 2 && step <= 4) column = copy_spaced(from, step, to, columns);
+        if (step == -1) column = copy_backwards(from, to, columns);
       }
 #pragma GCC unroll 4
       for (; column < columns; ++column) to[column] = cast<To>(from[column * step]);

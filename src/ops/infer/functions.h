@@ -57,7 +57,7 @@ TypeFunction unary, unary_real, unary_number, unary_float, analytic, analytic_re
     leaky_relu_backward, elu_backward, gelu_backward, silu_backward;
 
 // products.cpp
-TypeFunction dot, mv, mm, bmm, addmv, addmm, baddbmm, matmul, linear, outer, attention,
+TypeFunction dot, mv, mm, bmm, addmv, addmm, baddbmm, matmul, linear, outer, cross, attention,
     flash_attention, flash_attention_backward, inverse, solve;
 
 // recurrent.cpp
@@ -65,8 +65,8 @@ TypeFunction lstm_cell, gru_cell, lstm, gru;
 
 // reductions.cpp
 TypeFunction sum, mean, extreme, max, argmax, any, count_nonzero, logsumexp, var, var_mean, norm,
-    vector_norm, linalg_norm, cosine_similarity, scan, softmax, softmax_kernel, softmax_backward,
-    sort, argsort, topk, histc, item, first_item, is_nonzero, equal;
+    vector_norm, linalg_norm, cosine_similarity, scan, running_extreme, softmax, softmax_kernel,
+    softmax_backward, sort, argsort, topk, histc, item, first_item, is_nonzero, equal;
 
 // transformers.cpp
 TypeFunction multi_head_attention, encoder_layer;

@@ -160,6 +160,19 @@ void linear(Call& call) {
   set_strides(type.strides, type.sizes);
 }
 
+void cross(Call& call) {
+  const Operand& x = call[0];
+  const Operand& y = call[1];
+  call.expect(x.dtype, kIntegers | kWideFloats);
+  Dims sizes = dims_of(x.sizes);
+  if (!call.has(2) || y.dtype != x.dtype || x.rank() != y.rank() || x.rank() == 0 ||
+      !broadcast_with(sizes, y.sizes))
+    return call.unknown();
+  const std::int64_t dim = call.dim(2, x.rank());
+  if (x.sizes[dim] != 3 || y.sizes[dim] != 3) return call.raises();
+  call.fresh(x.dtype, sizes);
+}
+
 void outer(Call& call) {
   const Operand& a = call[0];
   const Operand& b = call[1];

@@ -159,6 +159,15 @@ void scan(Call& call) {
   call.fresh(dtype, call[0].sizes);
 }
 
+void running_extreme(Call& call) {
+  call.expect(call[0].dtype, kIntegers | kFloats);
+  if (call[0].numel() == 0) return call.unknown();
+  call.dim(1, call[0].rank());
+  call.fresh(call[0].dtype, call[0].sizes);
+  call.cut_history();
+  call.fresh(c10::kLong, call[0].sizes);
+}
+
 void softmax(Call& call) {
   if (call[0].numel() == 0) return call.unknown();
   give_softmax(call, call.dtype(2, call[0].dtype));

@@ -111,7 +111,7 @@ TEST_EACH_ISA(functions_are_accurate_over_all_floats) {
   for (const char* name : {"sqrt", "rsqrt", "exp", "expm1", "log", "log1p", "tanh", "sin", "cos"}) {
     expect_accurate(isa, name, x);
   }
-  for (const char* name : {"tan", "asin", "acos", "atan", "exp2", "log2", "log10", "erfc"}) {
+  for (const char* name : {"tan", "asin", "acos", "atan", "exp2", "log2", "log10"}) {
     expect_accurate(isa, name, x);
   }
   for (const double exponent : {1.5, -1.5, 0.3, 5.0})
@@ -247,8 +247,9 @@ TEST_EACH_ISA(bands_and_epilogues_split_among_threads) {
 class RandomProgram {
  public:
   explicit RandomProgram(unsigned seed) : random_(seed) {
-    const std::vector<Ints> shapes = {{6},         {4, 6},   {2, 3, 4},   {5, 1, 7},  {3, 37},
-                                      {6, 40, 48}, {70, 67}, {20, 30, 3}, {300, 2, 4}};
+    const std::vector<Ints> shapes = {{6},         {4, 6},      {2, 3, 4}, {5, 1, 7},
+                                      {3, 37},     {6, 40, 48}, {70, 67},  {20, 30, 3},
+                                      {300, 2, 4}, {2, 3, 1030}};
     const c10::ScalarType dtype = seed % 3 == 0 ? at::kDouble : at::kFloat;
     const Ints& shape = shapes[below(std::ssize(shapes))];
     for (int i = 0; i < 3; ++i) {
