@@ -78,6 +78,7 @@ Loop::Loop(Isa isa, Code code, LoopNest nest)
       code_(std::move(code)),
       nest_(std::move(nest)),
       item_(info(code_.domain).size),
+      lanes_(machine_->vector_bytes / item_),
       block_columns_(kLongestBlock) {
   if (is_narrow_copy(code_, nest_)) {
     walk_ = Walk::Copy;
@@ -161,16 +162,18 @@ void Loop::choose_blocks() {
     if (routes_[i] == Route::Uniform) {
       scratch_bytes_ += kUniformBytes;
       is_plain &= stream.format == code_.domain || stream.strides[1] == 0;
+      shares_copies_ |= stream.strides[1] == 0;
     } else if (routes_[i] == Route::Staged || routes_[i] == Route::Mapped) {
       ++copies;
       const bool repeats = routes_[i] == Route::Staged && stream.strides[1] == 0;
       is_plain &= repeats;
       is_shared |= repeats;
+      shares_copies_ |= repeats;
       is_crossed |= !repeats && std::abs(stream.strides[1]) < std::abs(stream.strides[0]);
     }
   }
   const int64_t width = nest_.sizes[0];
-  const int64_t accumulator = kAccumulatorVectors * machine_->vector_bytes / item_;
+  const int64_t accumulator = kAccumulatorVectors * lanes_;
   const int64_t largest =
       walk_ == Walk::Flat && nest_.regions.empty() ? kLargestFlat : kLargestStaged;
   int64_t staged =
@@ -197,7 +200,7 @@ void Loop::choose_blocks() {
   }
 }
 
-inline void Loop::prepare(Workspace& workspace, std::byte* scratch) const {
+[[gnu::always_inline]] inline void Loop::prepare(Workspace& workspace, std::byte* scratch) const {
   Slot* slot = workspace.slots;
   for (std::size_t i = 0; i < nest_.streams.size(); ++i) {
     const Route route = routes_[i];
@@ -254,7 +257,7 @@ void Loop::stage_regions(Workspace& workspace, const Block& block) const {
 }
 
 // Makes the slot of each stream that is loaded hold the block.
-inline void Loop::stage(Workspace& workspace, const Block& block) const {
+[[gnu::always_inline]] inline void Loop::stage(Workspace& workspace, const Block& block) const {
   const bool is_alike =
       block.rows <= workspace.staged_rows && block.columns == workspace.staged_columns;
   workspace.staged_rows = block.rows;
@@ -272,13 +275,13 @@ inline void Loop::stage(Workspace& workspace, const Block& block) const {
     workspace.staged_from[i] = from;
     const Patch patch = route == Route::Staged
                             ? Patch{from, block.rows, block.columns, strides[1], strides[0]}
-                            : Patch{from, 1, machine_->vector_bytes / item_, 0, 0};
+                            : Patch{from, 1, lanes_, 0, 0};
     workspace.stages[i](patch, workspace.copies[i], patch.columns);
   }
-  if (!nest_.regions.empty()) stage_regions(workspace, block);
+  if (!nest_.regions.empty()) stage_regions(workspace, Block(block));
 }
 
-inline void Loop::run_block(Workspace& workspace, const Block& block) const {
+[[gnu::always_inline]] inline void Loop::run_block(Workspace& workspace, const Block& block) const {
   stage(workspace, block);
   machine_->interpret({code_.instructions.data(), workspace.slots,
                        static_cast<int>(block.rows * block.columns * item_), !code_.in_place});
@@ -292,8 +295,8 @@ inline void Loop::run_block(Workspace& workspace, const Block& block) const {
   }
 }
 
-inline void Loop::run_rows(Workspace& workspace, const Block& block) const {
-  stage(workspace, {0, block.column, 1, block.columns});
+[[gnu::always_inline]] inline void Loop::run_rows(Workspace& workspace, const Block& block) const {
+  if (shares_copies_) stage(workspace, {0, block.column, 1, block.columns});
   RowStep steps[kMaxStreams];
   const auto streams = static_cast<int>(nest_.streams.size());
   for (int i = 0; i < streams; ++i) {
@@ -360,6 +363,8 @@ void Loop::operator()(std::byte* const* data, int64_t begin, int64_t end) const 
           static_cast<std::byte*>(__builtin_alloca_with_align(scratch_bytes_, kCacheLineBits)));
   std::array<int64_t, kMaxRank>& index = workspace.index = {};
   const std::size_t rank = nest_.sizes.size();
+  if (rank == 2 && begin == 0 && end == nest_.sizes[0] * nest_.sizes[1])
+    return run_patch(workspace, nest_.sizes[1], nest_.sizes[0]);
   if (rank == 1 && begin == 0 && end <= block_columns_ && walk_ == Walk::Rows)
     return run_block(workspace, {0, 0, 1, end});
 

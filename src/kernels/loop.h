@@ -124,11 +124,13 @@ class Loop {
   Isa isa_;
   Walk walk_ = Walk::Rows;
   bool stages_stores_ = false;
+  bool shares_copies_ = false;  // among all rows
   const Machine* machine_;
   Code code_;
   LoopNest nest_;
   std::array<Route, kMaxStreams> routes_ = {};
   std::int64_t item_;  // the bytes in a number of the domain
+  std::int64_t lanes_;
   std::int64_t block_rows_ = 1;
   std::int64_t block_columns_ = 0;
   std::int64_t staged_bytes_ = 0;  // for each copy

@@ -70,6 +70,8 @@ struct Epilogue {
 bool launch(kernels::Isa isa, const BandStep& step, std::byte* const* bases, std::int64_t first_row,
             std::int64_t end_row) {
   const std::int64_t rows = end_row - first_row;
+  if (step.members.size() == 1 && rows <= step.thread_rows)
+    return run_member(isa, step.members[0], {bases}, first_row, end_row);
   std::atomic<bool> stands = true;
   kernels::parallel_for(rows, step.thread_rows, [&](std::int64_t begin, std::int64_t end) {
     const Arena block(step.block_bytes);

@@ -176,20 +176,25 @@ SLIPSTREAM_INLINE Bundle<T> turned(const Bundle<BitsOf<T>>& quarter, const Bundl
   return from_bits(bits(size) ^ ((quarter << (8 * sizeof(T) - 2)) & kSignOf<T>));
 }
 
+template <class V, class Exact>
+[[gnu::noinline]] V mended_lanes(V result, V x, MaskOf<V> far, Exact exact) {
+  for (int lane = 0; lane < kLanesOf<LaneOf<V>>; ++lane) {
+    if (far[lane] != 0) result[lane] = exact(x[lane]);
+  }
+  return result;
+}
+
 // Lets `exact` give the result wherever `x` is larger than `limit`.
 template <class T, class Exact>
-SLIPSTREAM_INLINE Bundle<T> mended(Bundle<T> result, const Bundle<T>& x, T limit, Exact exact) {
+SLIPSTREAM_INLINE Bundle<T> mended(const Bundle<T>& near, const Bundle<T>& x, T limit,
+                                   Exact exact) {
   const Bundle<BitsOf<T>> far = limit < abs(x);
   Vector<BitsOf<T>> any = {};
   SLIPSTREAM_UNROLL
-  for (const auto vector : far.v) any |= vector;
-  if (!any_of(any)) return result;
-  for (int i = 0; i < kSideBySide; ++i) {
-    for (int lane = 0; lane < kLanesOf<T>; ++lane) {
-      if (far.v[i][lane] != 0) result.v[i][lane] = exact(x.v[i][lane]);
-    }
-  }
-  return result;
+  for (int i = 0; i < kSideBySide; ++i) any |= far.v[i];
+  const bool is_near = __builtin_expect(!any_of(any), 1);
+  SLIPSTREAM_EACH(Bundle<T>,
+                  is_near ? near.v[i] : mended_lanes(near.v[i], x.v[i], far.v[i], exact));
 }
 
 template <class T, Bundle<T> (*Function)(const Bundle<T>&)>

@@ -74,7 +74,7 @@ struct Fold {
   }
 
   // As many rows at a time as a vector has lanes, so that no lanes are combined one row at a time.
-  static void short_rows(const LineBundle<T>& lines, T* out) {
+  [[gnu::noinline]] static void short_rows(const LineBundle<T>& lines, T* out) {
     const auto length = static_cast<int>(lines.length);
     const int whole = length / kCount * kCount;
     // The last vector of a row overlaps the one before it, if there is one.
@@ -87,15 +87,24 @@ struct Fold {
       for (int i = 0; i < count; ++i, row += lines.stride) {
         const V origin = neutral(splat(*row));
         V total = start(splat(*row));
-        for (int at = 0; at < whole; at += kCount) total = take(total, read<T>(row + at), origin);
+        int at = 0;
+        if (whole >= kChains * kCount) {
+          V other = total;
+          for (; at + kCount < whole; at += 2 * kCount) {
+            total = take(total, read<T>(row + at), origin);
+            other = take(other, read<T>(row + at + kCount), origin);
+          }
+          total = combine(total, other);
+        }
+        for (; at < whole; at += kCount) total = take(total, read<T>(row + at), origin);
         if (whole != length) {
           const V last = whole == 0 ? read_first<T>(row, length) : read<T>(row + length - kCount);
           total = take(total, is_new ? last : origin, origin);
         }
         totals[i] = total;
       }
-      if (count == 1) {
-        out[first] = within(totals[0]);
+      if (2 * count <= kCount) {
+        for (int i = 0; i < count; ++i) out[first + i] = within(totals[i]);
         break;
       }
       for (int i = count; i < kCount; ++i) totals[i] = totals[0];
@@ -198,7 +207,7 @@ struct Fold {
     }
   }
 
-  static void columns(const LineBundle<T>& lines, T* out) {
+  [[gnu::noinline]] static void columns(const LineBundle<T>& lines, T* out) {
     V totals[kLargestBundle / kCount];
     some_rows(lines.data, lines.length, lines, totals);
     __builtin_memcpy(out, totals, lines.count * sizeof(T));

@@ -179,7 +179,7 @@ void gather_narrow(const Patch& patch, std::byte* block, int64_t pitch) {
 
 template <class From, class To>
 void scatter(const Patch& patch, std::byte* block, int64_t pitch) {
-  const auto [data, rows, columns, row_stride, column_stride] = patch;
+  const auto& [data, rows, columns, row_stride, column_stride] = patch;
   const int64_t step = column_stride / int64_t{sizeof(To)};
   const auto* from = reinterpret_cast<const From*>(block);
   for (int64_t row = 0; row < rows; ++row, from += pitch) {
@@ -189,7 +189,8 @@ void scatter(const Patch& patch, std::byte* block, int64_t pitch) {
       continue;
     }
 #pragma GCC unroll 4
-    for (int64_t column = 0; column < columns; ++column) to[column * step] = cast<To>(from[column]);
+    for (int64_t column = 0, end = columns; column < end; ++column)
+      to[column * step] = cast<To>(from[column]);
   }
 }
 
