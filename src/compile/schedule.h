@@ -199,6 +199,7 @@ struct Group {
   std::size_t first = 0;
   std::size_t count = 1;
   std::int64_t rows = 0;
+  std::int64_t lag = 0;  // as in runtime::BandStep
 };
 
 }  // namespace slipstream::compile

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <atomic>
 #include <cmath>
+#include <cstring>
 #include <limits>
 
 #include "kernels/parallel.h"
@@ -50,6 +51,22 @@ bool run_member(kernels::Isa isa, const BandMember& member, const Memory& memory
   return true;
 }
 
+// A block holds the rows that the second member has yet to do, and then the first's new ones.
+void run_staggered(kernels::Isa isa, const BandStep& step, std::byte* const* bases) {
+  const Arena block(step.block_bytes);
+  for (std::int64_t row = 0; row < step.rows; row += step.block_rows) {
+    const Memory memory{bases, block.data(), row - step.lag};
+    const std::int64_t stop = std::min(step.rows, row + step.block_rows);
+    run_member(isa, step.members[0], memory, row, stop);
+    run_member(isa, step.members[1], memory, std::max<std::int64_t>(row - step.lag, 0),
+               stop == step.rows ? stop : stop - step.lag);
+    for (const Address& address : step.carried) {
+      std::byte* start = block.data() + address.offset;
+      std::memcpy(start, start + step.block_rows * address.row_bytes, step.lag * address.row_bytes);
+    }
+  }
+}
+
 struct Epilogue {
   const kernels::Loop* loop;
   const kernels::MatmulShape* shape;
@@ -72,6 +89,10 @@ bool launch(kernels::Isa isa, const BandStep& step, std::byte* const* bases, std
   const std::int64_t rows = end_row - first_row;
   if (step.members.size() == 1 && rows <= step.thread_rows)
     return run_member(isa, step.members[0], {bases}, first_row, end_row);
+  if (step.lag != 0) {
+    run_staggered(isa, step, bases);
+    return true;
+  }
   std::atomic<bool> stands = true;
   kernels::parallel_for(rows, step.thread_rows, [&](std::int64_t begin, std::int64_t end) {
     const Arena block(step.block_bytes);

@@ -98,6 +98,10 @@ struct BandStep {
   std::int64_t thread_rows = 0;  // the fewest that are worth a thread
   std::int64_t slice_rows = 0;   // the most that are done with no look for a signal
   std::int64_t block_bytes = 0;
+  // A stencil in place has two members, on one thread. The second keeps this many rows behind, so
+  // that it overwrites nothing that the first has yet to read.
+  std::int64_t lag = 0;
+  std::vector<Address> carried;  // what passes between the two
 };
 
 struct ProductStep {

@@ -90,6 +90,7 @@ class Printer {
   void operator()(const BandStep& step) {
     if (step.members.size() == 1) return std::visit(*this, step.members[0]);
     out_ << "band of " << step.rows << " rows, " << step.block_rows << " at a time";
+    if (step.lag != 0) out_ << ", the last member " << step.lag << " behind";
     for (const auto& member : step.members) {
       out_ << "\n    ";
       std::visit(*this, member);

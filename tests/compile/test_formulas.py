@@ -22,6 +22,14 @@ def check(fn, make_args, **tolerances):
     return compiled
 
 
+@pytest.fixture
+def one_thread():
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
 def arena_bytes(compiled):
     return int(re.search(r"(\d+) bytes of arena", _core.describe(compiled))[1])
 
@@ -226,6 +234,35 @@ def test_an_index_map_sees_its_source_as_it_was():
     check(fn, lambda: (whole(90, 80),), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("mode", ["reflect", "replicate", "circular"])
+@pytest.mark.parametrize("shape", [(2, 5, 4), (1, 70, 50)])
+def test_borders_in_float64(mode, shape):
+    def fn(u):
+        p = F.pad(u, (1, 1, 2, 0), mode)
+        return (
+            p[:, 2:, 2:] - p[:, :-2, :-2],
+            F.pad(u, (0, 3), mode),
+            F.pad(u[None], (1,) * 4 + (0, 0), mode),
+        )
+
+    check(fn, lambda: (torch.randn(shape, dtype=torch.float64),), rtol=0, atol=0)
+
+
+@pytest.mark.usefixtures("one_thread")
+@pytest.mark.parametrize("shape", [(30011,), (301, 47), (67, 19, 23)])
+def test_a_stencil_in_place_is_one_pass(shape):
+    middle, before, after = (
+        (part,) * len(shape) for part in (slice(2, -1), slice(-3), slice(3, None))
+    )
+
+    def fn(u):
+        u[middle] += 3 * u[before] - u[after]
+
+    compiled = assert_replays_like_eager(fn, lambda: (whole(*shape),), rtol=0, atol=0)
+    assert steps(compiled, "band")[0].endswith("behind")
+    assert arena_bytes(compiled) == 0
+
+
 # ---- Gathers and scatters ----
 
 
@@ -261,16 +298,13 @@ def pass_messages(nodes, edges):
     )
 
 
+@pytest.mark.usefixtures("one_thread")
 def test_messages_are_never_stored():
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        compiled = check(pass_messages, lambda: (whole(50, 24), torch.randint(50, (2, 3000))))
-    finally:
-        torch.set_num_threads(threads)
+    compiled = check(pass_messages, lambda: (whole(50, 24), torch.randint(50, (2, 3000))))
     assert arena_bytes(compiled) == 0
 
 
+@pytest.mark.usefixtures("one_thread")
 @pytest.mark.parametrize("bad", [(0, 50), (0, -51), (1, -1)])
 def test_a_bad_index_in_a_band_raises(bad):
     nodes, edges = whole(50, 24), torch.randint(50, (2, 3000))

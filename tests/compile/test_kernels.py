@@ -34,6 +34,7 @@ POINTWISE = {
     "more_powers": lambda x, y: [x**p for p in (0, 5, -6, 12, 1.5, -1.5, 2.5, 0.3, 40)],
     "any_powers": lambda x, y: (x**y, 2**x, x.exp2(), x.log2(), x.log10()),
     "angles": lambda x, y: (x.tan(), x.asin(), x.acos(), x.atan(), x.atan2(y), x.hypot(y)),
+    "degrees": lambda x, y: (x.deg2rad(), x.rad2deg()),
     "specials": lambda x, y: (x.sinh(), x.cosh(), torch.special.ndtr(x), x.xlogy(y)),
     "remainders": lambda x, y: (x % y, x % -0.75, x.fmod(y), x // y, x // 0.1, x.frac()),
     "odd_numbers": lambda x, y: (x.nan_to_num(2), x.fmax(y), x.fmin(y), x.logaddexp(y)),
@@ -103,6 +104,7 @@ ROWS = {
         F.instance_norm(x, weight=x[0, :, 0]),
     ),
     "running_sums": lambda x: (x.cumsum(-1), x.cumsum(0), (x > 0).cumsum(1)),
+    "odd_ones": lambda x: (x.aminmax(dim=1), x.nansum(-1), F.cosine_similarity(x, x[:1], -1)),
     "running_extremes": lambda x: (x.cummax(-1).values, x.cummin(0).values),
     "neighbours": lambda x: (x.diff(), x.diff(2, 0), x[..., :3].cross(x.flip(0)[:, :1, -3:], -1)),
     "more_norms": lambda x: (
@@ -202,6 +204,9 @@ def test_copies(dtype):
             x.mT.contiguous(),
             x.mT.reshape(-1, 3),
             x.repeat(2, 1, 3, 1),
+            x.tile(2),
+            x.repeat_interleave(3, 1),
+            x.mT.repeat_interleave(2),
             torch.cat([x, nothing, x[:, 1:]], 1),
             torch.stack([x, x], -1),
             F.pad(x, (1, 2, 0, 3)),
@@ -287,7 +292,10 @@ def test_gates_along_channels():
     check(lambda x, w: (F.prelu(x, w), F.glu(x, 1)), lambda: (with_edges(2, 4, 9), torch.randn(4)))
 
 
-@pytest.mark.parametrize("reduction", ["none", "mean", "sum"])
+REDUCTIONS = ["none", "mean", "sum"]
+
+
+@pytest.mark.parametrize("reduction", REDUCTIONS)
 def test_losses(reduction):
     def fn(x, y):
         losses = [F.l1_loss, F.mse_loss, F.smooth_l1_loss, F.huber_loss, F.binary_cross_entropy]
@@ -295,6 +303,10 @@ def test_losses(reduction):
             [loss(x, y, reduction=reduction) for loss in losses],
             F.smooth_l1_loss(x, y, reduction=reduction, beta=0.2),
             F.huber_loss(x, y, reduction=reduction, delta=0.2),
+            [
+                torch.kl_div(x, y.round(), REDUCTIONS.index(reduction), log_target=log)
+                for log in (False, True)
+            ],
             F.binary_cross_entropy(x.round(), y, y[0], reduction=reduction),
             F.binary_cross_entropy_with_logits(9 * x - 4, y, y[1], None, None, reduction, y[0]),
         )

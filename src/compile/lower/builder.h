@@ -127,6 +127,9 @@ class Builder {
 Array multiply_matrices(Builder& builder, const Array& left, const Array& right, const Array& bias);
 
 void einsum(Builder& builder);
+// Pads in any mode of `pad` but "constant".
+void copy_with_border(Builder& builder, const Array& from, const Array& to, c10::IntArrayRef widths,
+                      std::string_view mode);
 Array raised(Builder& builder, const Array& x, double exponent);
 Array log_sigmoid(Builder& builder, const Array& x);
 // From one number for each channel to an array that broadcasts to `x`.

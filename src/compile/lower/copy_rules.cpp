@@ -40,9 +40,11 @@ void reshape(Builder& b) {
   b.copy(x, result_as(b, x.sizes));
 }
 
+// Also `tile`, which may leave out the first counts.
 void repeat(Builder& b) {
   Array x = b.input("self");
-  const c10::DimVector repeats = b.constant("repeats").toDimVector();
+  c10::DimVector repeats = b.constant(b.has("dims") ? "dims" : "repeats").toDimVector();
+  while (std::ssize(repeats) < x.rank()) repeats.insert(repeats.begin(), 1);
   while (x.rank() < std::ssize(repeats)) x = x.unsqueeze(0);
   for (std::int64_t dim = x.rank(); dim-- > 0;) {
     if (repeats[dim] == 1) continue;
@@ -50,6 +52,15 @@ void repeat(Builder& b) {
     x.sizes[dim] = repeats[dim];
   }
   if (b.require(x.rank() < kernels::kMaxRank)) b.copy(x, result_as(b, x.sizes));
+}
+
+void repeat_each(Builder& b) {
+  Array x = b.input("self");
+  if (!b.require(b.constant("repeats").isInt() && x.rank() > 0)) return;
+  const std::int64_t dim = b.has("dim") ? x.wrap(b.constant("dim").toInt()) : x.rank() - 1;
+  x = x.unsqueeze(dim + 1);
+  x.sizes[dim + 1] = b.constant("repeats").toInt();
+  b.copy(x, result_as(b, x.sizes));
 }
 
 template <bool Stack>
@@ -161,6 +172,8 @@ constexpr Rule kCopyRules[] = {
     {"flatten", reshape},
     {"ravel", reshape},
     {"repeat", repeat},
+    {"tile", repeat},
+    {"repeat_interleave", repeat_each},
     {"cat", join<false>},
     {"concat", join<false>},
     {"concatenate", join<false>},
@@ -174,6 +187,30 @@ constexpr Rule kCopyRules[] = {
 };
 
 }  // namespace
+
+// Each dimension that has a border cuts the pieces in three.
+void copy_with_border(Builder& b, const Array& from, const Array& to, c10::IntArrayRef widths,
+                      std::string_view mode) {
+  if (widths.empty()) return b.copy(from, to, true);
+  const std::int64_t dim = from.rank() - std::ssize(widths) / 2;
+  if (!b.require(dim >= 0)) return;
+  const std::int64_t size = from.sizes[dim];
+  const std::int64_t before = widths[widths.size() - 2];
+  const std::int64_t after = widths.back();
+  const auto part = [&](const Array& source, std::int64_t start, std::int64_t length) {
+    const Array target = to.narrow(dim, start, length);
+    if (length != 0) copy_with_border(b, source, target, widths.slice(0, widths.size() - 2), mode);
+  };
+  // The elements that stand for those beyond an edge.
+  const auto beyond = [&](bool is_first, std::int64_t width) {
+    if (mode == "replicate") return from.narrow(dim, is_first ? 0 : size - 1, 1);
+    if (mode == "circular") return from.narrow(dim, is_first ? size - width : 0, width);
+    return from.narrow(dim, is_first ? 1 : size - 1 - width, width).flipped(dim);
+  };
+  part(beyond(true, before), 0, before);
+  part(from, before, size);
+  part(beyond(false, after), before + size, after);
+}
 
 std::span<const Rule> copy_rules() { return kCopyRules; }
 

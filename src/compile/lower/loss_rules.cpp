@@ -65,6 +65,14 @@ Array entropy_of_logits(Builder& b, const Array& x, const Array& target) {
   return b.map(Sub, {b.map(Mul, {b.map(Sub, {1.0, target}), x}), yes});
 }
 
+Array divergence(Builder& b, const Array& x, const Array& target) {
+  if (b.number("log_target", 0) != 0)
+    return b.map(Mul, {b.map(Exp, {target}), b.map(Sub, {target, x})});
+  const Array own =
+      b.map(Where, {b.map(Equal, {target, 0.0}), 0.0, b.map(Mul, {target, b.map(Log, {target})})});
+  return b.map(Sub, {own, b.map(Mul, {target, x})});
+}
+
 // ---- Of classes ----
 
 // Each sample's class and weight, with the sizes of the scores but for a 1 along the classes.
@@ -146,6 +154,7 @@ constexpr Rule kLossRules[] = {
     {"huber_loss", loss<bent_distance<true>>},
     {"binary_cross_entropy", loss<entropy_of_probabilities>},
     {"binary_cross_entropy_with_logits", loss<entropy_of_logits>},
+    {"kl_div", loss<divergence>},
     {"cross_entropy_loss", class_loss<true>},
     {"nll_loss", class_loss<false>},
     {"nll_loss_nd", class_loss<false>},

@@ -163,6 +163,9 @@ Array nan_to_num(Builder& b, const Array& x) {
   return b.map(Where, {b.map(Equal, {x, -HUGE_VAL}), b.number("neginf", -largest), y});
 }
 
+Array to_radians(Builder& b, const Array& x) { return b.map(Mul, {x, std::numbers::pi / 180}); }
+Array to_degrees(Builder& b, const Array& x) { return b.map(Mul, {x, 180 / std::numbers::pi}); }
+
 Array normal_area(Builder& b, const Array& x) {
   return b.map(Mul,
                {b.map(Add, {b.map(Erf, {b.map(Mul, {x, std::numbers::sqrt2 / 2})}), 1.0}), 0.5});
@@ -318,6 +321,8 @@ constexpr Rule kPointwiseRules[] = {
     {"exp2", unary<Exp2>},
     {"log2", unary<Log2>},
     {"log10", unary<Log10>},
+    {"deg2rad", formula<to_radians>},
+    {"rad2deg", formula<to_degrees>},
     {"frac", formula<fraction>},
     {"nan_to_num", formula<nan_to_num>},
     {"special_erf", unary<Erf>},

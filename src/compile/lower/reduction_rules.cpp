@@ -89,8 +89,9 @@ Array count_nonzero(Builder& b, const Array& x, Dims dims) {
 void cosine_similarity(Builder& b) {
   const Array x = b.input("x1");
   const Array y = b.input("x2");
-  if (!b.require(x.sizes == y.sizes)) return;
+  if (!b.require(x.rank() == y.rank())) return;
   const Dims dims = named_dims(b, x);
+  b.require(count_of(x, dims) == count_of(y, dims));
   const auto unit = [&](const Array& v) {
     return b.map(Op::Div, {v, b.map(Op::AtLeast, {norm_of(b, v, dims, 2), b.input("eps")})});
   };
@@ -157,6 +158,17 @@ void extreme(Builder& b) {
   finish_reduced(b, position_of<Kind>(b, x, dims), dims, 1);
 }
 
+void both_extremes(Builder& b) {
+  const Array x = b.input("self");
+  const Dims dims = named_dims(b, x);
+  finish_reduced(b, b.reduce(Reduction::Min, x, dims), dims, 0);
+  finish_reduced(b, b.reduce(Reduction::Max, x, dims), dims, 1);
+}
+
+Array sum_of_numbers(Builder& b, const Array& x, Dims dims) {
+  return total<Reduction::Sum>(b, b.map(Op::Where, {b.map(Op::Equal, {x, x}), x, 0.0}), dims);
+}
+
 Array below_peak(Builder& b, const Array& x, Dims dims) {
   return b.map(Op::Sub, {x, b.reduce(Reduction::Max, x, dims)});
 }
@@ -190,6 +202,8 @@ constexpr Rule kReductionRules[] = {
     {"amin", over_named_dims<plain<Reduction::Min>>},
     {"max", extreme<Reduction::Max, Op::Max>},
     {"min", extreme<Reduction::Min, Op::Min>},
+    {"aminmax", both_extremes},
+    {"nansum", over_named_dims<sum_of_numbers>},
     {"argmax", over_named_dims<position_of<Reduction::Max>>},
     {"argmin", over_named_dims<position_of<Reduction::Min>>},
     {"cumsum", over_named_dims<running<Reduction::Sum>>},

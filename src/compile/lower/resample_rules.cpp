@@ -108,6 +108,8 @@ void pad(Builder& b) {
   if (!b.require(std::ranges::all_of(widths, [](std::int64_t width) { return width >= 0; })))
     return;
   const std::string_view mode = b.has("mode") ? b.constant("mode").toStringView() : "constant";
+  if (mode != "constant" && b.result().dtype != at::kFloat)
+    return copy_with_border(b, b.input("self"), b.result(), widths, mode);
   if (mode == "reflect") return finish_bordered(b, widths, Border::Reflect);
   if (mode == "replicate") return finish_bordered(b, widths, Border::Replicate);
   if (mode == "circular") return finish_bordered(b, widths, Border::Circular);

@@ -1,6 +1,7 @@
 // Keeps large intermediate results in cache, by running neighbouring kernels a block at a time.
 #include <algorithm>
 #include <numeric>
+#include <utility>
 
 #include "compile/passes.h"
 #include "kernels/parallel.h"
@@ -12,6 +13,8 @@ namespace {
 constexpr std::int64_t kLargeKernel = std::int64_t{1} << 13;
 // Longer rows would leave the cache, and might be too few to share among threads.
 constexpr std::int64_t kLongestBandRow = std::int64_t{1} << 16;
+// A stencil in place does not stop to look for a signal.
+constexpr std::int64_t kLargestStencil = std::int64_t{1} << 24;
 constexpr std::size_t kLongestBand = 24;
 // How many runs of kernels may wait for one that joins them.
 constexpr std::size_t kMostStrands = 4;
@@ -109,12 +112,57 @@ Group band_at(const Schedule& schedule, std::size_t first) {
   return group;
 }
 
+// Whether the access goes up through memory, and never back.
+bool rises(const Access& access) {
+  std::int64_t span = 0;
+  for (const Extent& extent : access.extents) {
+    if (extent.stride <= span) return false;
+    span += (extent.size - 1) * extent.stride;
+  }
+  return true;
+}
+
+// In `u[1:-1] += u[:-2] + u[2:]`, one loop reads `u` and the next overwrites it. They can take
+// turns if the second keeps behind. The group has no lag if they are not such loops.
+Group stencil_at(const Schedule& schedule, std::size_t first) {
+  const Kernel& reader = schedule.kernels[first];
+  const Kernel& writer = schedule.kernels[first + 1];
+  if (!std::holds_alternative<LoopWork>(reader.work) ||
+      !std::holds_alternative<LoopWork>(writer.work) || reader.elements != writer.elements ||
+      reader.elements > kLargestStencil || writer.writes().size() != 1 ||
+      !feeds(schedule, reader, writer) || kernels::thread_count() > 1) {
+    return {};
+  }
+  const Access& target = writer.operands.back();
+  if (!rises(target) || writes_storage(schedule, reader, target)) return {};
+  const auto [rows, row_bytes] = target.extents.back();
+  std::int64_t lag = 0;
+  for (Access read : reader.reads()) {
+    if (!writes_storage(schedule, writer, read)) continue;
+    lag =
+        std::max(lag, (target.offset - std::exchange(read.offset, target.offset) + row_bytes - 1) /
+                          row_bytes);
+    if (read != target) return {};
+  }
+  for (const Kernel* kernel : {&reader, &writer}) {
+    for (const Access& access : kernel->operands) {
+      if (!writes_storage(schedule, reader, access)) continue;
+      if (std::ranges::count(reader.writes(), access) == 0 ||
+          most_slabs(access, schedule.buffers[access.buffer]) % rows != 0)
+        return {};
+    }
+  }
+  if (lag * (reader.elements / rows) > kLongestBandRow / 4 || 8 * lag > rows) return {};
+  return {first, 2, rows, lag};
+}
+
 Group group_at(const Schedule& schedule, std::size_t first) {
   const std::span<const Kernel> rest = std::span(schedule.kernels).subspan(first);
   if (rest[0].elements < kLargeKernel || rest.size() == 1)
     return {.first = first, .rows = rest[0].most_parts()};
   if (is_epilogue(schedule, rest[0], rest[1])) return {.first = first, .count = 2};
-  return band_at(schedule, first);
+  const Group stencil = stencil_at(schedule, first);
+  return stencil.lag != 0 ? stencil : band_at(schedule, first);
 }
 
 }  // namespace

@@ -171,7 +171,8 @@ class Layout {
     } else if (band != nullptr && lives_in_band(id)) {
       const std::int64_t row_bytes = buffer.bytes / band->rows;
       home.address = runtime::Address{runtime::kBlockBase, band->block_bytes, row_bytes};
-      band->block_bytes += Offsets::padded(row_bytes * band->block_rows);
+      band->block_bytes += Offsets::padded(row_bytes * (band->block_rows + band->lag));
+      if (band->lag != 0) band->carried.push_back(*home.address);
     } else {
       home.address = runtime::Address{runtime::kArenaBase, arena_.take(buffer.bytes)};
     }
@@ -292,8 +293,8 @@ class Layout {
 
   void add_band(const Group& group) {
     const std::span<const Kernel> kernels = kernels_of(group);
-    runtime::BandStep band{.rows = group.rows, .block_rows = group.rows};
-    if (group.count > 1) band.block_rows = block_rows_for(group);
+    runtime::BandStep band{.rows = group.rows, .block_rows = group.rows, .lag = group.lag};
+    if (group.count > 1) band.block_rows = std::max(block_rows_for(group), 4 * group.lag);
     for_each_buffer(group, [&](BufferId id) { place(id, group.count > 1 ? &band : nullptr); });
     const std::int64_t work_before = work_;
     for (const Kernel& kernel : kernels) {
@@ -311,7 +312,8 @@ class Layout {
     const std::int64_t work_per_row = 1 + ((work_ - work_before) / group.rows);
     band.thread_rows = 1 + (kWorkForAThread / work_per_row);
     if (std::ranges::any_of(kernels, &Kernel::scatters)) band.thread_rows = band.rows;
-    band.slice_rows = std::max(kFewestSliceRows, kWorkForASlice / work_per_row);
+    band.slice_rows =
+        group.lag != 0 ? group.rows : std::max(kFewestSliceRows, kWorkForASlice / work_per_row);
     plan_.steps.emplace_back(std::move(band));
   }
 
