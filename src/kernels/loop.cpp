@@ -138,7 +138,7 @@ void Loop::choose_routes() {
       routes_[i] = Route::Mapped;
     } else if (stream.format == code_.domain && advances_by(item_)) {
       routes_[i] = Route::Direct;
-      if (bytes_in(stream, nest_) >= kLargeArray) {
+      if (!stream.is_cached && bytes_in(stream, nest_) >= kLargeArray) {
         code_.instructions.insert(code_.instructions.begin(),
                                   {kPrefetch, static_cast<std::uint8_t>(i)});
       }

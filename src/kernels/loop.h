@@ -30,6 +30,7 @@ struct Term {
 // An array that a loop either loads from or stores to, in one term.
 struct Stream {
   Format format = Format::Float;
+  bool is_cached = false;  // however large it is, as what passes through a band is
   std::array<std::int64_t, kMaxRank> strides = {};  // in bytes, innermost first
 };
 

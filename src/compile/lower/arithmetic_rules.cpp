@@ -143,11 +143,12 @@ void cross_product(Builder& b) {
                  x.rank() == y.rank()))
     return;
   const std::int64_t dim = b.constant("dim").toInt();
-  const auto term = [&](std::int64_t i, std::int64_t j) {
-    return b.map(Mul, {x.narrow(dim, i % 3, 1), y.narrow(dim, j % 3, 1)});
-  };
-  for (std::int64_t i = 0; i < 3; ++i)
-    b.copy(b.map(Sub, {term(i + 1, i + 2), term(i + 2, i + 1)}), out.narrow(dim, i, 1), true);
+  const auto at = [&](const Array& v, std::int64_t i) { return v.narrow(dim, i % 3, 1); };
+  // As in ATen, only the second product is rounded.
+  for (std::int64_t i = 0; i < 3; ++i) {
+    const Array second = b.map(Neg, {b.map(Mul, {at(x, i + 2), at(y, i + 1)})});
+    b.copy(b.map(MulAdd, {at(x, i + 1), at(y, i + 2), second}), at(out, i), true);
+  }
 }
 
 // ---- Shifts ----

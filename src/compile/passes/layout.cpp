@@ -257,11 +257,14 @@ class Layout {
     kernels::Code code =
         kernels::assemble(work.terms, static_cast<int>(kernel.operands.size()), work.domain);
     work_ += kernel.elements * code.cost;
-    runtime::BoundLoop member{
-        {plan_.isa, std::move(code), nest_of(kernel)}, {}, kernel.elements / rows};
-    member.streams.reserve(kernel.operands.size());
-    for (const Access& access : kernel.operands) member.streams.push_back(address_of(access));
-    return member;
+    kernels::LoopNest nest = nest_of(kernel);
+    std::vector<runtime::Address> streams(kernel.operands.size());
+    for (std::size_t i = 0; i < streams.size(); ++i) {
+      streams[i] = address_of(kernel.operands[i]);
+      nest.streams[i].is_cached = streams[i].base == runtime::kBlockBase;
+    }
+    return {
+        {plan_.isa, std::move(code), std::move(nest)}, std::move(streams), kernel.elements / rows};
   }
 
   runtime::BoundLookup bound_lookup(const Kernel& kernel, std::int64_t rows) {
@@ -285,9 +288,8 @@ class Layout {
             std::max(outside, std::min(schedule_.buffers[access.buffer].bytes, bytes_in(kernel)));
       }
     }
-    const std::int64_t block = outside >= kLargeBandBytes  ? kLargeBlockBytes
-                               : group.count > kFewMembers ? 2 * kBlockBytes
-                                                           : kBlockBytes;
+    std::int64_t block = group.count > kFewMembers ? 2 * kBlockBytes : kBlockBytes;
+    if (outside >= kLargeBandBytes) block = kLargeBlockBytes;
     return std::clamp<std::int64_t>(block / (largest / group.rows), 1, group.rows);
   }
 

@@ -24,7 +24,7 @@ struct Fold {
     if constexpr (kCombine == Add) return reinterpret_cast<V>(ring(total) + ring(x));
     if constexpr (kCombine == Multiply) return reinterpret_cast<V>(ring(total) * ring(x));
     // The second argument's NaN is kept, and a mask of all ones is one too.
-    return reinterpret_cast<V>(bits(pick(total, x)) | (x != x));
+    return reinterpret_cast<V>(bits(pick(total, x)) | is_nan(x));
   }
 
   SLIPSTREAM_INLINE static V pick(V best, V x) {
@@ -128,7 +128,7 @@ struct Fold {
     MaskOf<V> unordered = {};
     const auto add = [&](V& chain, V x) {
       chain = kPicks ? pick(chain, x) : take(chain, x, origin);
-      if constexpr (kPicks) unordered |= x != x;
+      if constexpr (kPicks) unordered |= is_nan(x);
     };
     int64_t i = 0;
     for (; i + kChains * kCount <= length; i += kChains * kCount) {

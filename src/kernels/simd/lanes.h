@@ -36,6 +36,12 @@ SLIPSTREAM_INLINE MaskOf<V> bits(V value) {
   return reinterpret_cast<MaskOf<V>>(value);
 }
 
+// For numbers and vectors, of integers too.
+template <class V>
+SLIPSTREAM_INLINE auto is_nan(V value) {
+  return value != value;  // NOLINT(misc-redundant-expression)
+}
+
 // Arithmetic on these wraps around if they are integers.
 template <class V>
 SLIPSTREAM_INLINE auto ring(V value) {

@@ -23,15 +23,24 @@ SLIPSTREAM_INLINE void copy_piece(std::byte* to, const std::byte* from, int64_t 
     for (int64_t i = 0; i < bytes - kWord; i += kWord) write(to + i, read<float, 2>(from + i));
     return write(to + bytes - kWord, read<float, 2>(from + bytes - kWord));
   }
-  const int64_t last = bytes - kVectorBytes;
-#pragma GCC unroll 2
-  for (int64_t i = 0; i < last; i += kVectorBytes) write(to + i, read<float>(from + i));
-  write(to + last, read<float>(from + last));
+  const auto copy = [&](int64_t at) { write(to + at, read<float>(from + at)); };
+  int64_t i = 0;
+  for (; i + 2 * kVectorBytes <= bytes; i += 2 * kVectorBytes) {
+    copy(i);
+    copy(i + kVectorBytes);
+  }
+  if (i + kVectorBytes < bytes) copy(i);
+  if (i < bytes) copy(bytes - kVectorBytes);
 }
 
 template <class T>
 SLIPSTREAM_INLINE void add_piece(std::byte* to, const std::byte* from, int64_t bytes) {
   int64_t i = 0;
+  for (; i + 2 * kVectorBytes <= bytes; i += 2 * kVectorBytes) {
+    const Vector<T> second = read<T>(to + i + kVectorBytes) + read<T>(from + i + kVectorBytes);
+    write(to + i, read<T>(to + i) + read<T>(from + i));
+    write(to + i + kVectorBytes, second);
+  }
   for (; i + kVectorBytes <= bytes; i += kVectorBytes)
     write(to + i, read<T>(to + i) + read<T>(from + i));
   for (; i < bytes; i += sizeof(T))

@@ -24,8 +24,8 @@ SLIPSTREAM_INLINE auto compute(V a, [[maybe_unused]] V b, [[maybe_unused]] V c) 
   if constexpr (Operation == Mul) return ring(a) * ring(b);
   if constexpr (Operation == Div) return a / b;
   // A mask of all ones is a NaN.
-  if constexpr (Operation == Max) return bits(max(a, b)) | (a != a);
-  if constexpr (Operation == Min) return bits(min(a, b)) | (a != a);
+  if constexpr (Operation == Max) return bits(max(a, b)) | is_nan(a);
+  if constexpr (Operation == Min) return bits(min(a, b)) | is_nan(a);
   if constexpr (Operation == AtLeast) return max(b, a);
   if constexpr (Operation == AtMost) return min(b, a);
   if constexpr (Operation == CopySign) return (bits(a) & ~sign) | (bits(b) & sign);

@@ -12,7 +12,7 @@ using std::int64_t;
 template <class T>
 void locate(const LineBundle<T>& lines, const T* extremes, int64_t* out) {
   constexpr int kCount = kLanesOf<T>;
-  const auto is_it = [](auto x, auto extreme) { return (x == extreme) | (x != x); };
+  const auto is_it = [](auto x, auto extreme) { return (x == extreme) | is_nan(x); };
   if (lines.are_rows) {
     for (int64_t i = 0; i < lines.count; ++i) {
       const T* row = lines.data + i * lines.stride;
