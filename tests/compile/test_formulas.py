@@ -188,7 +188,7 @@ def test_reductions_over_any_dimensions(shape, dtype):
         return [
             (y.sum(dims), x.amax(dims), y.amin(dims))
             for dims in (0, 1, 2, (0, 1), (0, 2), (1, 2), (0, 1, 2))
-        ], [(x.argmax(dim), y.min(dim), x.sign().prod(dim)) for dim in range(3)]
+        ], [(x.argmax(dim), y.min(dim), x.long().prod(dim)) for dim in range(3)]
 
     check(fn, lambda: (whole(*shape, dtype=dtype),), rtol=0, atol=0)
 

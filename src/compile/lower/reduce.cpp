@@ -13,6 +13,8 @@ using kernels::Reduction;
 constexpr std::int64_t kLargestRearranged = std::int64_t{1} << 13;
 // ATen spreads a longer row over its threads.
 constexpr std::int64_t kLongestRow = std::int64_t{1} << 18;
+// From here on ATen multiplies a row in an order of its own, which decides what overflows.
+constexpr std::int64_t kLongProductBytes = 128;
 // Lines that span more are reduced in parts of about the second size. A part can be used while it
 // is in cache, and threads can share the parts.
 constexpr std::int64_t kLargestWhole = std::int64_t{1} << 16;
@@ -56,6 +58,8 @@ std::optional<kernels::Lines> lines_along(const Array& array, const Order& order
 void Builder::add_reduction(ReduceWork work, const Access& from, const Access& to) {
   const kernels::Lines lines = work.lines;
   const std::int64_t elements = work.results() * lines.length;
+  require(work.reduction != Reduction::Product || !is_real() || lines.inner > 1 ||
+          lines.length * info(lines.format).size < kLongProductBytes);
   if (work.result != ReduceWork::Result::Value || work.reduction == Reduction::Product)
     return add(work, elements, {from, to});
   const std::int64_t part =

@@ -17,7 +17,7 @@ struct Fold {
   static constexpr bool kSquares = info(Kind).term == ReductionInfo::Square;
   static constexpr bool kMean = info(Kind).term == ReductionInfo::Distance;
   static constexpr bool kReal = std::is_floating_point_v<T>;
-  // The order of a product decides whether it overflows, so it is ATen's where that is simple.
+  // The order of a product decides whether it overflows, so it is the plain one, as in ATen.
   static constexpr bool kInOrder = kReal && kCombine == Multiply;
 
   SLIPSTREAM_INLINE static V combine(V total, V x) {
@@ -152,7 +152,7 @@ struct Fold {
     return combine(halves(row, half, origin), halves(row + half, length - half, origin));
   }
 
-  static void short_products(const LineBundle<T>& lines, T* out) {
+  static void products(const LineBundle<T>& lines, T* out) {
     for (int64_t i = 0; i < lines.count; ++i) {
       T product = 1;
       for (int64_t j = 0; j < lines.length; ++j) product *= lines.data[i * lines.stride + j];
@@ -162,9 +162,7 @@ struct Fold {
 
   static void rows(const LineBundle<T>& lines, T* out) {
     constexpr int64_t kShortRow = 8 * kCount;
-    if constexpr (kInOrder) {
-      if (lines.length < kChains * kCount) return short_products(lines, out);
-    }
+    if constexpr (kInOrder) return products(lines, out);
     if (lines.length <= kShortRow) return short_rows(lines, out);
     for (int64_t i = 0; i < lines.count; ++i) {
       const T* row = lines.data + i * lines.stride;
