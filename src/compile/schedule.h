@@ -64,6 +64,8 @@ struct Access {
     return extents.empty() || (extents.size() == 1 && extents[0].stride == item_size);
   }
 
+  [[nodiscard]] bool is_adjacent() const { return is_adjacent(info(format).size); }
+
   [[nodiscard]] bool is_adjacent_floats() const {
     return format == kernels::Format::Float && is_adjacent(sizeof(float));
   }
@@ -99,14 +101,16 @@ struct PointwiseWork {
 struct LoopWork {
   std::vector<kernels::Term> terms;
   kernels::Format domain = kernels::Format::Float;
+  kernels::LoopNest nest;  // only if it has regions; otherwise the operands tell
 };
 
 using runtime::NumberWork;
-using runtime::ReduceWork;
+using ReduceWork = kernels::ReduceShape;
 
 struct Kernel {
-  std::variant<BoxedWork, NumberWork, PointwiseWork, LoopWork, ReduceWork, kernels::MatmulShape,
-               kernels::AttentionShape, kernels::ConvolutionShape, kernels::Routine>
+  std::variant<BoxedWork, NumberWork, PointwiseWork, LoopWork, ReduceWork, kernels::Lookup,
+               kernels::MatmulShape, kernels::AttentionShape, kernels::ConvolutionShape,
+               kernels::Routine>
       work;
   std::int64_t elements = 0;     // those it writes or, for a reduction, reads
   std::vector<Access> operands;  // what it reads, in its kernel's order, then what it writes
@@ -117,7 +121,31 @@ struct Kernel {
   [[nodiscard]] std::span<const Access> writes() const {
     return std::span(operands).subspan(read_count);
   }
+
+  // Whether it leaves the plan for data on which its operator raises.
+  [[nodiscard]] bool checks_data() const {
+    const auto* routine = std::get_if<kernels::Routine>(&work);
+    return std::holds_alternative<kernels::Lookup>(work) ||
+           (routine != nullptr && kernels::may_fail(*routine));
+  }
+
+  // A lookup reads its table, its indices, and if it scatters its dense array. It writes what is
+  // left.
+  [[nodiscard]] bool scatters() const {
+    const auto* lookup = std::get_if<kernels::Lookup>(&work);
+    return lookup != nullptr && lookup->scatters();
+  }
+
+  // The most equal parts that it can be cut into; zero if it cannot be in a band.
+  [[nodiscard]] std::int64_t most_parts() const {
+    if (const auto* reduce = std::get_if<ReduceWork>(&work)) return reduce->lines.outer;
+    if (const auto* lookup = std::get_if<kernels::Lookup>(&work)) return lookup->pieces;
+    return std::holds_alternative<LoopWork>(work) ? elements : 0;
+  }
 };
+
+// The nest in which a loop goes through these accesses, with a dimension for each cut.
+kernels::LoopNest nest_for(std::span<const Access> accesses, const Cuts& cuts);
 
 struct Schedule {
   ir::Graph graph;
@@ -130,6 +158,16 @@ struct Schedule {
   [[nodiscard]] std::int32_t storage_of(const Access& access) const {
     return buffers[access.buffer].storage;
   }
+
+  // Memory for an intermediate result.
+  BufferId add_buffer(std::int64_t bytes) {
+    buffers.push_back({kNone, static_cast<std::int32_t>(storages.size()), bytes});
+    storages.emplace_back();
+    return static_cast<BufferId>(buffers.size() - 1);
+  }
+
+  // For each buffer, whether only kernels see it. A pass may then lay it out anew, or drop it.
+  [[nodiscard]] std::vector<bool> private_buffers() const;
 
   [[nodiscard]] bool writes_outside(const Kernel& kernel) const {
     return std::ranges::any_of(kernel.writes(), [&](const Access& access) {
@@ -154,13 +192,14 @@ struct Schedule {
   }
 };
 
-// Neighbouring kernels that run as one step: a product and the loop that is its epilogue, or loops
-// and reductions in a band. A band cuts each of its kernels into `rows` equal parts, and a part
-// depends only on the same part of the kernels before it.
+// Neighbouring kernels that run as one step: a product and the loop that is its epilogue, or loops,
+// reductions and lookups in a band. A band cuts each of its kernels into `rows` equal parts, and a
+// part depends only on the same part of the kernels before it.
 struct Group {
   std::size_t first = 0;
   std::size_t count = 1;
   std::int64_t rows = 0;
+  std::int64_t lag = 0;  // as in runtime::BandStep
 };
 
 }  // namespace slipstream::compile

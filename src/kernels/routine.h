@@ -2,7 +2,6 @@
 // given here; the last is the result.
 #pragma once
 
-#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <variant>
@@ -10,6 +9,7 @@
 
 #include "kernels/convolution.h"
 #include "kernels/isa.h"
+#include "kernels/lookup.h"
 #include "kernels/matmul.h"
 #include "kernels/pointwise.h"
 #include "kernels/reduce.h"
@@ -17,58 +17,10 @@
 
 namespace slipstream::kernels {
 
-// Table, int64 indices, dense result. Fails if an index is out of range. Strides count bytes.
-struct Gather {
-  static constexpr std::size_t kMaxIndices = 3;
-
-  // The dimension of the table that an index picks from.
-  struct Picked {
-    std::int64_t size;
-    std::int64_t stride;
-  };
-  // A dimension of the result.
-  struct Dimension {
-    std::int64_t size;
-    std::int64_t table_stride;
-    std::array<std::int64_t, kMaxIndices> index_strides;
-  };
-
-  std::vector<Picked> picked;
-  std::vector<Dimension> dimensions;  // innermost first; at least one
-  std::int64_t bytes = 0;             // that are adjacent in the table, and copied together
-  bool wraps = false;                 // whether a negative index counts from the end
-};
-
-// A dense array [outer, length, inner] of Float, Double or Int64, worked on along its length.
-struct Lines {
-  Format format = Format::Float;
-  std::int64_t outer = 1;
-  std::int64_t length = 1;
-  std::int64_t inner = 1;
-};
-
-// Lines, and [outer, inner].
-struct Fold {
-  Lines lines;
-  Reduction reduction = Reduction::Sum;
-};
-
-// Lines, and the int64 position of each one's first NaN or else first extreme.
-struct Locate {
-  Lines lines;
-  bool greatest = true;
-};
-
-// Lines, and their running sums.
+// Lines, and their running sums, products or extremes.
 struct Scan {
   Lines lines;
-};
-
-// Lines of Float or Double, and [outer, inner]: their variances, worked out in float64.
-struct Spread {
-  Lines lines;
-  double divisor = 1;
-  bool root = false;  // for standard deviations
+  ReductionInfo::Combine combine = ReductionInfo::Add;
 };
 
 // Dense planes of Float, the maxima of their windows, and the int64 position of each in its plane:
@@ -79,8 +31,10 @@ struct Peaks {
   WindowAxis width;
 };
 
-// One float, and a result that is never written. Fails unless the float is zero.
-struct Forbid {};
+// One number, and a result that is never written. Fails unless the number is zero.
+struct Forbid {
+  Format domain = Format::Float;
+};
 
 // A, B and X, of Float or Double, with A @ X = B. A is square, and `shape.inner` is the only batch.
 // Fails if A is so nearly singular that LAPACK might call it so, or is not finite.
@@ -92,32 +46,28 @@ struct Solve {
   std::int64_t x_column_stride = 1;
 };
 
-// A, B and their product, in float64. For small matrices.
+// A, B and their product, in float64.
 struct WideProduct {
   MatmulShape shape;
 };
 
-using Routine =
-    std::variant<Gather, Fold, Locate, Scan, Spread, Resample, Peaks, Forbid, Solve, WideProduct>;
+using Routine = std::variant<Bags, Scan, Resample, Peaks, Forbid, Solve, WideProduct>;
 
-inline constexpr std::size_t kMaxRoutineOperands = Gather::kMaxIndices + 2;
+inline constexpr std::size_t kMaxRoutineOperands = 5;
 
 // These return false on failure, and the operator is then to be left to ATen.
-bool run(Isa isa, const Gather& shape, std::byte* const* operands);
-bool run(Isa isa, const Fold& shape, std::byte* const* operands);
-bool run(Isa isa, const Locate& shape, std::byte* const* operands);
+bool run(Isa isa, const Bags& shape, std::byte* const* operands);
 bool run(Isa isa, const Scan& shape, std::byte* const* operands);
-bool run(Isa isa, const Spread& shape, std::byte* const* operands);
 bool run(Isa isa, const Resample& shape, std::byte* const* operands);
 bool run(Isa isa, const Peaks& shape, std::byte* const* operands);
-inline bool run(Isa /*isa*/, Forbid /*shape*/, std::byte* const* operands) {
-  return *reinterpret_cast<const float*>(operands[0]) == 0;
+inline bool run(Isa /*isa*/, Forbid shape, std::byte* const* operands) {
+  return with_lane(shape.domain, [&]<class T> { return *reinterpret_cast<T*>(operands[0]) == 0; });
 }
 bool run(Isa isa, const Solve& shape, std::byte* const* operands);
 bool run(Isa isa, const WideProduct& shape, std::byte* const* operands);
 
 inline bool may_fail(const Routine& routine) {
-  return std::holds_alternative<Gather>(routine) || std::holds_alternative<Forbid>(routine) ||
+  return std::holds_alternative<Bags>(routine) || std::holds_alternative<Forbid>(routine) ||
          std::holds_alternative<Solve>(routine);
 }
 

@@ -1,7 +1,9 @@
 #include "runtime/launch.h"
 
 #include <algorithm>
+#include <atomic>
 #include <cmath>
+#include <cstring>
 #include <limits>
 
 #include "kernels/parallel.h"
@@ -28,20 +30,41 @@ struct Memory {
   }
 };
 
-void run_member(kernels::Isa isa, const std::variant<BoundLoop, BoundReduction>& member,
-                const Memory& memory, std::int64_t begin, std::int64_t end) {
+bool run_member(kernels::Isa isa, const BandMember& member, const Memory& memory,
+                std::int64_t begin, std::int64_t end) {
   if (const auto* loop = std::get_if<BoundLoop>(&member)) {
     std::byte* data[kernels::kMaxStreams];
     memory.find_streams(*loop, data);
     loop->loop(data, begin * loop->elements_per_row, end * loop->elements_per_row);
-    return;
+    return true;
+  }
+  if (const auto* lookup = std::get_if<BoundLookup>(&member)) {
+    kernels::LookupOperands operands{memory.at(lookup->table), memory.at(lookup->dense)};
+    for (int i = 0; i < lookup->shape.indices; ++i)
+      operands.indices[i] = memory.at(lookup->indices[i]);
+    return look_up(isa, lookup->shape, operands, begin * lookup->pieces_per_row,
+                   end * lookup->pieces_per_row);
   }
   const auto& reduce = std::get<BoundReduction>(member);
-  const std::int64_t first = begin * reduce.results_per_row;
-  kernels::Rows rows = reduce.work.rows;
-  rows.data = memory.at<const float>(reduce.source) + first * rows.stride;
-  rows.count = (end - begin) * reduce.results_per_row;
-  kernels::reduce(isa, reduce.work.reduction, rows, memory.at<float>(reduce.result) + first);
+  kernels::reduce(isa, reduce.shape, memory.at(reduce.source), memory.at(reduce.result),
+                  begin * reduce.results_per_row, end * reduce.results_per_row);
+  return true;
+}
+
+// A block holds the rows that the second member has yet to do, and then the first's new ones.
+void run_staggered(kernels::Isa isa, const BandStep& step, std::byte* const* bases) {
+  const Arena block(step.block_bytes);
+  for (std::int64_t row = 0; row < step.rows; row += step.block_rows) {
+    const Memory memory{bases, block.data(), row - step.lag};
+    const std::int64_t stop = std::min(step.rows, row + step.block_rows);
+    run_member(isa, step.members[0], memory, row, stop);
+    run_member(isa, step.members[1], memory, std::max<std::int64_t>(row - step.lag, 0),
+               stop == step.rows ? stop : stop - step.lag);
+    for (const Address& address : step.carried) {
+      std::byte* start = block.data() + address.offset;
+      std::memcpy(start, start + step.block_rows * address.row_bytes, step.lag * address.row_bytes);
+    }
+  }
 }
 
 struct Epilogue {
@@ -61,9 +84,16 @@ struct Epilogue {
 
 }  // namespace
 
-void launch(kernels::Isa isa, const BandStep& step, std::byte* const* bases, std::int64_t first_row,
+bool launch(kernels::Isa isa, const BandStep& step, std::byte* const* bases, std::int64_t first_row,
             std::int64_t end_row) {
   const std::int64_t rows = end_row - first_row;
+  if (step.members.size() == 1 && rows <= step.thread_rows)
+    return run_member(isa, step.members[0], {bases}, first_row, end_row);
+  if (step.lag != 0) {
+    run_staggered(isa, step, bases);
+    return true;
+  }
+  std::atomic<bool> stands = true;
   kernels::parallel_for(rows, step.thread_rows, [&](std::int64_t begin, std::int64_t end) {
     const Arena block(step.block_bytes);
     begin += first_row;
@@ -71,9 +101,13 @@ void launch(kernels::Isa isa, const BandStep& step, std::byte* const* bases, std
     for (std::int64_t row = begin; row < end; row += step.block_rows) {
       const Memory memory{bases, block.data(), row};
       const std::int64_t stop = std::min(end, row + step.block_rows);
-      for (const auto& member : step.members) run_member(isa, member, memory, row, stop);
+      for (const BandMember& member : step.members) {
+        if (!run_member(isa, member, memory, row, stop))
+          return stands.store(false, std::memory_order_relaxed);
+      }
     }
   });
+  return stands.load(std::memory_order_relaxed);
 }
 
 void launch(kernels::Isa isa, const AttentionStep& step, std::byte* const* bases) {
@@ -103,6 +137,11 @@ void launch(kernels::Isa /*isa*/, const ConvolutionStep& step, std::byte* const*
 bool exchange(const NumberStep& step, std::byte* const* bases, ir::Number* numbers) {
   const Memory memory{bases};
   ir::Number& number = numbers[step.work.number];
+  if (!step.work.from_memory && step.format == kernels::Format::Double) {
+    *memory.at<double>(step.element) =
+        number.is_float() ? number.real() : static_cast<double>(number.bits);
+    return true;
+  }
   if (!step.work.from_memory) {
     float& element = *memory.at<float>(step.element);
     element =

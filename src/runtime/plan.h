@@ -44,12 +44,7 @@ struct Binding {
   bool written = false;
 };
 
-struct ReduceWork {
-  kernels::Reduction reduction = kernels::Reduction::Sum;
-  kernels::Rows rows;
-};
-
-// Writes a register's number to one float, or reads one element into a register.
+// Writes a register's number to one real element, or reads one element into a register.
 struct NumberWork {
   ir::NumberId number = ir::kNoNumber;
   bool from_memory = false;
@@ -78,20 +73,35 @@ struct BoundLoop {
 };
 
 struct BoundReduction {
-  ReduceWork work;
+  kernels::ReduceShape shape;
   Address source;
   Address result;
   std::int64_t results_per_row = 1;
 };
 
-// Loops and reductions that take turns on each block of rows. Often there is just one.
+struct BoundLookup {
+  kernels::Lookup shape;
+  Address table;
+  Address dense;
+  std::array<Address, kernels::Lookup::kMaxIndices> indices;
+  std::int64_t pieces_per_row = 1;
+};
+
+using BandMember = std::variant<BoundLoop, BoundReduction, BoundLookup>;
+
+// Kernels that take turns on each block of rows. Often there is just one. A lookup that fails
+// leaves the plan.
 struct BandStep {
-  std::vector<std::variant<BoundLoop, BoundReduction>> members;
+  std::vector<BandMember> members;
   std::int64_t rows = 0;
   std::int64_t block_rows = 0;
   std::int64_t thread_rows = 0;  // the fewest that are worth a thread
   std::int64_t slice_rows = 0;   // the most that are done with no look for a signal
   std::int64_t block_bytes = 0;
+  // A stencil in place has two members, on one thread. The second keeps this many rows behind, so
+  // that it overwrites nothing that the first has yet to read.
+  std::int64_t lag = 0;
+  std::vector<Address> carried;  // what passes between the two
 };
 
 struct ProductStep {

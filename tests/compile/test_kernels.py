@@ -31,6 +31,14 @@ POINTWISE = {
     "ternary": lambda x, y: (x.addcmul(x, y, value=0.5), x.addcdiv(x, y, value=2)),
     "lerp": lambda x, y: (x.lerp(y, 0.25), x.lerp(y, 0.75)),
     "powers": lambda x, y: [x**p for p in (1, 2, 3, 4, 0.5, -0.5, -1, -2)],
+    "more_powers": lambda x, y: [x**p for p in (0, 5, -6, 12, 1.5, -1.5, 2.5, 0.3, 40)],
+    "any_powers": lambda x, y: (x**y, 2**x, x.exp2(), x.log2(), x.log10()),
+    "angles": lambda x, y: (x.tan(), x.asin(), x.acos(), x.atan(), x.atan2(y), x.hypot(y)),
+    "degrees": lambda x, y: (x.deg2rad(), x.rad2deg()),
+    "specials": lambda x, y: (x.sinh(), x.cosh(), torch.special.ndtr(x), x.xlogy(y)),
+    "remainders": lambda x, y: (x % y, x % -0.75, x.fmod(y), x // y, x // 0.1, x.frac()),
+    "odd_numbers": lambda x, y: (x.nan_to_num(2), x.fmax(y), x.fmin(y), x.logaddexp(y)),
+    "signs": lambda x, y: (x.copysign(y.nan_to_num()), x.div(y, rounding_mode="trunc")),
     "roots": lambda x, y: (x.sqrt(), x.rsqrt(), x.reciprocal()),
     "exponentials": lambda x, y: (x.exp(), x.expm1(), x.log(), x.log1p(), x.erf()),
     "waves": lambda x, y: (x.sin(), x.cos(), (x * 1e7).sin(), (x * 1e30).cos()),
@@ -96,6 +104,14 @@ ROWS = {
         F.instance_norm(x, weight=x[0, :, 0]),
     ),
     "running_sums": lambda x: (x.cumsum(-1), x.cumsum(0), (x > 0).cumsum(1)),
+    "odd_ones": lambda x: (x.aminmax(dim=1), x.nansum(-1), F.cosine_similarity(x, x[:1], -1)),
+    "running_extremes": lambda x: (x.cummax(-1).values, x.cummin(0).values),
+    "neighbours": lambda x: (x.diff(), x.diff(2, 0), x[..., :3].cross(x.flip(0)[:, :1, -3:], -1)),
+    "more_norms": lambda x: (
+        (x.norm(3, 1), x.norm(-INF, 0), torch.linalg.norm(x, dim=-1), torch.linalg.norm(x[0])),
+        (F.pairwise_distance(x, x[0]), x.relu().count_nonzero(1)),
+    ),
+    "products": lambda x: (x.cumprod(-1), x.cumprod(0), x.prod(-1), x.prod(1)),
     "truths": lambda x: ((x > 3).any(-1), (x > -3).all(1), x.all(), (x > 0).amax(0)),
     "softmax": lambda x: (x.softmax(-1), x.softmax(1), x.log_softmax(-1), x.logsumexp(-1)),
     "layer_norm": lambda x: (
@@ -152,7 +168,7 @@ def test_integer_arithmetic():
     check(fn, make_args, rtol=0, atol=0)
 
 
-def test_integer_operators_without_a_kernel():
+def test_integer_operators_in_other_types():
     def fn(a, x):
         return a & a[0], ~a, a.int() + 1, a.clone().lt_(x), a.masked_fill(x > 0, 2.5)
 
@@ -175,7 +191,7 @@ def test_integers_that_floats_cannot_tell_apart():
         a = torch.tensor([2**24, 2**24 + 1, 2**62 + 1])
         return a, a - 1, torch.tensor([255, 44, 43], dtype=torch.uint8)
 
-    assert boxed_calls(assert_replays_like_eager(fn, make_args)) == ["eq", "eq", "lt"]
+    assert boxed_calls(assert_replays_like_eager(fn, make_args)) == ["eq", "lt"]
 
 
 @pytest.mark.parametrize(
@@ -188,6 +204,9 @@ def test_copies(dtype):
             x.mT.contiguous(),
             x.mT.reshape(-1, 3),
             x.repeat(2, 1, 3, 1),
+            x.tile(2),
+            x.repeat_interleave(3, 1),
+            x.mT.repeat_interleave(2),
             torch.cat([x, nothing, x[:, 1:]], 1),
             torch.stack([x, x], -1),
             F.pad(x, (1, 2, 0, 3)),
@@ -273,7 +292,10 @@ def test_gates_along_channels():
     check(lambda x, w: (F.prelu(x, w), F.glu(x, 1)), lambda: (with_edges(2, 4, 9), torch.randn(4)))
 
 
-@pytest.mark.parametrize("reduction", ["none", "mean", "sum"])
+REDUCTIONS = ["none", "mean", "sum"]
+
+
+@pytest.mark.parametrize("reduction", REDUCTIONS)
 def test_losses(reduction):
     def fn(x, y):
         losses = [F.l1_loss, F.mse_loss, F.smooth_l1_loss, F.huber_loss, F.binary_cross_entropy]
@@ -281,6 +303,10 @@ def test_losses(reduction):
             [loss(x, y, reduction=reduction) for loss in losses],
             F.smooth_l1_loss(x, y, reduction=reduction, beta=0.2),
             F.huber_loss(x, y, reduction=reduction, delta=0.2),
+            [
+                torch.kl_div(x, y.round(), REDUCTIONS.index(reduction), log_target=log)
+                for log in (False, True)
+            ],
             F.binary_cross_entropy(x.round(), y, y[0], reduction=reduction),
             F.binary_cross_entropy_with_logits(9 * x - 4, y, y[1], None, None, reduction, y[0]),
         )

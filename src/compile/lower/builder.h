@@ -53,6 +53,7 @@ class Builder {
   double number(std::string_view name, double otherwise);
   Array input(std::string_view name);  // a tensor or a number
   Array input(std::size_t position);
+  Array complex_input(std::string_view name);                 // which may be a complex number too
   std::vector<Array> inputs(std::string_view name);           // without the tensors that are empty
   std::vector<Array> optional_inputs(std::string_view name);  // with a number for each None
   // Null unless the argument still is such a tensor, and its source is unchanged.
@@ -64,16 +65,24 @@ class Builder {
   [[nodiscard]] bool gives(std::size_t index) const { return !results_[index].is_number(); }
   [[nodiscard]] std::size_t result_count() const { return results_.size(); }
 
-  // The type that `map` and `reduce` compute in: float32, float64 or int64. It starts as that of
-  // the result, or for a truth value as float32 unless all operands are float64.
+  // The type that `map` and `reduce` compute in. It starts as that of the result, or for a truth
+  // value as float32 unless an operand is float64.
   [[nodiscard]] c10::ScalarType domain() const { return domain_; }
+  [[nodiscard]] bool is_real() const { return c10::isFloatingType(domain_); }
   void compute_in(c10::ScalarType domain) { domain_ = domain; }
+
+  // Whether eager would convert it to the domain, and not compute in a wider type.
+  [[nodiscard]] bool fits_domain(const Array& array) const;
 
   // Arguments broadcast, and are converted to the domain first.
   Array map(kernels::Op op, std::initializer_list<Array> arguments);
   Array truth(const Array& array);
   // Keeps the reduced dimensions, with size 1.
-  Array reduce(kernels::Reduction reduction, const Array& array, Dims dims);
+  Array reduce(kernels::Reduction reduction, const Array& array, Dims dims) {
+    return reduce(ReduceWork{reduction}, array, dims);
+  }
+  // The work says what to give, and has no lines yet. Positions count in row-major order.
+  Array reduce(ReduceWork work, const Array& array, Dims dims);
   // Makes the plan give up, and leave the operator to raise, if any of these truths holds.
   void forbid(const Array& truths);
   // Broadcasts and converts, as `copy_` does. After a copy to a result, `from` may be gone.
@@ -96,10 +105,11 @@ class Builder {
 
  private:
   [[nodiscard]] std::optional<ir::ValueId> find(std::string_view name) const;
-  Array array_of(ir::ValueId id);
+  Array array_of(ir::ValueId id, bool may_be_complex = false);
   Array variable_number(ir::NumberId number, bool checked);
-  [[nodiscard]] bool fits_domain(const Array& array) const;
   void add_pointwise(PointwiseWork work, std::initializer_list<Array> arguments, const Array& to);
+  Array wrapped(const Array& array, c10::ScalarType dtype);
+  void add_reduction(ReduceWork work, const Access& from, const Access& to);
   void copy_bits(Array from, Array to, bool is_piece);
   bool redirect_last_kernel(const Array& from, const Array& to);
 
@@ -117,9 +127,22 @@ class Builder {
 Array multiply_matrices(Builder& builder, const Array& left, const Array& right, const Array& bias);
 
 void einsum(Builder& builder);
+// Pads in any mode of `pad` but "constant".
+void copy_with_border(Builder& builder, const Array& from, const Array& to, c10::IntArrayRef widths,
+                      std::string_view mode);
+Array raised(Builder& builder, const Array& x, double exponent);
 Array log_sigmoid(Builder& builder, const Array& x);
 // From one number for each channel to an array that broadcasts to `x`.
 Array along_channels(Array array, const Array& x);
+// As `gather`, and as `scatter_`.
+Array gathered(Builder& builder, const Array& table, std::int64_t dim, const Array& index);
+void assign_at(Builder& builder, const Array& table, std::int64_t dim, const Array& index,
+               const Array& values);
+// Those that the argument `dim` names, or all if there is none.
+Dims named_dims(Builder& builder, const Array& x);
+// Drops the reduced dimensions, unless that result keeps them.
+Array without_reduced(Builder& builder, Array reduced, Dims dims, std::size_t result = 0);
+Order row_major_order(std::int64_t rank);
 Dims last_dims(const Array& x, std::int64_t count);
 // How many elements a reduction along `dims` takes for each result.
 double count_of(const Array& x, Dims dims);
@@ -134,6 +157,7 @@ struct Rule {
 };
 
 std::span<const Rule> pointwise_rules();
+std::span<const Rule> arithmetic_rules();
 std::span<const Rule> reduction_rules();
 std::span<const Rule> norm_rules();
 std::span<const Rule> copy_rules();
@@ -144,5 +168,7 @@ std::span<const Rule> resample_rules();
 std::span<const Rule> recurrent_rules();
 std::span<const Rule> loss_rules();
 std::span<const Rule> gradient_rules();
+// These take the place of the others where an operand or a result is complex.
+std::span<const Rule> complex_rules();
 
 }  // namespace slipstream::compile

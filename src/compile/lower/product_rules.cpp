@@ -7,16 +7,16 @@
 namespace slipstream::compile {
 namespace {
 
-// In multiply-adds. Beyond this ATen is faster at float64.
-constexpr std::int64_t kLargestWideProduct = 2048;
 // From this size in every dimension on, ATen is faster if the left operand is transposed.
 constexpr std::int64_t kLargestTransposed = 256;
+// ATen is faster at float64 unless the second matrix, or else the result, is within a square of
+// this side.
+constexpr std::int64_t kLargestWideSide = 64;
 
 bool is_float_tensor(const Array& x) { return !x.is_number() && x.dtype == at::kFloat; }
 
 bool is_real_matrix(const Builder& b, const Array& x) {
-  return !x.is_number() && x.dtype == b.domain() && x.dtype == b.result().dtype &&
-         x.dtype != at::kLong;
+  return !x.is_number() && x.dtype == b.domain() && x.dtype == b.result().dtype && b.is_real();
 }
 
 // The dimensions before the last two, innermost first, merged wherever all operands allow.
@@ -230,7 +230,8 @@ Array multiply_matrices(Builder& builder, const Array& left, const Array& right,
     builder.add(shape, c.elements(), {a.access(), b.access(), bias.access(), c.access()});
     return c;
   }
-  builder.require(c.elements() * shape.k <= kLargestWideProduct);
+  builder.require(shape.k * shape.n <= kLargestWideSide * kLargestWideSide ||
+                  std::max(shape.m, shape.n) <= kLargestWideSide);
   builder.add(kernels::Routine(kernels::WideProduct{shape}), c.elements(),
               {a.access(), b.access(), c.access()});
   return bias.is_number() ? c : builder.map(kernels::Op::Add, {c, bias});

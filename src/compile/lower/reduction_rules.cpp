@@ -1,5 +1,4 @@
 // Reductions, and softmax and the other operators that are made of them.
-#include <algorithm>
 #include <cmath>
 
 #include "compile/lower/builder.h"
@@ -10,24 +9,8 @@ namespace {
 using kernels::Op;
 using kernels::Reduction;
 
-// Those that the argument `dim` names, or all if there is none.
-Dims named_dims(Builder& b, const Array& x) {
-  const c10::IValue& dim = b.constant("dim");
-  if (dim.isNone() || x.rank() == 0) return last_dims(x, x.rank());
-  Dims dims;
-  if (dim.isInt()) return dims.set(x.wrap(dim.toInt()));
-  if (!b.require(dim.isIntList())) return dims;
-  for (const c10::IValue& item : dim.toListRef()) dims.set(x.wrap(item.toInt()));
-  return dims.any() ? dims : last_dims(x, x.rank());
-}
-
-// Drops the reduced dimensions, unless the result keeps them.
-void finish_reduced(Builder& b, Array reduced, Dims dims, std::size_t index = 0) {
-  if (!b.accepted()) return;
-  for (std::int64_t dim = reduced.rank(); dim-- > 0 && reduced.rank() > b.result(index).rank();) {
-    if (dims[dim]) reduced = reduced.squeeze(dim);
-  }
-  b.copy(reduced, b.result(index));
+void finish_reduced(Builder& b, const Array& reduced, Dims dims, std::size_t index = 0) {
+  if (b.accepted()) b.copy(without_reduced(b, reduced, dims, index), b.result(index));
 }
 
 template <Array (*Formula)(Builder&, const Array&, Dims)>
@@ -37,46 +20,22 @@ void over_named_dims(Builder& b) {
   finish_reduced(b, Formula(b, x, dims), dims);
 }
 
-bool has_lines(const Array& x) {
-  return x.dtype == at::kFloat || x.dtype == at::kDouble || x.dtype == at::kLong;
-}
-
-// Adds a routine that makes one element of `dtype` from each line. `make` takes the lines.
-template <class Make>
-Array per_line(Builder& b, const Array& source, Dims dims, c10::ScalarType dtype, Make make) {
-  const Order order = source.order();
-  c10::DimVector sizes = source.sizes;
-  for (std::int64_t dim = 0; dim < source.rank(); ++dim) {
-    if (dims[dim]) sizes[dim] = 1;
-  }
-  const Array out = b.temporary(sizes, order, dtype);
-  b.add(kernels::Routine(make(*lines_along(source, order, dims))), source.elements(),
-        {source.access(order), out.access(order)});
-  return out;
-}
-
-// Positions count in row-major order, if there are several dimensions.
 template <Reduction Kind>
 Array position_of(Builder& b, const Array& x, Dims dims) {
-  if (!b.require(has_lines(x))) return x;
-  const Array source = dims.count() > 1 ? b.row_major(x) : b.arranged(x, x.order(), x.dtype);
-  return per_line(b, source, dims, at::kLong, [](const kernels::Lines& lines) {
-    return kernels::Locate{lines, Kind == Reduction::Max};
-  });
+  if (!b.require(format_of(x.dtype).has_value())) return x;
+  b.compute_in(x.dtype == at::kBool ? at::kInt : x.dtype);
+  return b.reduce({.reduction = Kind, .result = ReduceWork::Result::Position}, x, dims);
 }
 
 template <bool Root>
 Array spread(Builder& b, const Array& x, Dims dims) {
+  using enum ReduceWork::Result;
   const double divisor = count_of(x, dims) - b.number("correction", b.number("unbiased", 1));
   // ATen warns if there are too few elements.
   if (!b.require(x.dtype == b.domain() && divisor > 0)) return x;
-  Order order = x.order();
-  if (!lines_along(x, order, dims)) {
-    std::ranges::stable_partition(order, [&](std::int64_t dim) { return dims[dim]; });
-  }
-  return per_line(
-      b, b.arranged(x, order, x.dtype), dims, x.dtype,
-      [&](const kernels::Lines& lines) { return kernels::Spread{lines, divisor, Root}; });
+  return b.reduce(
+      {.reduction = Reduction::Mean, .result = Root ? Deviation : Variance, .divisor = divisor}, x,
+      dims);
 }
 
 template <bool Root>
@@ -92,19 +51,47 @@ Array norm_of(Builder& b, const Array& x, Dims dims, double order) {
   if (order == 2 && count_of(x, dims) > 1) {
     return b.map(Op::Sqrt, {b.reduce(Reduction::SumOfSquares, x, dims)});
   }
-  b.require(order == 1 || order == 2 || order == HUGE_VAL);
-  return b.reduce(order == HUGE_VAL ? Reduction::Max : Reduction::Sum, b.map(Op::Abs, {x}), dims);
+  const Array size = b.map(Op::Abs, {x});
+  if (std::isinf(order)) return b.reduce(order > 0 ? Reduction::Max : Reduction::Min, size, dims);
+  if (order == 1 || order == 2) return b.reduce(Reduction::Sum, size, dims);
+  b.require(order > 1 && count_of(x, dims) > 1);
+  return b.map(Op::Pow, {b.reduce(Reduction::Sum, raised(b, size, order), dims), 1 / order});
 }
 
 Array norm(Builder& b, const Array& x, Dims dims) {
   return norm_of(b, x, dims, b.number("ord", b.number("p", 2)));
 }
 
+// Of vectors, and the norm that takes a matrix for one.
+void linalg_norm(Builder& b) {
+  const Array x = b.input("self");
+  b.require(!b.has("ord") || named_dims(b, x).count() == 1);
+  over_named_dims<norm>(b);
+}
+
+void pairwise_distance(Builder& b) {
+  const Array x = b.input("x1");
+  const Array y = b.input("x2");
+  const Array offset = b.map(Op::Add, {b.map(Op::Sub, {x, y}), b.input("eps")});
+  if (!b.require(x.dtype == y.dtype && offset.rank() > 0)) return;
+  finish_reduced(b, norm(b, offset, last_dims(offset, 1)), last_dims(offset, 1));
+}
+
+Array count_nonzero(Builder& b, const Array& x, Dims dims) {
+  if (!b.require(format_of(x.dtype).has_value())) return x;
+  b.compute_in(x.dtype == at::kBool ? at::kLong : x.dtype);
+  Array truths = b.truth(x);
+  if (truths.dtype != at::kBool) truths = b.arranged(truths, truths.order(), at::kBool);
+  b.compute_in(at::kLong);
+  return b.reduce(Reduction::Sum, truths, dims);
+}
+
 void cosine_similarity(Builder& b) {
   const Array x = b.input("x1");
   const Array y = b.input("x2");
-  if (!b.require(x.sizes == y.sizes)) return;
+  if (!b.require(x.rank() == y.rank())) return;
   const Dims dims = named_dims(b, x);
+  b.require(count_of(x, dims) == count_of(y, dims));
   const auto unit = [&](const Array& v) {
     return b.map(Op::Div, {v, b.map(Op::AtLeast, {norm_of(b, v, dims, 2), b.input("eps")})});
   };
@@ -126,13 +113,14 @@ void weight_norm(Builder& b) {
   b.finish(b.map(Op::Mul, {direction, b.map(Op::Div, {wanted, length})}));
 }
 
-Array running_sum(Builder& b, const Array& x, Dims dims) {
+template <Reduction Kind>
+Array running(Builder& b, const Array& x, Dims dims) {
   const Order order = b.result().order();
-  if (!b.require(b.result().dtype == b.domain())) return x;
+  if (!b.require(b.result().dtype == b.domain() && b.result().item_size() >= kFloatBytes)) return x;
   const Array source = b.arranged(x, order, b.domain());
   const Array out = b.temporary(x.sizes, order, b.domain());
-  b.add(kernels::Routine(kernels::Scan{*lines_along(source, order, dims)}), x.elements(),
-        {source.access(order), out.access(order)});
+  b.add(kernels::Routine(kernels::Scan{*lines_along(source, order, dims), info(Kind).combine}),
+        x.elements(), {source.access(order), out.access(order)});
   return out;
 }
 
@@ -141,9 +129,10 @@ Array plain(Builder& b, const Array& x, Dims dims) {
   return b.reduce(Kind, x, dims);
 }
 
-Array sum(Builder& b, const Array& x, Dims dims) {
+template <Reduction Kind>
+Array total(Builder& b, const Array& x, Dims dims) {
   b.require(b.result().dtype == b.domain());
-  return b.reduce(Reduction::Sum, x, dims);
+  return b.reduce(Kind, x, dims);
 }
 
 Array mean(Builder& b, const Array& x, Dims dims) {
@@ -164,9 +153,20 @@ void extreme(Builder& b) {
   const Array x = b.input("self");
   if (b.has("other")) return b.finish(b.map(Pointwise, {x, b.input("other")}));
   over_named_dims<plain<Kind>>(b);
-  if (b.result_count() == 1 || !has_lines(x)) return;
+  if (b.result_count() == 1) return;
   const Dims dims = named_dims(b, x);
   finish_reduced(b, position_of<Kind>(b, x, dims), dims, 1);
+}
+
+void both_extremes(Builder& b) {
+  const Array x = b.input("self");
+  const Dims dims = named_dims(b, x);
+  finish_reduced(b, b.reduce(Reduction::Min, x, dims), dims, 0);
+  finish_reduced(b, b.reduce(Reduction::Max, x, dims), dims, 1);
+}
+
+Array sum_of_numbers(Builder& b, const Array& x, Dims dims) {
+  return total<Reduction::Sum>(b, b.map(Op::Where, {b.map(Op::Equal, {x, x}), x, 0.0}), dims);
 }
 
 Array below_peak(Builder& b, const Array& x, Dims dims) {
@@ -195,15 +195,24 @@ Array logsumexp(Builder& b, const Array& x, Dims dims) {
 }
 
 constexpr Rule kReductionRules[] = {
-    {"sum", over_named_dims<sum>},
+    {"sum", over_named_dims<total<Reduction::Sum>>},
+    {"prod", over_named_dims<total<Reduction::Product>>},
     {"mean", over_named_dims<mean>},
     {"amax", over_named_dims<plain<Reduction::Max>>},
     {"amin", over_named_dims<plain<Reduction::Min>>},
     {"max", extreme<Reduction::Max, Op::Max>},
     {"min", extreme<Reduction::Min, Op::Min>},
+    {"aminmax", both_extremes},
+    {"nansum", over_named_dims<sum_of_numbers>},
     {"argmax", over_named_dims<position_of<Reduction::Max>>},
     {"argmin", over_named_dims<position_of<Reduction::Min>>},
-    {"cumsum", over_named_dims<running_sum>},
+    {"cumsum", over_named_dims<running<Reduction::Sum>>},
+    {"cumprod", over_named_dims<running<Reduction::Product>>},
+    {"cummax", over_named_dims<running<Reduction::Max>>},
+    {"cummin", over_named_dims<running<Reduction::Min>>},
+    {"count_nonzero", over_named_dims<count_nonzero>},
+    {"linalg_norm", linalg_norm},
+    {"pairwise_distance", pairwise_distance},
     {"var", spread_and_mean<false>},
     {"std", spread_and_mean<true>},
     {"var_mean", spread_and_mean<false>},
@@ -222,6 +231,23 @@ constexpr Rule kReductionRules[] = {
 };
 
 }  // namespace
+
+Dims named_dims(Builder& b, const Array& x) {
+  const c10::IValue& dim = b.constant("dim");
+  if (dim.isNone() || x.rank() == 0) return last_dims(x, x.rank());
+  Dims dims;
+  if (dim.isInt()) return dims.set(x.wrap(dim.toInt()));
+  if (!b.require(dim.isIntList())) return dims;
+  for (const c10::IValue& item : dim.toListRef()) dims.set(x.wrap(item.toInt()));
+  return dims.any() ? dims : last_dims(x, x.rank());
+}
+
+Array without_reduced(Builder& b, Array reduced, Dims dims, std::size_t result) {
+  for (std::int64_t dim = reduced.rank(); dim-- > 0 && reduced.rank() > b.result(result).rank();) {
+    if (dims[dim]) reduced = reduced.squeeze(dim);
+  }
+  return reduced;
+}
 
 Dims last_dims(const Array& x, std::int64_t count) {
   Dims dims;

@@ -16,36 +16,32 @@ constexpr std::int64_t kWorkForAThread = std::int64_t{1} << 17;
 constexpr std::int64_t kWorkForASlice = std::int64_t{1} << 27;
 constexpr std::int64_t kFewestSliceRows = 64;  // so that threads can still share one
 constexpr std::int64_t kBoxedWorkPerElement = 16;
+constexpr std::int64_t kWorkPerLookup = 16;
 
-// Of the largest kernel in a band. A few such blocks fit the first-level cache.
-constexpr std::int64_t kBlockElements = 4096;
+// Of the largest operand in a band. A few such blocks fit the first-level cache. A band with many
+// members does better to start each less often.
+constexpr std::int64_t kBlockBytes = 16384;
+constexpr std::size_t kFewMembers = 6;
 
-// A band this large waits on memory, which takes a while to get up to speed after each member that
-// does not use it. Its blocks are sized for the second-level cache instead.
-constexpr std::int64_t kLargeBandElements = std::int64_t{1} << 18;
-constexpr std::int64_t kLargeBlockElements = 16384;
+// A band with an operand this large waits on memory, which takes a while to get up to speed after
+// each member that does not use it. Its blocks are sized for the second-level cache instead.
+constexpr std::int64_t kLargeBandBytes = std::int64_t{1} << 20;
+constexpr std::int64_t kLargeBlockBytes = 65536;
 
-kernels::LoopNest nest_for(const Kernel& kernel) {
+std::int64_t bytes_in(const Kernel& kernel) {
+  if (const auto* lookup = std::get_if<kernels::Lookup>(&kernel.work))
+    return lookup->pieces * lookup->bytes;
+  const auto* loop = std::get_if<LoopWork>(&kernel.work);
+  const std::int64_t item = info(loop != nullptr ? loop->domain : kernel.operands[0].format).size;
+  return kernel.elements * item;
+}
+
+kernels::LoopNest nest_of(const Kernel& kernel) {
+  const kernels::LoopNest& given = std::get<LoopWork>(kernel.work).nest;
+  if (!given.regions.empty()) return given;
   Cuts cuts;
   for (const Access& access : kernel.operands) cuts.add(access);
-  kernels::LoopNest nest;
-  std::int64_t inner = 1;
-  for (const std::int64_t count : cuts.counts()) {
-    nest.sizes.push_back(count / std::exchange(inner, count));
-  }
-  for (const Access& access : kernel.operands) {
-    kernels::Stream& stream = nest.streams.emplace_back();
-    stream.format = access.format;
-    stream.strides[0] = sizeof(float);  // for a loop of one element
-    std::size_t dim = 0;
-    for (const Extent& extent : access.extents) {
-      for (std::int64_t covered = 1; covered < extent.size; covered *= nest.sizes[dim++]) {
-        stream.strides[dim] = covered * extent.stride;
-      }
-    }
-  }
-  if (nest.sizes.empty()) nest.sizes.push_back(1);
-  return nest;
+  return nest_for(kernel.operands, cuts);
 }
 
 class Layout {
@@ -156,6 +152,13 @@ class Layout {
         runtime::AllocateStep{target, add_base(buffer), schedule_.buffers[buffer].bytes});
   }
 
+  // Whether only the present group touches it.
+  [[nodiscard]] bool lives_in_band(BufferId id) const {
+    const Home& home = homes_[id];
+    return home.written && home.first == now_ && home.last == now_ &&
+           !schedule_.buffers[id].given && register_of(id) == kNone;
+  }
+
   void place(BufferId id, runtime::BandStep* band) {
     const Buffer& buffer = schedule_.buffers[id];
     Home& home = homes_[id];
@@ -165,10 +168,11 @@ class Layout {
       plan_.constant_bases.emplace_back(add_base(id), constant);
     } else if (register_of(id) != kNone) {
       allocate(buffer.value);
-    } else if (band != nullptr && home.written && home.last == now_) {
+    } else if (band != nullptr && lives_in_band(id)) {
       const std::int64_t row_bytes = buffer.bytes / band->rows;
       home.address = runtime::Address{runtime::kBlockBase, band->block_bytes, row_bytes};
-      band->block_bytes += Offsets::padded(row_bytes * band->block_rows);
+      band->block_bytes += Offsets::padded(row_bytes * (band->block_rows + band->lag));
+      if (band->lag != 0) band->carried.push_back(*home.address);
     } else {
       home.address = runtime::Address{runtime::kArenaBase, arena_.take(buffer.bytes)};
     }
@@ -249,38 +253,69 @@ class Layout {
   }
 
   runtime::BoundLoop bound_loop(const Kernel& kernel, std::int64_t rows) {
-    const auto& [terms, domain] = std::get<LoopWork>(kernel.work);
-    kernels::Code code = kernels::assemble(terms, static_cast<int>(kernel.operands.size()), domain);
+    const auto& work = std::get<LoopWork>(kernel.work);
+    kernels::Code code =
+        kernels::assemble(work.terms, static_cast<int>(kernel.operands.size()), work.domain);
     work_ += kernel.elements * code.cost;
-    runtime::BoundLoop member{
-        {plan_.isa, std::move(code), nest_for(kernel)}, {}, kernel.elements / rows};
-    for (const Access& access : kernel.operands) member.streams.push_back(address_of(access));
+    kernels::LoopNest nest = nest_of(kernel);
+    std::vector<runtime::Address> streams(kernel.operands.size());
+    for (std::size_t i = 0; i < streams.size(); ++i) {
+      streams[i] = address_of(kernel.operands[i]);
+      nest.streams[i].is_cached = streams[i].base == runtime::kBlockBase;
+    }
+    return {
+        {plan_.isa, std::move(code), std::move(nest)}, std::move(streams), kernel.elements / rows};
+  }
+
+  runtime::BoundLookup bound_lookup(const Kernel& kernel, std::int64_t rows) {
+    const auto& shape = std::get<kernels::Lookup>(kernel.work);
+    work_ += 2 * kernel.elements + kWorkPerLookup * shape.pieces;
+    runtime::BoundLookup member{shape, address_of(kernel.operands[0]),
+                                address_of(kernel.operands[1 + shape.indices])};
+    for (int i = 0; i < shape.indices; ++i) member.indices[i] = address_of(kernel.operands[1 + i]);
+    member.pieces_per_row = shape.pieces / rows;
     return member;
+  }
+
+  [[nodiscard]] std::int64_t block_rows_for(const Group& group) const {
+    std::int64_t largest = 0;
+    std::int64_t outside = 0;  // the most that a kernel touches of a buffer that outlives the band
+    for (const Kernel& kernel : kernels_of(group)) {
+      largest = std::max(largest, bytes_in(kernel));
+      for (const Access& access : kernel.operands) {
+        if (lives_in_band(access.buffer)) continue;
+        outside =
+            std::max(outside, std::min(schedule_.buffers[access.buffer].bytes, bytes_in(kernel)));
+      }
+    }
+    std::int64_t block = group.count > kFewMembers ? 2 * kBlockBytes : kBlockBytes;
+    if (outside >= kLargeBandBytes) block = kLargeBlockBytes;
+    return std::clamp<std::int64_t>(block / (largest / group.rows), 1, group.rows);
   }
 
   void add_band(const Group& group) {
     const std::span<const Kernel> kernels = kernels_of(group);
-    runtime::BandStep band{.rows = group.rows, .block_rows = group.rows};
-    if (group.count > 1) {
-      const std::int64_t elements = std::ranges::max(kernels, {}, &Kernel::elements).elements;
-      const auto block = elements < kLargeBandElements ? kBlockElements : kLargeBlockElements;
-      band.block_rows = std::clamp<std::int64_t>(block / (elements / group.rows), 1, group.rows);
-    }
+    runtime::BandStep band{.rows = group.rows, .block_rows = group.rows, .lag = group.lag};
+    if (group.count > 1) band.block_rows = std::max(block_rows_for(group), 4 * group.lag);
     for_each_buffer(group, [&](BufferId id) { place(id, group.count > 1 ? &band : nullptr); });
     const std::int64_t work_before = work_;
     for (const Kernel& kernel : kernels) {
       if (const auto* reduce = std::get_if<ReduceWork>(&kernel.work)) {
         const auto [source, result] = addresses_of<2>(kernel);
         band.members.emplace_back(
-            runtime::BoundReduction{*reduce, source, result, reduce->rows.count / group.rows});
+            runtime::BoundReduction{*reduce, source, result, reduce->results() / group.rows});
         work_ += 2 * kernel.elements;
+      } else if (std::holds_alternative<kernels::Lookup>(kernel.work)) {
+        band.members.emplace_back(bound_lookup(kernel, group.rows));
       } else {
         band.members.emplace_back(bound_loop(kernel, group.rows));
       }
     }
     const std::int64_t work_per_row = 1 + ((work_ - work_before) / group.rows);
     band.thread_rows = 1 + (kWorkForAThread / work_per_row);
-    band.slice_rows = std::max(kFewestSliceRows, kWorkForASlice / work_per_row);
+    if (std::ranges::any_of(kernels, &Kernel::scatters)) band.thread_rows = band.rows;
+    band.slice_rows =
+        group.lag != 0 ? group.rows : std::max(kFewestSliceRows, kWorkForASlice / work_per_row);
     plan_.steps.emplace_back(std::move(band));
   }
 

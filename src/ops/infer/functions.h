@@ -34,7 +34,7 @@ TypeFunction max_pool1d, max_pool2d, max_pool3d, max_pool2d_with_indices, max_po
     constant_pad, pad;
 
 // indexing.cpp
-TypeFunction embedding, embedding_backward, one_hot, index, index_put, index_select,
+TypeFunction embedding, embedding_bag, embedding_backward, one_hot, index, index_put, index_select,
     index_select_backward, index_add, index_copy, index_fill, gather, gather_backward, scatter,
     isin, searchsorted, bucketize;
 
@@ -50,14 +50,14 @@ TypeFunction layer_norm, native_layer_norm, layer_norm_backward, rms_norm, batch
 
 // pointwise.cpp
 TypeFunction unary, unary_real, unary_number, unary_float, analytic, analytic_real, neg,
-    bitwise_not, round, threshold, gelu, celu, hardtanh, log_sigmoid, nan_to_num, prelu, glu,
-    predicate, isinf, isfinite, add, sub, rsub, binary, binary_real, binary_number, binary_float,
-    binary_analytic, bitwise, shift, equality, ordering, logical, div, square, pow, addcmul,
-    addcdiv, lerp, clamp, where, masked_fill, gradient, swapped_gradient, leaky_relu_backward,
-    elu_backward, gelu_backward, silu_backward;
+    bitwise_not, round, threshold, gelu, celu, hardtanh, log_sigmoid, nan_to_num, normal_area,
+    prelu, glu, predicate, isinf, isfinite, add, sub, rsub, binary, binary_real, binary_number,
+    binary_float, binary_analytic, bitwise, shift, equality, ordering, logical, div, square, pow,
+    addcmul, addcdiv, lerp, clamp, where, masked_fill, gradient, swapped_gradient,
+    leaky_relu_backward, elu_backward, gelu_backward, silu_backward;
 
 // products.cpp
-TypeFunction dot, mv, mm, bmm, addmv, addmm, baddbmm, matmul, linear, outer, attention,
+TypeFunction dot, mv, mm, bmm, addmv, addmm, baddbmm, matmul, linear, outer, cross, attention,
     flash_attention, flash_attention_backward, inverse, solve;
 
 // recurrent.cpp
@@ -65,8 +65,8 @@ TypeFunction lstm_cell, gru_cell, lstm, gru;
 
 // reductions.cpp
 TypeFunction sum, mean, extreme, max, argmax, any, count_nonzero, logsumexp, var, var_mean, norm,
-    vector_norm, linalg_norm, cosine_similarity, scan, softmax, softmax_kernel, softmax_backward,
-    sort, argsort, topk, histc, item, first_item, is_nonzero, equal;
+    vector_norm, linalg_norm, cosine_similarity, scan, running_extreme, softmax, softmax_kernel,
+    softmax_backward, sort, argsort, topk, histc, item, first_item, is_nonzero, equal;
 
 // transformers.cpp
 TypeFunction multi_head_attention, encoder_layer;

@@ -7,6 +7,7 @@
 #include <bit>
 #include <cmath>
 #include <limits>
+#include <numbers>
 #include <random>
 #include <string>
 #include <vector>
@@ -110,6 +111,11 @@ TEST_EACH_ISA(functions_are_accurate_over_all_floats) {
   for (const char* name : {"sqrt", "rsqrt", "exp", "expm1", "log", "log1p", "tanh", "sin", "cos"}) {
     expect_accurate(isa, name, x);
   }
+  for (const char* name : {"tan", "asin", "acos", "atan", "exp2", "log2", "log10"}) {
+    expect_accurate(isa, name, x);
+  }
+  for (const double exponent : {1.5, -1.5, 0.3, 5.0})
+    expect_accurate(isa, "pow.Tensor_Scalar", x, {exponent}, 1e-30F);
   // ATen lets exp(-x) overflow in these, and so loses results near the smallest normal float.
   for (const char* name : {"sigmoid", "silu"}) expect_accurate(isa, name, x, {}, 1e-28F);
   for (const char* name : {"softplus", "mish", "elu"}) expect_accurate(isa, name, x, {}, 1e-28F);
@@ -117,6 +123,58 @@ TEST_EACH_ISA(functions_are_accurate_over_all_floats) {
   expect_accurate(isa, "erf", x, {}, 0.5F);
   const Tensor moderate = x.clamp(-1e30, 1e30);
   for (const char* form : {"none", "tanh"}) expect_accurate(isa, "gelu", moderate, {form}, 0.5F);
+}
+
+// The same for doubles.
+Tensor every_kind_of_double() {
+  constexpr double kWideInfinity = std::numeric_limits<double>::infinity();
+  std::vector<double> values = {0.0, -0.0, kWideInfinity, -kWideInfinity, std::nan(""), 1, -1, 2.5};
+  constexpr std::uint64_t kStep = 0x0004'1234'5678'9ABD;
+  for (std::uint64_t bits = 1; bits < -kStep; bits += kStep)
+    values.push_back(std::bit_cast<double>(bits));
+  for (int i = -20'000; i < 20'000; ++i) values.insert(values.end(), {i * 3.1e-4, i * 0.0377});
+  for (int i = 1; i < 600'000; i += 997) values.push_back(i * std::numbers::pi / 2);
+  Tensor tensor = eager("empty.memory_format", {Ints{std::ssize(values)}}).to(at::kDouble);
+  std::ranges::copy(values, tensor.mutable_data_ptr<double>());
+  return tensor;
+}
+
+TEST_EACH_ISA(functions_are_accurate_over_all_doubles) {
+  using Exact = long double;
+  struct Function {
+    const char* name;
+    Exact (*exact)(Exact);
+    double ulps;
+  };
+  const Function functions[] = {
+      {"exp", expl, 1.5},   {"expm1", expm1l, 2.5}, {"log", logl, 1.5},   {"log1p", log1pl, 2},
+      {"tanh", tanhl, 3},   {"erf", erfl, 2},       {"sin", sinl, 2.5},   {"cos", cosl, 2.5},
+      {"floor", floorl, 0}, {"ceil", ceill, 0},     {"trunc", truncl, 0}, {"round", nearbyintl, 0}};
+  // Where a long double is a double, the reference has an error of its own.
+  const double slack = sizeof(Exact) == sizeof(double) ? 1 : 0;
+  const Tensor x = every_kind_of_double();
+  for (const auto& [name, exact, ulps] : functions) {
+    Tracer trace;
+    const Tracer::Replay replay = trace.replay(isa, {trace(name, {trace.input(x)})});
+    const Note note(name, '\n', replay.description);
+    EXPECT(!mentions(replay.description, "call"));
+    double worst = 0;
+    for (std::int64_t i = 0; i < x.numel(); ++i) {
+      const double value = replay.outputs[0].const_data_ptr<double>()[i];
+      const Exact truth = exact(x.const_data_ptr<double>()[i]);
+      const auto rounded = static_cast<double>(truth);
+      if (std::isnan(value) && std::isnan(rounded)) continue;
+      if (!std::isfinite(value) || !std::isfinite(rounded) ||
+          std::signbit(value) != std::signbit(rounded)) {
+        if (std::bit_cast<std::int64_t>(value) != std::bit_cast<std::int64_t>(rounded))
+          worst = kInfinity;
+        continue;
+      }
+      const double ulp = std::abs(rounded) - std::nextafter(std::abs(rounded), -1.0);
+      worst = std::max(worst, static_cast<double>(std::abs(value - truth) / ulp));
+    }
+    EXPECT_LE(worst, ulps + slack);
+  }
 }
 
 TEST_EACH_ISA(exact_functions_keep_every_bit) {
@@ -189,10 +247,13 @@ TEST_EACH_ISA(bands_and_epilogues_split_among_threads) {
 class RandomProgram {
  public:
   explicit RandomProgram(unsigned seed) : random_(seed) {
-    const std::vector<Ints> shapes = {{6}, {4, 6}, {2, 3, 4}, {5, 1, 7}, {3, 37}, {6, 40, 48}};
+    const std::vector<Ints> shapes = {{6},         {4, 6},      {2, 3, 4}, {5, 1, 7},
+                                      {3, 37},     {6, 40, 48}, {70, 67},  {20, 30, 3},
+                                      {300, 2, 4}, {2, 3, 1030}};
+    const c10::ScalarType dtype = seed % 3 == 0 ? at::kDouble : at::kFloat;
     const Ints& shape = shapes[below(std::ssize(shapes))];
     for (int i = 0; i < 3; ++i) {
-      pool_.push_back(trace_.input(integers(random_, shape, i != 0)));
+      pool_.push_back(trace_.input(integers(random_, shape, i != 0).to(dtype)));
       inputs_.push_back(pool_.back());
     }
     for (std::int64_t steps = 1 + below(seed % 8 == 0 ? 150 : 25); steps > 0; --steps) {
@@ -244,7 +305,8 @@ class RandomProgram {
       case 1: return trace_("copy_", {x, partner(x, false)});
       case 2: return trace_("fill_.Scalar", {x, below(3)});
       case 3: return trace_("neg_", {x});
-      case 4: return trace_("fmod_.Scalar", {x, 3});
+      case 4:
+        return below(2) == 0 ? trace_("fmod_.Scalar", {x, 3}) : trace_("round_.decimals", {x, 0});
       default: return trace_("relu_", {x});
     }
   }
@@ -270,11 +332,15 @@ class RandomProgram {
       case 2: return small(trace_("mul.Tensor", {x, partner(x)}));
       case 3: return trace_("minimum", {x, partner(x)});
       case 4: return trace_("where.self", {trace_("ge.Tensor", {x, partner(x)}), partner(x), x});
-      case 5: return trace_("to.dtype", {trace_("gt.Scalar", {x, 0}), at::kFloat});
+      case 5: return trace_("to.dtype", {trace_("gt.Scalar", {x, 0}), x.scalar_type()});
       case 6: return trace_("amax", {x, Ints{dim}, true});
-      case 7: return small(trace_("sum.dim_IntList", {x, Ints{-1}, true}));
+      case 7: return small(trace_("sum.dim_IntList", {x, Ints{below(2) == 0 ? -1 : dim}, true}));
       case 8:
-        return below(2) == 0 ? trace_("flip", {x, Ints{dim}}) : trace_("remainder.Scalar", {x, 3});
+        switch (below(4)) {
+          case 0: return trace_("flip", {x, Ints{dim}});
+          case 1: return trace_("round.decimals", {x, 0});
+          default: return trace_("roll", {x, Ints{below(5) - 2}, Ints{dim}});
+        }
       case 9: return trace_("zeros_like", {x});
       case 10:
         if (may_grow) return trace_("cat", {std::vector{x, trace_("abs", {x})}, dim});
