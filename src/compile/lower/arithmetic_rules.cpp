@@ -190,6 +190,8 @@ constexpr Rule kArithmeticRules[] = {
 
 Array raised(Builder& b, const Array& x, double exponent) {
   const double size = std::abs(exponent);
+  // Rounding might make an odd exponent even, which ATen does only in its vectors.
+  b.require(size < 0x1p24 || b.domain() != at::kFloat);
   if (size > kLargestMultipliedPower || 2 * size != std::trunc(2 * size))
     return b.map(Pow, {x, exponent});
   if (size == 0) return 1.0;
