@@ -78,6 +78,7 @@ Objects find_orphans(const Objects& definitions) {
     if (const auto found = met.find(object); found != met.end()) --found->second.unexplained;
   };
   for (PyObject* object : held) explain(object);
+  // NOLINTBEGIN(bugprone-nondeterministic-pointer-iteration-order): any order gives the same set.
   for (const auto& [object, each] : met) {
     for (PyObject* next : each.referents) explain(next);
   }
@@ -85,6 +86,7 @@ Objects find_orphans(const Objects& definitions) {
   for (const auto& [object, each] : met) {
     if (each.unexplained != 0) alive.push_back(object);
   }
+  // NOLINTEND(bugprone-nondeterministic-pointer-iteration-order)
   while (!alive.empty()) {
     auto node = met.extract(alive.back());
     alive.pop_back();

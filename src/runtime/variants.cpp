@@ -105,8 +105,10 @@ std::shared_ptr<const Variant> Variants::find(std::span<const Shape> inputs,
     const std::int64_t* next = kept.variant->key.begin();
     const std::int64_t* const end = kept.variant->key.end();
     bool is_same = true;
-    for_each_word(inputs, numbers,
-                  [&](std::int64_t word) { is_same &= next != end && *next++ == word; });
+    for_each_word(inputs, numbers, [&](std::int64_t word) {
+      is_same &= next != end && *next == word;
+      next += next != end ? 1 : 0;
+    });
     return is_same;
   };
   const std::scoped_lock lock(keeping);
