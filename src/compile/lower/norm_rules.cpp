@@ -149,6 +149,10 @@ void group_norm(Builder& b) {
                  given.dtype == b.domain())) {
     return;
   }
+  // ATen takes a group's moments in one pass where we take three, which shows on a large input.
+  const bool has_channels_last = given.rank() > 2 && given.strides[1] == given.item_size();
+  const double most = has_channels_last ? 1 << 14 : 1 << 16;
+  if (!b.require(IsInstanceNorm || count_of(given, ~Dims()) <= most)) return;
   const std::int64_t groups = IsInstanceNorm ? given.sizes[1] : b.constant("num_groups").toInt();
   const Array x = given.split(1, groups);
   const auto in_groups = [&](std::string_view name, double otherwise) {
