@@ -147,6 +147,14 @@ class TwoPasses(TorchDispatchMode):
         return result.copy_(variance.sqrt() if op.__name__.startswith("std") else variance)
 
 
+class DenseSums(TorchDispatchMode):
+    """Gives a sum contiguous terms. Eager adds short, separate rows one by one, and drifts."""
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        is_total = op.__name__ in ("sum.default", "mean.default")
+        return contiguous(op, args, kwargs or {}) if is_total else op(*args, **(kwargs or {}))
+
+
 class DenseGradients(TorchDispatchMode):
     """Gives a batch norm's backward a contiguous gradient, which eager is sure to read rightly."""
 
@@ -167,5 +175,6 @@ def within_error(mode, program, want, difference):
 BY_ELEMENT = {
     "a variance or a sum that overflows": decided_by_overflow,
     "the drift of a variance": partial(within_error, TwoPasses),
+    "the drift of a strided sum": partial(within_error, DenseSums),
     "the strides of a batch norm's gradient": partial(within_error, DenseGradients),
 }

@@ -118,6 +118,11 @@ def test_eager_takes_the_variance_of_a_group_in_another_way_for_channels_last():
     assert (F.group_norm(x, 2) - F.group_norm(last, 2)).abs().max() > 1e-3
 
 
+def test_eager_sums_short_separate_rows_with_more_error():
+    x = torch.full((50_000, 8), 0.1)[:, :3]
+    assert (x.sum() - x.contiguous().sum()).abs() > 0.1
+
+
 def by_each_back_end(query, key, value, **options):
     firsts = set()
     for back_end in (SDPBackend.MATH, SDPBackend.FLASH_ATTENTION):
