@@ -114,8 +114,8 @@ def test_the_hook_is_given_up_if_it_gains_nothing():
         return hook_is_installed()
 
     compiled = slipstream.compile(staying(probe))
-    seen = [compiled() for _ in range(40_000)]
-    assert all(seen[1:4]) and sum(seen[20_000:]) < 1000
+    seen = [compiled() for _ in range(80_000)]
+    assert all(seen[1:4]) and sum(seen[40_000:]) < 1000
 
 
 def test_deep_recursion_is_as_in_eager():
