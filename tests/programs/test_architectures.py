@@ -25,7 +25,7 @@ def test_architecture(name):
         inputs = make_inputs(batch)
         assert_same(tensors_of(compiled(**inputs)), tensors_of(model(**inputs)), **TOLERANCES)
 
-    for batch in (2, 2, 2, 3, 3, 2, 2):
+    for batch in (2, 2, 2, 3, 3, 2, 2, 2, 3):  # a loop over the length takes all these
         check(batch)
     with replaying(compiled):
         check(2), check(3)

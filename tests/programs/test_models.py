@@ -151,13 +151,24 @@ SEARCHES = {"greedy": {}, "sampling": {"do_sample": True}, "beams": {"num_beams"
 def test_generation_with_a_growing_cache(search, whole):
     model = gpt2().eval()
     compiled = slipstream.compile(model.generate if whole else model)
-    for length in (3, 5, 4, 3):
+
+    def check(length):
         prompt, results = tokens(length), []
         for generate in (compiled if whole else compiled.generate, model.generate):
             torch.manual_seed(length)
             options = {"min_new_tokens": 8, "max_new_tokens": 8, "pad_token_id": 0}
             results.append(generate(prompt, **options, **SEARCHES[search]))
         assert_same(*results)
-    report = slipstream.explain(compiled)
-    assert report.stats.recordings <= 5
-    assert max(each.stats.replays for each in (report, *report.callees)) >= 15
+
+    def replays():
+        report = slipstream.explain(compiled)
+        return max(each.stats.replays for each in (report, *report.callees))
+
+    for length in (3, 5, 4, 3):
+        check(length)
+    assert slipstream.stats(compiled).recordings <= 5
+    for length in (5, 4, 3, 5, 4):  # the loop of `generate` settles later than its `forward`
+        check(length)
+    before = replays()
+    check(6)
+    assert replays() - before >= 7  # each token after the first

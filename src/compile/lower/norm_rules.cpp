@@ -206,7 +206,8 @@ void batch_norm_in_training(Builder& b, const Array& x) {
     const Array running = parameter(b, name, 0, x.sizes[1]);
     b.require(running.access().is_adjacent(running.item_size()));
     const Array kept = b.map(Mul, {running, 1 - momentum});
-    b.copy(b.map(MulAdd, {without(seen, kAllButChannels), momentum, kept}), running);
+    const Array added = b.map(Mul, {without(seen, kAllButChannels), momentum});
+    b.copy(b.map(Add, {added, kept}), running);
   };
   update("running_mean", moments.mean);
   update("running_var", b.map(Div, {moments.squares, count - 1}));

@@ -42,7 +42,8 @@ void give_added_product(Call& call, int a_rank, int b_rank) {
   if (self.dtype != call[1].dtype) return call.unknown();
   const Dims sizes = product_sizes(call, call[1], call[2], a_rank, b_rank);
   if (!broadcasts_to(self.sizes, sizes)) return call.raises();
-  if (b_rank == 1 && call[1].numel() == 0) return call.unknown();
+  const bool is_integral = c10::isIntegralType(self.dtype, true);
+  if ((b_rank == 1 || is_integral) && call[1].numel() == 0) return call.unknown();
   call.fresh(self.dtype, sizes);
 }
 
