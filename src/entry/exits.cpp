@@ -15,6 +15,8 @@ namespace {
 constexpr std::int64_t kCallsAhead = 4;
 // A real call costs next to nothing in a call that takes so many times as long.
 constexpr Time kCutsInCall = 200;
+// Work that is so small a part of its call is repeated, since a cut may spread to the callers.
+constexpr Time kShareWorthRepeating = 32;
 // The recordings that one place may cause: a loop or such a real call, a backward pass that a cut
 // would part from its forward, and anything else.
 constexpr int kRecordingsForLoop = 1;
@@ -77,7 +79,11 @@ void Cache::weigh_waste(Search& search, const Entry& entry, const replay::Outcom
   const Time saving = entry.trace->recording().costs.saving;
   const Time price = trace::cost::kCut + (exit.splits_training ? saving : 0);
   Cuts::Entry& cut = family_.cuts[exit.place.cut];
-  cut.waste += std::max<Time>(outcome.waste - price, 0);
+  // The rest of the waste is planning, which a cut would not save.
+  const std::vector<Time>& progress = entry.trace->recording().progress;
+  const Time repeated = progress.empty() ? 0 : std::min(outcome.waste, progress[outcome.site]);
+  if (repeated * kShareWorthRepeating > usual_eager_)
+    cut.waste += std::max<Time>(repeated - price, 0);
   const auto calls = static_cast<std::int64_t>(entry.replays) + kCallsAhead;
   // Only a cut can give a call that resumed a trace for its way.
   if ((resumed && !exit.splits_training) || cut.state == Cuts::State::Made ||

@@ -235,3 +235,25 @@ def test_min_max_and_an_index_are_not_branches():
         for x in [*torch.randn(40, 4), torch.zeros(4), torch.full((4,), torch.nan)]:
             assert_same(compiled(x), clip(x))
     assert slipstream.stats(compiled).side_exits == 0
+
+
+@torch.no_grad()
+def test_an_early_branch_with_two_ways_keeps_two_whole_traces():
+    layers = torch.nn.Sequential(*(torch.nn.LayerNorm(64) for _ in range(100)))
+
+    def mask_of(keep):
+        return None if keep.all() else keep
+
+    def model(x, keep):
+        x = x.tanh()
+        mask = mask_of(keep)
+        return layers(x if mask is None else x * mask)
+
+    compiled = slipstream.compile(model)
+    for call in range(24):
+        x, keep = torch.randn(600 + call, 64), torch.ones(600 + call, 1, dtype=torch.bool)
+        keep[0] = call % 4 == 3
+        assert_same(compiled(x, keep), model(x, keep), rtol=1e-3, atol=1e-3)
+    counts = slipstream.stats(compiled)
+    assert counts.recordings <= 3 and counts.fallbacks == 0
+    assert not slipstream.explain(compiled).callees
