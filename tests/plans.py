@@ -9,7 +9,7 @@ def steps(compiled, kind):
     """The lines that describe steps of one kind, such as "loop" or "call"."""
     text = _core.describe(compiled)
     assert "plan(" in text, text
-    lines = (line.strip() for line in text.splitlines())
+    lines = (line.strip().removeprefix("generated ") for line in text.splitlines())
     return [line for line in lines if line.split(" ")[0] == kind]
 
 

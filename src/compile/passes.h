@@ -54,6 +54,9 @@ void fuse(Schedule& schedule);
 // Lets loops read the parts of a `roll`, a `pad` or a `cat` where they lie, and drops the copies.
 void remap(Schedule& schedule);
 
+// Lets loops read the rows of a gather, and write those of a scatter, where they lie in the table.
+void displace(Schedule& schedule);
+
 // Finds the runs of kernels that can work through their data together, a block at a time.
 std::vector<Group> group(const Schedule& schedule);
 

@@ -27,6 +27,7 @@ Planned run_passes(ir::Graph graph, Writes writes, kernels::Isa isa) {
   unroll(schedule);
   fuse(schedule);
   remap(schedule);
+  displace(schedule);
   return {runtime::make_program(lay_out(schedule, group(schedule), isa))};
 }
 

@@ -23,6 +23,23 @@ bool Cuts::add(const Access& access) {
   return true;
 }
 
+void LoopWork::shift_streams(int first, int by) {
+  for (kernels::Term& term : terms) {
+    if (term.op <= kernels::Op::Store && term.stream >= first) term.stream += by;
+    if (term.overwritten_by >= first) term.overwritten_by += by;
+  }
+}
+
+int add_read(Kernel& loop, const Access& source) {
+  const auto stream =
+      static_cast<int>(std::ranges::find(loop.reads(), source) - loop.reads().begin());
+  if (std::cmp_less(stream, loop.read_count)) return stream;
+  std::get<LoopWork>(loop.work).shift_streams(stream, 1);
+  loop.operands.insert(loop.operands.begin() + stream, source);
+  ++loop.read_count;
+  return stream;
+}
+
 kernels::LoopNest nest_for(std::span<const Access> accesses, const Cuts& cuts) {
   kernels::LoopNest nest;
   std::int64_t inner = 1;
@@ -33,6 +50,7 @@ kernels::LoopNest nest_for(std::span<const Access> accesses, const Cuts& cuts) {
   for (const Access& access : accesses) {
     kernels::Stream& stream = nest.streams.emplace_back();
     stream.format = access.format;
+    stream.displaced_by = access.displaced_by;
     stream.strides[0] = info(access.format).size;  // for a loop of one element
     std::size_t dim = 0;
     for (const Extent& extent : access.extents) {

@@ -47,7 +47,8 @@ struct Access {
   BufferId buffer = kNone;
   kernels::Format format = kernels::Format::Float;
   std::int64_t offset = 0;  // in bytes
-  c10::SmallVector<Extent, 3> extents;
+  c10::SmallVector<Extent, 3> extents = {};
+  int displaced_by = kNone;  // as in kernels::Stream
 
   bool operator==(const Access&) const = default;
 
@@ -102,6 +103,9 @@ struct LoopWork {
   std::vector<kernels::Term> terms;
   kernels::Format domain = kernels::Format::Float;
   kernels::LoopNest nest;  // only if it has regions; otherwise the operands tell
+
+  // Renumbers the streams from `first` on.
+  void shift_streams(int first, int by);
 };
 
 using runtime::NumberWork;
@@ -130,10 +134,11 @@ struct Kernel {
   }
 
   // A lookup reads its table, its indices, and if it scatters its dense array. It writes what is
-  // left.
+  // left. A loop scatters through its last operand.
   [[nodiscard]] bool scatters() const {
     const auto* lookup = std::get_if<kernels::Lookup>(&work);
-    return lookup != nullptr && lookup->scatters();
+    if (lookup != nullptr) return lookup->scatters();
+    return !operands.empty() && operands.back().displaced_by != kNone;
   }
 
   // The most equal parts that it can be cut into; zero if it cannot be in a band.
@@ -143,6 +148,9 @@ struct Kernel {
     return std::holds_alternative<LoopWork>(work) ? elements : 0;
   }
 };
+
+// Returns the stream by which a loop reads that, which it adds after the others if it is new.
+int add_read(Kernel& loop, const Access& source);
 
 // The nest in which a loop goes through these accesses, with a dimension for each cut.
 kernels::LoopNest nest_for(std::span<const Access> accesses, const Cuts& cuts);

@@ -1,7 +1,7 @@
 # The files in simd/ are built once per instruction set, with SLIPSTREAM_ISA as their namespace
 # and SLIPSTREAM_LANES floats to a vector. The others are built once, for the baseline.
 
-file(GLOB common_sources CONFIGURE_DEPENDS *.cpp)
+file(GLOB common_sources CONFIGURE_DEPENDS *.cpp x86/*.cpp)
 file(GLOB simd_sources CONFIGURE_DEPENDS simd/*.cpp)
 add_library(slipstream_kernels STATIC ${common_sources})
 target_link_libraries(slipstream_kernels PUBLIC torch)

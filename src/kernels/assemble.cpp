@@ -5,7 +5,7 @@
 #include <cstring>
 #include <utility>
 
-#include "kernels/loop.h"
+#include "kernels/code.h"
 
 namespace slipstream::kernels {
 namespace {
@@ -20,6 +20,7 @@ class Assembler {
   Assembler(std::span<const Term> terms, int streams, Format domain, Terms early)
       : terms_(terms), early_(early), next_slot_(streams) {
     code_.domain = domain;
+    code_.streams = streams;
     code_.instructions.reserve(2 * terms.size());
     for (int id = 0; id < count(); ++id) facts_[id] = {kNone, 0, false, false};
     for (const Term& term : terms) {

@@ -15,8 +15,9 @@ namespace slipstream::kernels {
 struct Lookup {
   static constexpr int kMaxIndices = 3;
 
+  // Locate gives each piece's distance in bytes from the table's start, as a piece of one int64.
   // The last two are scatters: they write to the table, one piece after another.
-  enum class Move : std::uint8_t { Gather, Assign, Add };
+  enum class Move : std::uint8_t { Gather, Locate, Assign, Add };
 
   // The dimension of the table that an index picks from.
   struct Picked {
@@ -40,7 +41,7 @@ struct Lookup {
   std::int64_t pieces = 1;
   std::int64_t bytes = 0;  // in a piece, which are adjacent in the table too
 
-  [[nodiscard]] bool scatters() const { return move != Move::Gather; }
+  [[nodiscard]] bool scatters() const { return move >= Move::Assign; }
 };
 
 struct LookupOperands {

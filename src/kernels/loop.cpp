@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstdlib>
 #include <cstring>
+#include <numeric>
 #include <utility>
 
 namespace slipstream::kernels {
@@ -28,6 +29,15 @@ constexpr int64_t kShortRow = 32;
 
 // An array of this many bytes is taken not to be in the nearer caches.
 constexpr int64_t kLargeArray = int64_t{1} << 20;
+
+// A smaller loop would take many runs to repay the making of machine code, and a page for it.
+constexpr int64_t kFewestGenerated = 4096;
+// It takes about as long to start a row as to stage this many bytes.
+constexpr int64_t kBytesWorthARow = 128;
+// Rows with gaps between them would be staged one by one, which gains only if they fill no vector.
+constexpr int64_t kShortestGappedRow = 32;
+// The cells of this many rows are done together, so that they find their rows in cache.
+constexpr int64_t kCellRows = 16;
 
 constexpr int64_t kTemporaryBytes = kAccumulatorVectors * kMaxVectorBytes;
 constexpr int64_t kUniformBytes = 2 * kMaxVectorBytes;
@@ -57,9 +67,15 @@ bool is_narrow_copy(const Code& code, const LoopNest& nest) {
 
 }  // namespace
 
+bool lies_in_rows(const Stream& stream, Format domain) {
+  return stream.format == domain &&
+         (stream.strides[0] == 0 || stream.strides[0] == info(domain).size);
+}
+
 // Left uninitialised: a small loop uses very little of it.
 struct Loop::Workspace {
   Slot slots[kMaxSlots];
+  x86::Rows rows;
   std::byte* const* data;
   // Where the patch starts, in the nest and in each stream.
   std::array<int64_t, kMaxRank> index;
@@ -68,6 +84,7 @@ struct Loop::Workspace {
   std::byte* copies[kMaxStreams];
   // What each copy holds, so that a broadcast stream is not staged again for every block.
   const std::byte* staged_from[kMaxStreams];
+  int64_t mapped_strides[kMaxStreams];  // between the rows of what a slot points to
   int64_t staged_rows;
   int64_t staged_columns;
 };
@@ -89,12 +106,50 @@ Loop::Loop(Isa isa, Code code, LoopNest nest)
                 [&](const Region& region) { return !has(code_.loaded, region.stream); });
   // Staging a repeated number may spill into the rows after its own.
   std::ranges::sort(nest_.regions, {}, [](const Region& region) { return region.begin[1]; });
-  if (nest_.sizes.size() > 1) walk_ = choose_for_short_rows();
+  const bool generates = isa >= Isa::Avx2 &&
+                         std::reduce(nest_.sizes.begin(), nest_.sizes.end(), int64_t{1},
+                                     std::multiplies()) >= kFewestGenerated &&
+                         x86::can_generate(code_);
+  if (nest_.sizes.size() > 1) walk_ = choose_walk(generates);
   choose_routes();
   choose_blocks();
+  if (!generates) return;
+  x86::Streams streams;
+  for (int i = 0; i < code_.streams; ++i) {
+    if (routes_[i] == Route::Uniform) streams.repeated |= 1U << i;
+    const int by = nest_.streams[i].displaced_by;
+    if (by >= 0 && nest_.streams[by].strides[1] != 0) streams.displaced |= 1U << i;
+  }
+  generated_ = x86::Generated(code_, streams);
 }
 
-Loop::Walk Loop::choose_for_short_rows() const {
+// False unless each stream is read where it lies, or is the same in all rows of a cell.
+bool Loop::cut_into_cells() {
+  std::uint32_t mapped = 0;
+  for (const Region& region : nest_.regions) {
+    const bool is_adjacent = region.strides[0] == item_ || region.end[0] - region.begin[0] == 1;
+    if (region.strides[1] != 0 &&
+        (!is_adjacent || nest_.streams[region.stream].format != code_.domain))
+      return false;
+    mapped |= 1U << region.stream;
+    for (const int dim : {0, 1}) cell_ends_[dim].push_back(region.end[dim]);
+  }
+  for (int i = 0; i < code_.streams; ++i) {
+    const Stream& stream = nest_.streams[i];
+    if (!has(mapped, i) && stream.strides[1] != 0 && !lies_in_rows(stream, code_.domain))
+      return false;
+  }
+  for (std::vector<int64_t>& ends : cell_ends_) {
+    std::ranges::sort(ends);
+    ends.erase(std::ranges::unique(ends).begin(), ends.end());
+  }
+  return nest_.sizes[0] * item_ >= kBytesWorthARow * std::ssize(cell_ends_[0]);
+}
+
+Loop::Walk Loop::choose_walk(bool generates) {
+  if (std::ranges::any_of(nest_.streams, [](const Stream& s) { return s.displaced_by >= 0; }))
+    return Walk::Plain;
+  if (generates && !nest_.regions.empty() && cut_into_cells()) return Walk::Cells;
   // Rows that lie a multiple of this apart would all fall in a few sets of the cache.
   constexpr int64_t kCriticalStride = 2048;
   const int64_t row = nest_.sizes[0] * item_;
@@ -106,7 +161,7 @@ Loop::Walk Loop::choose_for_short_rows() const {
                 ? step == 0 || (step % kCriticalStride != 0 && std::abs(step) < kLongestBlock)
                 : stream.strides[0] == 0 && step == 0);
   };
-  if (machine_->interpret_down != nullptr && row % machine_->vector_bytes == 0 &&
+  if (!generates && machine_->interpret_down != nullptr && row % machine_->vector_bytes == 0 &&
       row < accumulator && nest_.sizes[1] >= kAccumulatorVectors && nest_.regions.empty() &&
       std::ranges::all_of(nest_.streams, goes_down)) {
     return Walk::Down;
@@ -115,11 +170,15 @@ Loop::Walk Loop::choose_for_short_rows() const {
     return stream.format == code_.domain && stream.strides[0] == item_ && stream.strides[1] != 0 &&
            stream.strides[1] != row;
   };
+  const auto is_at_hand = [&](const Stream& stream) { return lies_in_rows(stream, code_.domain); };
+  const bool has_any_gaps = std::ranges::any_of(nest_.streams, has_gaps);
+  if (generates && nest_.regions.empty() && std::ranges::all_of(nest_.streams, is_at_hand) &&
+      row >= (has_any_gaps ? kShortestGappedRow : kBytesWorthARow))
+    return Walk::Plain;
   const bool gains = nest_.regions.empty()
                          ? row < accumulator && nest_.sizes[1] >= kAccumulatorVectors
                          : 2 * row <= kLargestStaged;
-  const bool is_flat =
-      nest_.sizes[0] < kShortRow || (gains && std::ranges::none_of(nest_.streams, has_gaps));
+  const bool is_flat = nest_.sizes[0] < kShortRow || (gains && !has_any_gaps);
   return is_flat ? Walk::Flat : Walk::Rows;
 }
 
@@ -219,6 +278,8 @@ void Loop::choose_blocks() {
   }
   for (int i = 0; i < code_.temporaries; ++i) *slot++ = {scratch + i * kTemporaryBytes, 0, -1};
   workspace.staged_rows = workspace.staged_columns = 0;
+  workspace.rows.constants = code_.constants.data();
+  workspace.rows.temporaries = scratch;
 }
 
 void Loop::stage_regions(Workspace& workspace, const Block& block) const {
@@ -243,7 +304,9 @@ void Loop::stage_regions(Workspace& workspace, const Block& block) const {
                           ? const_cast<std::byte*>(region.constant.data())
                           : workspace.data[region.source] + offset;
     Slot& slot = workspace.slots[region.stream];
-    if (rows == block.rows && columns == block.columns && region.strides[0] == item_ &&
+    workspace.mapped_strides[region.stream] = region.strides[1];
+    if (rows == block.rows && columns == block.columns &&
+        (region.strides[0] == item_ || columns == 1) &&
         nest_.streams[region.stream].format == code_.domain &&
         (rows == 1 || region.strides[1] == columns * item_)) {
       slot.data = from;
@@ -281,10 +344,22 @@ void Loop::stage_regions(Workspace& workspace, const Block& block) const {
   if (!nest_.regions.empty()) stage_regions(workspace, Block(block));
 }
 
+[[gnu::always_inline]] inline void Loop::run_generated(Workspace& workspace, int64_t rows,
+                                                       int64_t length) const {
+  workspace.rows.count = rows;
+  workspace.rows.length = length;
+  generated_(workspace.rows);
+}
+
 [[gnu::always_inline]] inline void Loop::run_block(Workspace& workspace, const Block& block) const {
   stage(workspace, block);
-  machine_->interpret({code_.instructions.data(), workspace.slots,
-                       static_cast<int>(block.rows * block.columns * item_), !code_.in_place});
+  const auto length = static_cast<int>(block.rows * block.columns * item_);
+  if (generated_) {
+    for (int i = 0; i < code_.streams; ++i) workspace.rows.steps[i] = {workspace.slots[i].data, 0};
+    run_generated(workspace, 1, length);
+  } else {
+    machine_->interpret({code_.instructions.data(), workspace.slots, length, !code_.in_place});
+  }
   if (!stages_stores_) return;
   for (std::size_t i = 0; i < nest_.streams.size(); ++i) {
     if (routes_[i] != Route::Staged || !has(code_.stored, i)) continue;
@@ -296,30 +371,56 @@ void Loop::stage_regions(Workspace& workspace, const Block& block) const {
 }
 
 [[gnu::always_inline]] inline void Loop::run_rows(Workspace& workspace, const Block& block) const {
-  if (shares_copies_) stage(workspace, {0, block.column, 1, block.columns});
-  RowStep steps[kMaxStreams];
-  const auto streams = static_cast<int>(nest_.streams.size());
+  if (shares_copies_ || walk_ == Walk::Cells)
+    stage(workspace, {block.row, block.column, 1, block.columns});
+  RowStep* steps = workspace.rows.steps;
+  const int streams = code_.streams;
   for (int i = 0; i < streams; ++i) {
-    const auto& strides = nest_.streams[i].strides;
-    const bool moves =
-        routes_[i] == Route::Direct || (routes_[i] == Route::Uniform && strides[1] != 0);
-    steps[i] = {moves ? workspace.at[i] + block.column * strides[0] : nullptr, strides[1]};
-    if (moves) workspace.staged_from[i] = nullptr;
+    const Stream& stream = nest_.streams[i];
+    const auto& strides = stream.strides;
+    std::byte* start = workspace.at[i] + block.row * strides[1] + block.column * strides[0];
+    if (stream.displaced_by >= 0) {
+      const RowStep own{start, nest_.streams[stream.displaced_by].strides[1],
+                        workspace.at[stream.displaced_by]};
+      // One displacement may serve several rows.
+      steps[i] = own.stride != 0 ? own : RowStep{own.at(0), strides[1]};
+    } else if (routes_[i] == Route::Mapped) {
+      steps[i] = {workspace.slots[i].data, workspace.mapped_strides[i]};
+    } else if (routes_[i] == Route::Direct || (routes_[i] == Route::Uniform && strides[1] != 0)) {
+      steps[i] = {start, strides[1]};
+      workspace.staged_from[i] = nullptr;
+    } else {
+      steps[i] = {generated_ ? workspace.slots[i].data : nullptr, 0};
+    }
   }
+  if (generated_) return run_generated(workspace, block.rows, block.columns * item_);
   Pass pass{code_.instructions.data(), workspace.slots, static_cast<int>(block.columns * item_),
             !code_.in_place};
   const int64_t down = walk_ == Walk::Down ? block.rows - block.rows % kAccumulatorVectors : 0;
   if (down != 0) {
-    const int slot_count = streams + static_cast<int>(code_.constants.size()) + code_.temporaries;
     Slot slots[kMaxSlots];
-    std::copy_n(workspace.slots, slot_count, slots);
-    machine_->interpret_down({pass.code, slots, pass.length, false}, slot_count, steps, streams,
+    std::copy_n(workspace.slots, code_.slots(), slots);
+    machine_->interpret_down({pass.code, slots, pass.length, false}, code_.slots(), steps, streams,
                              down);
     for (int i = 0; i < streams; ++i) {
-      if (steps[i].data != nullptr) steps[i].data += down * steps[i].stride;
+      if (steps[i].data != nullptr) steps[i].data = steps[i].at(down);
     }
   }
   machine_->interpret_rows(pass, steps, streams, block.rows - down);
+}
+
+void Loop::run_cells(Workspace& workspace, int64_t rows, int64_t columns) const {
+  const auto room = [&](int dim, int64_t from) {
+    from += workspace.index[dim];
+    return *std::ranges::upper_bound(cell_ends_[dim], from) - from;
+  };
+  for (Block cell{}; cell.row < rows; cell.row += cell.rows) {
+    cell.rows = std::min({kCellRows, rows - cell.row, room(1, cell.row)});
+    for (cell.column = 0; cell.column < columns; cell.column += cell.columns) {
+      cell.columns = std::min({block_columns_, columns - cell.column, room(0, cell.column)});
+      run_rows(workspace, cell);
+    }
+  }
 }
 
 void Loop::run_patch(Workspace& workspace, int64_t rows, int64_t columns) const {
@@ -334,6 +435,7 @@ void Loop::run_patch(Workspace& workspace, int64_t rows, int64_t columns) const 
       for (int64_t column = 0; column < columns; column += block_columns_)
         run_rows(workspace, {0, column, rows, width_at(column)});
       return;
+    case Walk::Cells: return run_cells(workspace, rows, columns);
     case Walk::Rows:
     case Walk::Columns:
       // Rows take all columns as one strip, and Columns take a block of them.

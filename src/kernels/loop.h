@@ -4,35 +4,28 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
-#include <span>
 #include <vector>
 
+#include "kernels/code.h"
 #include "kernels/isa.h"
-#include "kernels/machine.h"
-#include "kernels/pointwise.h"
+#include "kernels/x86/generated.h"
 
 namespace slipstream::kernels {
 
 inline constexpr int kMaxRank = 8;
-inline constexpr int kMaxStreams = 32;
-inline constexpr int kMaxTerms = 192;
-
-// One step of a formula. Its arguments are earlier terms.
-struct Term {
-  Op op = Op::Constant;
-  std::array<int, 3> arguments = {};
-  int stream = 0;       // Load, Store
-  double constant = 0;  // Constant
-  // Load: a stream that is stored to the same elements. The load sees what was there before.
-  int overwritten_by = -1;
-};
 
 // An array that a loop either loads from or stores to, in one term.
 struct Stream {
   Format format = Format::Float;
   bool is_cached = false;  // however large it is, as what passes through a band is
   std::array<std::int64_t, kMaxRank> strides = {};  // in bytes, innermost first
+  // A stream with an int64 for each row, by which many bytes that row of this one is displaced.
+  // That is how a loop gathers and scatters. All that it loads and stores must then lie in rows.
+  int displaced_by = -1;
 };
+
+// Whether the machine can take each row where it lies: as adjacent numbers, or as one repeated.
+bool lies_in_rows(const Stream& stream, Format domain);
 
 // A box of the nest in which a stream is read from somewhere else. That is how a loop reads the
 // result of a `roll`, a `pad` or a `cat` that was never made.
@@ -57,23 +50,6 @@ struct LoopNest {
   std::vector<Region> regions;  // those of a stream cover the nest, and do not overlap
 };
 
-// A formula as code for the machine. Its slots are the streams, the constants, then temporaries.
-struct Code {
-  using Constant = std::array<std::byte, kMaxVectorBytes>;  // one number, repeated
-
-  std::vector<Instruction> instructions;
-  Format domain = Format::Float;  // what it computes in
-  std::vector<Constant> constants;
-  int temporaries = 0;
-  std::uint32_t loaded = 0;  // a bit for each stream that is read
-  std::uint32_t stored = 0;
-  bool in_place = false;  // whether it stores to what it loads
-  int cost = 0;           // for one element, in the units of OpInfo::cost
-};
-
-// Terms that no Store needs are dropped.
-Code assemble(std::span<const Term> terms, int streams, Format domain);
-
 class Loop {
  public:
   Loop(Isa isa, Code code, LoopNest nest);
@@ -85,6 +61,7 @@ class Loop {
 
   [[nodiscard]] const Code& code() const { return code_; }
   [[nodiscard]] const LoopNest& nest() const { return nest_; }
+  [[nodiscard]] bool is_generated() const { return static_cast<bool>(generated_); }
 
  private:
   // How the machine reaches a stream within one block.
@@ -100,6 +77,7 @@ class Loop {
     Flat,     // several short rows to a block, as one long one
     Down,     // the machine takes a vector from each of several rows
     Plain,    // the machine goes from row to row itself
+    Cells,    // the same, in each rectangle that lies in one region of every stream
     Rows,     // one row after another
     Columns,  // a block of columns through all rows, and then the next
     Copy,     // nothing is computed, so each row is moved whole
@@ -112,14 +90,17 @@ class Loop {
   };
   struct Workspace;
 
-  [[nodiscard]] Walk choose_for_short_rows() const;
+  [[nodiscard]] Walk choose_walk(bool generates);
+  [[nodiscard]] bool cut_into_cells();
   void choose_routes();
   void choose_blocks();
   void prepare(Workspace& workspace, std::byte* scratch) const;
   void stage_regions(Workspace& workspace, const Block& block) const;
   void stage(Workspace& workspace, const Block& block) const;
+  void run_generated(Workspace& workspace, std::int64_t rows, std::int64_t length) const;
   void run_block(Workspace& workspace, const Block& block) const;
   void run_rows(Workspace& workspace, const Block& block) const;
+  void run_cells(Workspace& workspace, std::int64_t rows, std::int64_t columns) const;
   void run_patch(Workspace& workspace, std::int64_t rows, std::int64_t columns) const;
 
   Isa isa_;
@@ -127,8 +108,10 @@ class Loop {
   bool stages_stores_ = false;
   bool shares_copies_ = false;  // among all rows
   const Machine* machine_;
+  x86::Generated generated_;  // takes the place of the machine, if there is any
   Code code_;
   LoopNest nest_;
+  std::array<std::vector<std::int64_t>, 2> cell_ends_;  // of columns and of rows, in rising order
   std::array<Route, kMaxStreams> routes_ = {};
   std::int64_t item_;  // the bytes in a number of the domain
   std::int64_t lanes_;

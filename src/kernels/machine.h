@@ -45,6 +45,13 @@ struct Slot {
 struct RowStep {
   std::byte* data;
   std::int64_t stride;
+  // If this is set, `stride` goes through it instead, and it has the distance to each row.
+  const std::byte* displacements = nullptr;
+
+  [[nodiscard, gnu::always_inline]] std::byte* at(std::int64_t row) const {
+    if (displacements == nullptr) return data + row * stride;
+    return data + *reinterpret_cast<const std::int64_t*>(displacements + row * stride);
+  }
 };
 
 // What to run, and on how much.

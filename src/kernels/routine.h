@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "kernels/convolution.h"
+#include "kernels/fourier.h"
 #include "kernels/isa.h"
 #include "kernels/lookup.h"
 #include "kernels/matmul.h"
@@ -51,7 +52,7 @@ struct WideProduct {
   MatmulShape shape;
 };
 
-using Routine = std::variant<Bags, Scan, Resample, Peaks, Forbid, Solve, WideProduct>;
+using Routine = std::variant<Bags, Scan, Resample, Peaks, Forbid, Solve, WideProduct, Fourier>;
 
 inline constexpr std::size_t kMaxRoutineOperands = 5;
 
@@ -65,10 +66,11 @@ inline bool run(Isa /*isa*/, Forbid shape, std::byte* const* operands) {
 }
 bool run(Isa isa, const Solve& shape, std::byte* const* operands);
 bool run(Isa isa, const WideProduct& shape, std::byte* const* operands);
+bool run(Isa isa, const Fourier& transform, std::byte* const* operands);
 
 inline bool may_fail(const Routine& routine) {
   return std::holds_alternative<Bags>(routine) || std::holds_alternative<Forbid>(routine) ||
-         std::holds_alternative<Solve>(routine);
+         std::holds_alternative<Solve>(routine) || std::holds_alternative<Fourier>(routine);
 }
 
 }  // namespace slipstream::kernels

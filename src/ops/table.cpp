@@ -332,6 +332,12 @@ constexpr Row kRows[] = {
     {"einsum", Pure, infer::einsum},
     {"cross", Pure, infer::cross},
     {"linalg_cross", Pure, infer::cross},
+
+    // Their strides depend on the library that PyTorch was built with.
+    {"fft_fft"}, {"fft_fft2"}, {"fft_fftn"},
+    {"fft_ifft"}, {"fft_ifft2"}, {"fft_ifftn"},
+    {"fft_rfft"}, {"fft_rfft2"}, {"fft_rfftn"},
+    {"fft_irfft"}, {"fft_irfft2"}, {"fft_irfftn"},
     {"outer", Pure, infer::outer},
     {"_scaled_dot_product_flash_attention_for_cpu", Pure, infer::flash_attention},
     {"_native_multi_head_attention", Pure, infer::multi_head_attention},

@@ -10,8 +10,8 @@
 namespace slipstream::runtime {
 namespace {
 
-constexpr const char* kRoutines[] = {"bags",   "scan",  "resample",     "peaks",
-                                     "forbid", "solve", "matmul Double"};
+constexpr const char* kRoutines[] = {"bags",   "scan",  "resample",      "peaks",
+                                     "forbid", "solve", "matmul Double", "fourier"};
 static_assert(std::size(kRoutines) == std::variant_size_v<kernels::Routine>);
 
 class Printer {
@@ -60,7 +60,8 @@ class Printer {
 
   void operator()(const BoundLoop& member) {
     const std::vector<std::int64_t>& sizes = member.loop.nest().sizes;
-    out_ << "loop " << c10::IntArrayRef(std::vector(sizes.rbegin(), sizes.rend()));
+    out_ << (member.loop.is_generated() ? "generated loop " : "loop ")
+         << c10::IntArrayRef(std::vector(sizes.rbegin(), sizes.rend()));
     print_domain(member.loop.code().domain);
     if (const std::size_t regions = member.loop.nest().regions.size(); regions != 0)
       out_ << " through " << regions << " regions";
@@ -82,7 +83,7 @@ class Printer {
   }
 
   void operator()(const BoundLookup& member) {
-    constexpr const char* kMoves[] = {"gather", "scatter", "scatter Add"};
+    constexpr const char* kMoves[] = {"gather", "locate", "scatter", "scatter Add"};
     out_ << kMoves[static_cast<int>(member.shape.move)] << ' ' << member.shape.pieces << " x "
          << member.shape.bytes << " bytes";
   }

@@ -46,6 +46,15 @@ def any_bits(*shape, dtype):
     return torch.where(torch.rand(shape) < 0.3, edges[torch.randint(5, shape)], x)
 
 
+@pytest.mark.skipif(
+    torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"), reason="needs AVX2"
+)
+@pytest.mark.parametrize(("size", "generated"), [(100, False), (10_000, True)])
+def test_only_a_large_loop_gets_machine_code(size, generated):
+    compiled = check(lambda x: (x * x + 1).sqrt(), lambda: (torch.randn(size),))
+    assert ("generated loop" in _core.describe(compiled)) == generated
+
+
 # ---- Types ----
 
 
@@ -216,7 +225,7 @@ STENCILS = {
 
 
 @pytest.mark.parametrize("dtype", [*REALS, torch.int64])
-@pytest.mark.parametrize("shape", [(200, 37), (9, 1500), (11, 13, 40)])
+@pytest.mark.parametrize("shape", [(200, 37), (9, 1500), (11, 13, 40), (3, 21, 131)])
 @pytest.mark.parametrize("name", STENCILS)
 def test_index_maps_cost_no_copy(name, shape, dtype):
     compiled = check(STENCILS[name], lambda: (whole(*shape, dtype=dtype),), rtol=0, atol=0)
@@ -235,7 +244,7 @@ def test_an_index_map_sees_its_source_as_it_was():
 
 
 @pytest.mark.parametrize("mode", ["reflect", "replicate", "circular"])
-@pytest.mark.parametrize("shape", [(2, 5, 4), (1, 70, 50)])
+@pytest.mark.parametrize("shape", [(2, 5, 4), (1, 70, 50), (2, 19, 150)])
 def test_borders_in_float64(mode, shape):
     def fn(u):
         p = F.pad(u, (1, 1, 2, 0), mode)
@@ -299,9 +308,44 @@ def pass_messages(nodes, edges):
 
 
 @pytest.mark.usefixtures("one_thread")
-def test_messages_are_never_stored():
-    compiled = check(pass_messages, lambda: (whole(50, 24), torch.randint(50, (2, 3000))))
-    assert arena_bytes(compiled) == 0
+@pytest.mark.parametrize("width", [5, 24])
+def test_messages_are_never_stored(width):
+    compiled = check(pass_messages, lambda: (whole(50, width), torch.randint(50, (2, 3000))))
+    assert arena_bytes(compiled) == 3000 * 8 * len(steps(compiled, "locate"))
+
+
+ROWS = {
+    "negative": lambda x, i, w: (x[i - 40] * w).sum(1),
+    "strided": lambda x, i, w: (
+        x[::2].index_select(0, i // 2) + x.flip(0)[i.view(2, -1).T.flatten()]
+    ),
+    "batched": lambda x, i, w: x.view(2, 20, -1)[:, i // 2] * w,
+    "heads": lambda x, i, w: x.view(40, 2, -1)[i] * w[:, None, :1].expand(-1, 2, 1).contiguous(),
+    "assigned": lambda x, i, w: torch.ones_like(x).index_copy(0, i, x[i] * 2 + 1),
+    "added": lambda x, i, w: x.index_add(0, i, x[i.flip(0)].abs() * w),
+    "added_to_source": lambda x, i, w: (y := x + 1).index_add_(0, i, y[i.flip(0)] * w),
+}
+
+
+@pytest.mark.usefixtures("one_thread")
+@pytest.mark.parametrize("dtype", [*REALS, torch.int32])
+@pytest.mark.parametrize("width", [38, 300])
+@pytest.mark.parametrize("name", ROWS)
+def test_loops_reach_the_rows_of_a_table_where_they_lie(name, width, dtype):
+    def make_args():
+        return whole(40, width, dtype=dtype), torch.randint(40, (202,)), whole(202, 1, dtype=dtype)
+
+    assert steps(check(ROWS[name], make_args, rtol=0, atol=0), "locate")
+
+
+def test_a_gather_sees_its_table_as_it_was():
+    def fn(x, rows):
+        table = x * 2
+        picked = table[rows]
+        table += 1
+        return picked * table.sum()
+
+    check(fn, lambda: (whole(40, 32), torch.randint(40, (300,))), rtol=0, atol=0)
 
 
 @pytest.mark.usefixtures("one_thread")

@@ -166,6 +166,7 @@ std::span<const Rule> product_rules();
 std::span<const Rule> convolution_rules();
 std::span<const Rule> resample_rules();
 std::span<const Rule> recurrent_rules();
+std::span<const Rule> fourier_rules();
 std::span<const Rule> loss_rules();
 std::span<const Rule> gradient_rules();
 // These take the place of the others where an operand or a result is complex.

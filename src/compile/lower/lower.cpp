@@ -36,7 +36,7 @@ Build rule_for(const ir::Graph& graph, const ir::Node& node) {
   static const Rules usual =
       by_row({pointwise_rules(), arithmetic_rules(), reduction_rules(), norm_rules(), copy_rules(),
               index_rules(), product_rules(), convolution_rules(), resample_rules(),
-              recurrent_rules(), loss_rules(), gradient_rules()});
+              recurrent_rules(), fourier_rules(), loss_rules(), gradient_rules()});
   static const Rules complex = by_row({complex_rules()});
   if (works_in_place(node) && !node.is(ops::InPlace)) return nullptr;
   const auto is_complex = [&](ir::ValueId id) {

@@ -131,14 +131,6 @@ bool place(Region& region, const Copy& copy, const Box& read,
   return is_box;
 }
 
-// Renumbers the streams from `first` on.
-void shift_streams(LoopWork& work, int first, int by) {
-  for (kernels::Term& term : work.terms) {
-    if (term.op <= Op::Store && term.stream >= first) term.stream += by;
-    if (term.overwritten_by >= first) term.overwritten_by += by;
-  }
-}
-
 class Remapper {
  public:
   Remapper(Schedule& schedule, const std::vector<BufferId>& candidates)
@@ -272,7 +264,7 @@ class Remapper {
       std::erase_if(work.terms, [&](const kernels::Term& term) {
         return term.op == Op::Store && std::cmp_equal(term.stream, stream);
       });
-      shift_streams(work, static_cast<int>(stream) + 1, -1);
+      work.shift_streams(static_cast<int>(stream) + 1, -1);
       kernel.operands.erase(kernel.operands.begin() + static_cast<std::ptrdiff_t>(stream));
     }
   }
@@ -317,8 +309,7 @@ class Remapper {
             std::memcpy(region.constant.data(), &number, sizeof number);
           });
         } else {
-          region.source =
-              stream_for(kernel, {copy.source.buffer, format, 0, {{kernel.elements, 0}}});
+          region.source = add_read(kernel, {copy.source.buffer, format, 0, {{kernel.elements, 0}}});
         }
         regions.push_back(region);
         kernel.nodes.append(kernels_[copy.kernel].nodes);
@@ -329,17 +320,6 @@ class Remapper {
     merge_dimensions(work.nest);
     return work.nest.sizes[0] >= kShortestRemappedRow && work.nest.regions.size() <= kMostRegions &&
            kernel.operands.size() <= kernels::kMaxStreams;
-  }
-
-  // Adds the read if the loop lacks it.
-  static int stream_for(Kernel& kernel, const Access& source) {
-    const auto stream =
-        static_cast<int>(std::ranges::find(kernel.reads(), source) - kernel.reads().begin());
-    if (std::cmp_less(stream, kernel.read_count)) return stream;
-    shift_streams(std::get<LoopWork>(kernel.work), stream, 1);
-    kernel.operands.insert(kernel.operands.begin() + stream, source);
-    ++kernel.read_count;
-    return stream;
   }
 
   Schedule& schedule_;

@@ -92,6 +92,25 @@ template <int MostIndices, class Move>
   }
 }
 
+// Locates whole vectors of pieces, if they have one list of adjacent indices. It stops before any
+// that is negative or too large, and returns where.
+int64_t locate_vectors(const Lookup& shape, const LookupOperands& at, int64_t begin, int64_t end) {
+  constexpr int64_t kItem = sizeof(int64_t);
+  const Lookup::Dimension& line = shape.dimensions[0];
+  if (shape.indices != 1 || shape.rank != 1 || line.table_stride != 0 ||
+      line.index_strides[0] != kItem)
+    return begin;
+  const auto [size, stride] = shape.picked[0];
+  std::byte* const dense = at.dense;
+  const std::byte* const indices = at.indices[0];
+  for (; begin + kLanesOf<int64_t> <= end; begin += kLanesOf<int64_t>) {
+    const Vector<int64_t> index = read<int64_t>(indices + begin * kItem);
+    if (any_of((index < 0) | (index >= size))) break;
+    write(dense + begin * kItem, index * stride);
+  }
+  return begin;
+}
+
 }  // namespace
 
 bool look_up(const Lookup& shape, const LookupOperands& operands, int64_t begin, int64_t end) {
@@ -99,6 +118,13 @@ bool look_up(const Lookup& shape, const LookupOperands& operands, int64_t begin,
     return shape.indices == 1 ? walk<1>(shape, operands, begin, end, move)
                               : walk<Lookup::kMaxIndices>(shape, operands, begin, end, move);
   };
+  if (shape.move == Lookup::Move::Locate) {
+    begin = locate_vectors(shape, operands, begin, end);
+    return begin == end ||
+           run([start = operands.table](std::byte* table, std::byte* dense, int64_t /*bytes*/) {
+             *reinterpret_cast<int64_t*>(dense) = table - start;
+           });
+  }
   if (shape.move == Lookup::Move::Add) {
     return with_lane(shape.domain, [&]<class T> {
       using Ring = LaneOf<decltype(ring(Vector<T>{}))>;

@@ -238,7 +238,7 @@ void interpret_rows(const Pass& pass, const RowStep* steps, int streams, std::in
   for (std::int64_t row = 0; row < rows; ++row) {
     for (int i = 0; i < streams; ++i) {
       if (steps[i].data == nullptr) continue;
-      std::byte* data = steps[i].data + row * steps[i].stride;
+      std::byte* data = steps[i].at(row);
       if (pass.slots[i].step_mask != 0) {
         pass.slots[i].data = data;
       } else {
