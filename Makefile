@@ -112,7 +112,7 @@ debug:
 bench: build $(HAS)-bench
 	$(RUN) benchmarks/race.py --csv build/race.csv --chart build/race.svg $(BENCH_ARGS)
 
-bench-jobs: build $(HAS)-jobs $(if $(findstring onnxruntime,$(JOBS_ARGS))$(findstring openvino,$(JOBS_ARGS)),$(HAS)-peers)
+bench-jobs: build $(HAS)-jobs $(if $(findstring --vs,$(JOBS_ARGS)),$(HAS)-peers)
 	$(RUN) benchmarks/jobs/run.py --csv build/jobs.csv $(JOBS_ARGS)
 	$(RUN) benchmarks/chart.py build/jobs.csv build/jobs.svg
 

@@ -2,6 +2,7 @@
 
 ONNX Runtime and OpenVINO take the place of the `forward` of a Transformers model, in float32. The
 library's code around it runs as in eager. The time that they take to export and load is left out.
+JAX runs the jobs that rewrites.py has, and its compiling is counted.
 """
 
 import functools
@@ -99,10 +100,36 @@ def exported(load: Callable[[Path], Session], target: Any) -> Any:
     return target
 
 
+def rewritten_for_jax(target: Any) -> Fn:
+    """Its results stay JAX's arrays, and each tensor that it is given is converted once."""
+    # JAX starts a thread for each core that it may use.
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: torch.get_num_threads()])
+    with untimed():
+        import jax
+
+        import rewrites
+
+        jax.config.update("jax_enable_x64", True)
+        jax.config.update("jax_cpu_enable_async_dispatch", False)
+        jax.devices()
+    rewrite = getattr(rewrites, getattr(target, "__qualname__", "").partition(".")[0], None)
+    if rewrite is None:
+        raise Unsupported
+    compiled = jax.jit(rewrite)
+    convert = functools.cache(lambda tensor: jax.device_put(tensor.numpy()))
+
+    def run(*args: Any) -> Any:
+        args = jax.tree.map(lambda x: convert(x) if isinstance(x, Tensor) else x, args)
+        return jax.block_until_ready(compiled(*args))
+
+    return run
+
+
 COMPILERS: dict[str, Callable[[], Fn]] = {
     "eager": lambda: lambda target: target,
     "slipstream": lambda: importlib.import_module("slipstream").compile,
     "inductor": lambda: inductor,
+    "jax": lambda: rewritten_for_jax,
     "onnxruntime": lambda: functools.partial(exported, load_onnxruntime),
     "openvino": lambda: functools.partial(exported, load_openvino),
 }

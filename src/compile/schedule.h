@@ -47,7 +47,7 @@ struct Access {
   BufferId buffer = kNone;
   kernels::Format format = kernels::Format::Float;
   std::int64_t offset = 0;  // in bytes
-  c10::SmallVector<Extent, 3> extents = {};
+  c10::SmallVector<Extent, 3> extents;
   int displaced_by = kNone;  // as in kernels::Stream
 
   bool operator==(const Access&) const = default;

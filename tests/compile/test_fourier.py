@@ -16,12 +16,12 @@ def complex_like(x):
 
 
 @pytest.mark.parametrize("dtype", TOLERANCES)
-@pytest.mark.parametrize("points", [2, 4, 6, 10, 18, 50, 128, 360, 1024])
+@pytest.mark.parametrize("points", [2, 4, 6, 10, 18, 50, 128, 256, 360])
 def test_each_length_is_as_exact_as_in_eager(points, dtype):
     def fn(x, z):
         return fft.fft(z), fft.ifft(z), fft.rfft(x), fft.irfft(z[:, : points // 2 + 1])
 
-    x = torch.randn(19, points, dtype=dtype)
+    x = torch.randn(11, points, dtype=dtype)
     z = complex_like(x)
     compiled = slipstream.compile(fn, fullgraph=True)
     warm(compiled, x, z)
@@ -67,6 +67,7 @@ def test_any_dimensions_and_strides(name, layout, dtype):
     [
         lambda x: fft.fft(x[:, :14]),
         lambda x: fft.fft(x[:2]),
+        lambda x: fft.fft(x.repeat(8, 8)),
         lambda x: fft.rfft(x[:, :15]),
         lambda x: fft.rfft(x, 17),
         lambda x: fft.rfft(x[:, :15], 16),
@@ -76,7 +77,7 @@ def test_any_dimensions_and_strides(name, layout, dtype):
         lambda x: fft.irfft(x[:, :9], 20),
     ],
 )
-def test_other_lengths_are_left_to_aten(fn):
+def test_other_sizes_are_left_to_aten(fn):
     compiled = assert_replays_like_eager(fn, lambda: (torch.randn(16, 16),))
     assert steps(compiled, "fourier") == []
 

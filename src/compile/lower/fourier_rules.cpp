@@ -1,6 +1,7 @@
 // Fourier transforms, one dimension after another.
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include "compile/lower/builder.h"
 
@@ -10,7 +11,9 @@ namespace {
 using kernels::FourierShape;
 using Kind = FourierShape::Kind;
 
-// ATen is faster if a vector of lines would leave the cache, or most of its lanes would be idle.
+// ATen's kernels take longer to start, and then are faster. They win beyond these many elements,
+// for each kind in turn, and wherever most lanes of a vector of lines would be idle.
+constexpr std::int64_t kMostElements[] = {1 << 12, 1 << 14, 1 << 16};
 constexpr std::int64_t kMostPoints = 1024;
 constexpr std::int64_t kFewestLines = 8;
 
@@ -90,7 +93,8 @@ void fourier(Builder& b) {
                                                  : -1;
     b.require(length == -1 || length == x.sizes[dims.back()]);
   }
-  if (!b.accepted()) return;
+  if (!b.require(std::max(x.elements(), out.elements()) <= kMostElements[static_cast<int>(Sides)]))
+    return;
   if (Sides != Kind::FromReal && x.dtype == real) {
     const Array given = std::exchange(x, b.temporary(x.sizes, x.order(), complex));
     Array part = x;

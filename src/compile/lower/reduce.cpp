@@ -60,11 +60,11 @@ void Builder::add_reduction(ReduceWork work, const Access& from, const Access& t
   const std::int64_t elements = work.results() * lines.length;
   require(work.reduction != Reduction::Product || !is_real() || lines.inner > 1 ||
           lines.length * info(lines.format).size < kLongProductBytes);
-  if (work.result != ReduceWork::Result::Value || work.reduction == Reduction::Product)
-    return add(work, elements, {from, to});
+  const bool is_whole =
+      work.result != ReduceWork::Result::Value || work.reduction == Reduction::Product;
   const std::int64_t part =
-      work.stride == lines.length * lines.inner ? part_length(lines) : lines.length;
-  require(lines.inner > 1 || part <= kLongestRow);
+      !is_whole && work.stride == lines.length * lines.inner ? part_length(lines) : lines.length;
+  require(is_whole || lines.inner > 1 || part <= kLongestRow);
   if (part == lines.length) return add(work, elements, {from, to});
   const std::int64_t parts = lines.length / part;
   Access between{schedule_.add_buffer(work.results() * parts * info(lines.format).size),

@@ -85,33 +85,42 @@ SLIPSTREAM_INLINE void butterfly(Z (&z)[5]) {
 
 // Splits each of `done` interleaved transforms of `points` points into `Radix` shorter ones. An
 // inverse transform is a forward one with the two parts exchanged.
-template <int Radix, class T>
-void split(const Vector<T>* from, Vector<T>* to, int64_t points, int64_t done, bool is_inverse,
-           const double* turns, int64_t turn_step) {
-  const int re = is_inverse ? 1 : 0;
-  const int im = 1 - re;
-  const int64_t shorter = points / Radix;
-  for (int64_t p = 0; p < shorter; ++p) {
+template <int Radix, class T, bool IsInverse>
+void split(const Vector<T>* from, Vector<T>* to, int64_t points, int64_t done, const double* turns,
+           int64_t turn_step) {
+  constexpr int kRe = IsInverse ? 1 : 0;
+  constexpr int kIm = 1 - kRe;
+  const int64_t apart = 2 * done * (points / Radix);
+  const auto step = [&](auto turned) __attribute__((always_inline)) {
+    for (const Vector<T>* end = from + 2 * done; from < end; from += 2, to += 2) {
+      Complex<T> z[Radix];
+      SLIPSTREAM_UNROLL
+      for (int k = 0; k < Radix; ++k) z[k] = {from[k * apart + kRe], from[k * apart + kIm]};
+      butterfly(z);
+      Vector<T>* out = to;
+      SLIPSTREAM_UNROLL
+      for (int k = 0; k < Radix; ++k, out += 2 * done) {
+        // Left to itself, the compiler keeps more addresses than there are registers.
+        asm("" : "+r"(out));
+        const Complex<T> result = turned(z[k], k);
+        out[kRe] = result.re;
+        out[kIm] = result.im;
+      }
+    }
+    to += 2 * done * (Radix - 1);
+  };
+  step([](Complex<T> z, int /*k*/) { return z; });
+  for (int64_t p = 1; p < points / Radix; ++p) {
     Complex<T> factors[Radix];
     SLIPSTREAM_UNROLL
     for (int k = 1; k < Radix; ++k) factors[k] = turn<T>(turns, p * k * done * turn_step);
-    const Vector<T>* in = from + 2 * done * p;
-    Vector<T>* out = to + 2 * done * Radix * p;
-    for (int64_t q = 0; q < done; ++q, in += 2, out += 2) {
-      Complex<T> z[Radix];
-      SLIPSTREAM_UNROLL
-      for (int k = 0; k < Radix; ++k)
-        z[k] = {in[2 * done * shorter * k + re], in[2 * done * shorter * k + im]};
-      butterfly(z);
-      SLIPSTREAM_UNROLL
-      for (int k = 0; k < Radix; ++k) {
-        const Complex<T> turned = k == 0 || p == 0 ? z[k] : z[k] * factors[k];
-        out[2 * done * k + re] = turned.re;
-        out[2 * done * k + im] = turned.im;
-      }
-    }
+    step([&](Complex<T> z, int k) { return k == 0 ? z : z * factors[k]; });
   }
 }
+
+template <class T, bool IsInverse>
+constexpr decltype(&split<2, T, false>) kSplits[] = {
+    split<2, T, IsInverse>, split<3, T, IsInverse>, split<4, T, IsInverse>, split<5, T, IsInverse>};
 
 // Takes the transform of a real line's pairs to that of the line, or back. The result is twice too
 // large on the way there. It reads and writes `half + 1` points.
@@ -180,15 +189,13 @@ struct Strip {
       for (int64_t point = 0; point < points; ++point, at += parts)
         across(at, data + point * point_stride);
     }
-    for (; at < points * parts; ++at) {
-      const int64_t offset = parts == 1 ? at * point_stride : at / 2 * point_stride + at % 2;
-      for (int lane = 0; lane < kCount; ++lane) single(at, lane, line(lane)[offset]);
-    }
+    for (; at < points * parts; ++at)
+      single(at, parts == 1 ? at * point_stride : at / 2 * point_stride + at % 2);
   }
 
-  void read_into(Vector<T>* scratch) const {
+  SLIPSTREAM_INLINE void read_into(Vector<T>* scratch) const {
     cover(
-        [&](int64_t at) {
+        [&](int64_t at) __attribute__((always_inline)) {
           Vector<T> rows[kCount];
           SLIPSTREAM_UNROLL
           for (int i = 0; i < kCount; ++i) rows[i] = read<T>(line(i) + at);
@@ -196,34 +203,42 @@ struct Strip {
           SLIPSTREAM_UNROLL
           for (int i = 0; i < kCount; ++i) scratch[at + i] = rows[i];
         },
-        [&](int64_t at, const T* from) {
+        [&](int64_t at, const T* from) __attribute__((always_inline)) {
           const Vector<T> first = scratch[at] = read<T>(from);
           if (parts == 1) return;
           const Vector<T> second = read<T>(from + kCount);
           scratch[at] = shuffled<[](int i) { return 2 * i; }>(first, second);
           scratch[at + 1] = shuffled<[](int i) { return 2 * i + 1; }>(first, second);
         },
-        [&](int64_t at, int lane, T number) { scratch[at][lane] = number; });
+        [&](int64_t at, int64_t offset) __attribute__((always_inline)) {
+          scratch[at] = tabulate<T>([&](int lane) { return line(lane)[offset]; });
+        });
   }
 
-  void write_from(const Vector<T>* scratch) const {
+  // `result(at)` gives that number of each line.
+  SLIPSTREAM_INLINE void write_from(auto result) const {
     cover(
-        [&](int64_t at) {
+        [&](int64_t at) __attribute__((always_inline)) {
           Vector<T> rows[kCount];
           SLIPSTREAM_UNROLL
-          for (int i = 0; i < kCount; ++i) rows[i] = scratch[at + i];
+          for (int i = 0; i < kCount; ++i) rows[i] = result(at + i);
           transpose_square<T>(rows);
           SLIPSTREAM_UNROLL
           for (int i = 0; i < kCount; ++i) write(line(i) + at, rows[i]);
         },
-        [&](int64_t at, T* to) {
-          if (parts == 1) return write(to, scratch[at]);
+        [&](int64_t at, T* to) __attribute__((always_inline)) {
+          const Vector<T> first = result(at);
+          if (parts == 1) return write(to, first);
+          const Vector<T> second = result(at + 1);
           constexpr auto kLow = [](int i) { return i / 2 + i % 2 * kCount; };
           constexpr auto kHigh = [](int i) { return (kCount + i) / 2 + i % 2 * kCount; };
-          write(to, shuffled<kLow>(scratch[at], scratch[at + 1]));
-          write(to + kCount, shuffled<kHigh>(scratch[at], scratch[at + 1]));
+          write(to, shuffled<kLow>(first, second));
+          write(to + kCount, shuffled<kHigh>(first, second));
         },
-        [&](int64_t at, int lane, T& number) { number = scratch[at][lane]; });
+        [&](int64_t at, int64_t offset) __attribute__((always_inline)) {
+          const Vector<T> numbers = result(at);
+          for (int lane = 0; lane < lines; ++lane) line(lane)[offset] = numbers[lane];
+        });
   }
 };
 
@@ -250,24 +265,25 @@ bool transform(const FourierShape& shape, const double* turns, T* from, T* to, i
   Vector<T>* other = line + room;
   source.read_into(line);
   if (shape.kind == Kind::ToReal) untangle<T>(line, pairs, true, turns);
-  for (int64_t left = pairs, radix = 0; left > 1; left /= radix) {
-    radix = left % 4 == 0 ? 4 : left % 2 == 0 ? 2 : left % 3 == 0 ? 3 : 5;
-    constexpr decltype(&split<2, T>) kSplits[] = {split<2, T>, split<3, T>, split<4, T>,
-                                                  split<5, T>};
+  const auto* splits = shape.is_inverse ? kSplits<T, true> : kSplits<T, false>;
+  for (int left = static_cast<int>(pairs), done = 1; left > 1;) {
+    const int radix = left % 4 == 0 ? 4 : left % 2 == 0 ? 2 : left % 3 == 0 ? 3 : 5;
     Vector<T>* const before = line;
     line = other;
     other = before;
-    kSplits[radix - 2](before, line, left, pairs / left, shape.is_inverse, turns, points / pairs);
+    splits[radix - 2](before, line, left, done, turns, shape.kind == Kind::Complex ? 1 : 2);
+    left /= radix;
+    done *= radix;
   }
   if (shape.kind == Kind::FromReal) untangle<T>(line, pairs, false, turns);
 
   const auto scale = static_cast<T>(shape.kind == Kind::FromReal ? shape.scale / 2 : shape.scale);
   MaskOf<Vector<T>> is_wild = {};
-  for (int64_t i = 0; i < target.points * target.parts; ++i) {
-    line[i] *= scale;
-    is_wild |= is_nan(line[i] * 0);
-  }
-  target.write_from(line);
+  target.write_from([&, line, scale](int64_t at) __attribute__((always_inline)) {
+    const Vector<T> result = line[at] * scale;
+    is_wild |= is_nan(result * 0);
+    return result;
+  });
   return !any_of(is_wild);
 }
 
