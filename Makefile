@@ -12,6 +12,7 @@
 # make sanitize  run the guard, parity and tool tests under AddressSanitizer and UBSan
 # make fuzz      compare 20,000 random programs with eager; FUZZ_ARGS="--seed 7" repeats a run
 # make test-samples  compare with eager on all of PyTorch's samples of its operators and modules
+# make test-libraries  compare with eager on real code of Pyro, diffusers and other libraries
 # make test-types    compare the type functions with eager on all samples of their operators
 # make test-install  install by each route into a new environment, and run the README's example
 # make test-matrix   run the Python tests on every supported CPython; it needs micromamba
@@ -60,7 +61,7 @@ RUNTIME_Sanitize = PYTHONMALLOC=malloc ASAN_OPTIONS=detect_leaks=0$(ASAN_MORE) \
 SANITIZED_TESTS = tests/cpython tests/guards tests/parity
 
 .PHONY: demo test test-cpp test-python test-matrix lint lint-cpp lint-python format bench build
-.PHONY: bench-jobs bench-sweep bench-types test-types test-install test-samples fuzz counts counts-update debug sanitize type-checks clean
+.PHONY: bench-jobs bench-sweep bench-types test-types test-install test-libraries test-samples fuzz counts counts-update debug sanitize type-checks clean
 .NOTPARALLEL:
 
 demo: build $(HAS)-demo
@@ -77,6 +78,9 @@ test-python: type-checks $(HAS)-test $(HAS)-gdb
 
 test-samples: build $(HAS)-test
 	$(RUN) tests/samples.py $(SAMPLES_ARGS)
+
+test-libraries: build $(HAS)-test $(HAS)-libraries
+	$(RUN) -m pytest -q tests/libraries.py $(PYTEST_ARGS)
 
 test-types: type-checks $(HAS)-test
 	$(RUN) tests/ops/type_samples.py --all --variations 5000
@@ -178,6 +182,6 @@ $(HAS)-gdb: | $(HAS)-torch-$(TORCH)
 	elif command -v micromamba >/dev/null; then $(CONDA_CREATE) "$(GDB_ENV)" gdb && touch $@; fi
 
 # One of the dependency groups in pyproject.toml.
-$(addprefix $(HAS)-,bench build demo jobs peers test lint): $(HAS)-%: pyproject.toml | $(HAS)-torch-$(TORCH)
+$(addprefix $(HAS)-,bench build demo jobs libraries peers test lint): $(HAS)-%: pyproject.toml | $(HAS)-torch-$(TORCH)
 	$(PIP) --group $*
 	touch $@

@@ -79,9 +79,10 @@ class BackendProgram final : public runtime::Program {
   // A graph writes only to what it has made, so it can be run again if the back end fails.
   [[nodiscard]] bool suits_fx(const ir::Node& node,
                               const std::unordered_set<std::int32_t>& own) const {
-    bool fits = node.is(ops::Builtin) && !node.reads_data && !node.varies &&
-                std::ranges::all_of(node.writes,
-                                    [&](ValueId id) { return own.contains(graph_[id].storage); });
+    bool fits = node.is(ops::Builtin) && !node.op->autocast().is_on() && !node.reads_data &&
+                !node.varies && std::ranges::all_of(node.writes, [&](ValueId id) {
+                  return own.contains(graph_[id].storage);
+                });
     const auto check = [&](ValueId id) {
       fits &= graph_[id].kind != ValueKind::Scalar && !graph_[id].type.dynamic &&
               !wrapped_.contains(id);

@@ -60,7 +60,7 @@ at::Tensor as_recorded(const at::Tensor& tensor, const ir::TensorType& type, boo
 
 void FxPiece::compile_ahead(const ir::TensorWork& work) {
   const c10::AutoGradMode mode(state_.grad_enabled);
-  if (bridge::ThreadState::current() != state_) return;
+  if (bridge::ThreadState::current().without_cpu_autocast() != state_) return;
   compile(list_of(inputs, [&](ValueId id) {
     const ir::TensorType& type = graph_[id].type;
     at::Tensor tensor = survivor_like(work, graph_[id]);

@@ -12,12 +12,8 @@
 #include <cfenv>
 #include <cstring>
 
+#include "runtime/autocast_state.h"
 #include "runtime/private_member.h"
-
-// ATen/autocast_mode.h would include every operator for this one function.
-namespace at::autocast {
-TORCH_API at::ScalarType get_autocast_dtype(at::DeviceType device_type);
-}
 
 // Its header would include Python's.
 namespace torch::tensors {
@@ -159,6 +155,17 @@ ThreadState ThreadState::current() {
                  at::impl::PythonTorchFunctionTLS::stack_len() != 0 ||
                  at::SavedTensorDefaultHooks::get_hooks().has_value() ||
                  torch::autograd::AnomalyMode::is_enabled();
+  return state;
+}
+
+ThreadState ThreadState::without_cpu_autocast() const {
+  ThreadState state = *this;
+  const c10::DispatchKeySet excluded = c10::DispatchKeySet(c10::DispatchKeySet::RAW, excluded_keys)
+                                           .add(c10::DispatchKey::AutocastCPU);
+  state.excluded_keys = excluded.raw_repr();
+  state.autocast = !excluded.isSupersetOf(c10::autocast_dispatch_keyset);
+  state.cpu_autocast_dtype = 0;
+  if (!state.autocast) state.other_autocast_dtypes = 0;
   return state;
 }
 

@@ -38,6 +38,9 @@ struct ThreadState {
   // The settings that programs seldom change. Any two lists have the same attributes.
   [[nodiscard]] std::vector<Fact> rare_facts() const;
 
+  // As a trace's programs see it.
+  [[nodiscard]] ThreadState without_cpu_autocast() const;
+
   bool operator==(const ThreadState&) const = default;
 };
 

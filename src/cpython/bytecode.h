@@ -42,6 +42,8 @@ enum class Op : std::uint8_t {
   Jump, JumpIfTrue, JumpIfFalse, JumpIfNone, JumpIfNotNone, GetIter, ForIter,
   Return, MakeGenerator, Yield, GetDelegate,
   Send,  // leaves the result on top of the finished delegate
+  // Patterns. Those for a class and for keys give a tuple of what they found, or None.
+  MatchClass, MatchMapping, MatchSequence, MatchKeys, GetLength,
   // Exceptions.
   Raise, Reraise, PushHandled, PopHandled, MatchException,
   ExitWith,  // `arg` is how deep in the stack `__exit__` lies

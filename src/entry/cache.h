@@ -214,6 +214,7 @@ class Cache {
   bool is_plain_;           // it replays its own calls, on our own kernels
   bool inlines_functions_ = true;
   bool records_backward_ = true;
+  bool uses_transforms_ = false;  // so each trace is for fixed sizes
   bool refused_last_time_ = false;
   bool warned_of_limit_ = false;
 };

@@ -138,6 +138,7 @@ guards::Changes Cache::changes_to_allow(const Anchor& anchor) const {
   if (options_.dynamic == false)
     return anchor.code ? guards::Changes{.numbers = changes_.numbers} : guards::Changes();
   guards::Changes allowed = changes_;
+  allowed.sizes &= !uses_transforms_;
   const auto training = std::ranges::count_if(anchor.entries(), [](const auto& entry) {
     return entry->trace && entry->trace->recording().differentiates;
   });
@@ -188,6 +189,7 @@ PyObject* Cache::record(Search& search) {
       search.visit.note(Visit::Way::Recorded);
       last_refusal_.reset();
       refused_last_time_ = false;
+      uses_transforms_ |= entry.trace->recording().transforms;
       const std::vector<guards::Route>& rewritten = entry.trace->recording().rewritten;
       changes_.numbers.insert(rewritten.begin(), rewritten.end());
       entry.pins_sizes =
@@ -223,7 +225,9 @@ std::optional<record::Failure> Cache::compile(replay::Trace& trace) const {
   if (!recording.lost_an_operator()) {
     try {
       trace.compile(backend_.get());
-      return std::nullopt;
+      const trace::Barrier* barrier = trace.impassable_barrier();
+      if (barrier == nullptr) return std::nullopt;
+      refusal = {Reason::CannotResume, "", place_of(&recording.sites[barrier->site])};
     } catch (const std::exception& error) {
       bridge::count_exceptions();
       refusal = {Reason::Malformed, error.what()};
@@ -232,7 +236,8 @@ std::optional<record::Failure> Cache::compile(replay::Trace& trace) const {
   return record::Failure{.refusal = std::move(refusal),
                          .guards = recording.guards(),
                          .constants = recording.constants,
-                         .read_data = recording.read_data};
+                         .read_data = recording.read_data,
+                         .costs = recording.costs};
 }
 
 // Only a definition that the newest trace does without can have been replaced.
@@ -272,8 +277,9 @@ void Cache::note_failure(Search& search, record::Failure failure, bool returned)
   const Permanence permanence = info(failure.refusal.reason).permanence;
   const bool repeats = std::exchange(refused_last_time_, returned) && last_refusal_ == line;
   last_refusal_ = line;
-  inlines_functions_ &= !failure.in_function;
+  inlines_functions_ &= !failure.in_function || (!repeats && !failure.guards.passes(search.call));
   records_backward_ &= !failure.in_backward;
+  uses_transforms_ |= failure.wants_fixed_sizes;
   // If the call changed what it had read, as an import or a lazy initialiser does, the next one may
   // well take another path.
   const bool lasts = (permanence == Permanence::Lasting || permanence == Permanence::Excused) &&
@@ -282,7 +288,10 @@ void Cache::note_failure(Search& search, record::Failure failure, bool returned)
     search.anchor.doubted = std::make_shared<record::Failure>(failure);
   // Data may have led to it, but calls keep meeting it.
   const bool is_sure = !failure.read_data || (repeats && search.anchor.recordings >= kDoubts);
-  if (lasts && is_sure) search.anchor.add({.failure = std::move(failure), .line = line});
+  const bool has_remedy = failure.remedy && (lasts || repeats);
+  if (has_remedy) family_.cuts[failure.remedy].state = trace::Cuts::State::Made;
+  if (lasts && is_sure && !has_remedy)
+    search.anchor.add({.failure = std::move(failure), .line = line});
   count_fallback(search.call, search.visit, line);
   if (lasts || repeats) complain(search.visit, line);
 }

@@ -93,8 +93,8 @@ struct Graph {
   std::vector<Node> nodes;
   std::vector<ValueId> inputs;   // distinct tensors
   std::vector<ValueId> outputs;  // distinct tensors, each the result of a node
-  // Whether autocast, or any other thread-local dispatch state except grad mode and inference
-  // mode, changes what operators do. Guards keep it as recorded.
+  // Whether autocast for another device than the CPU changes what operators do. Guards keep it as
+  // recorded.
   bool intercepted = false;
 
   ValueId add(Value value);

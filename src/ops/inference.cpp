@@ -100,7 +100,6 @@ Modes Modes::current() {
           .bare = bare,
           .intercepted = (grad_enabled && local.excluded_.has(AutogradFunctionality)) ||
                          !c10::default_included_set.isSupersetOf(local.included_ - local.excluded_),
-          .autocast = !local.excluded_.has(AutocastCPU),
           .onednn = context.userEnabledMkldnn() && at::hasMKLDNN(),
           .flash_attention = context.userEnabledFlashSDP(),
           .math_attention = context.userEnabledMathSDP(),
@@ -111,7 +110,6 @@ Verdict infer_types(const Operator& op, std::span<const Operand> operands, const
                     Results& results) {
   results.clear();
   if (op.row().infer == nullptr || modes.intercepted) return Verdict::Unknown;
-  if (modes.autocast && !op.ignores_autocast()) return Verdict::Unknown;
   const std::vector<c10::Argument>& arguments = op.schema().arguments();
   if (!arguments.empty() && arguments.back().is_out()) return Verdict::Unknown;
   return infer::Call(op, operands, modes, results).run(op.row().infer);

@@ -85,7 +85,6 @@ struct Modes {
   // A transform or a Python mode stands before the kernels, or only a part of autograd does.
   // Nothing is known then.
   bool intercepted = false;
-  bool autocast = false;  // nothing is known of the operators that it may change
   bool onednn = true;
   bool flash_attention = true;
   bool math_attention = true;

@@ -82,10 +82,11 @@ bool Operator::is_composite() const {
              [&](c10::DispatchKey key) { return handle_.hasKernelForDispatchKey(key); });
 }
 
-// Others may call an operator that autocast changes.
-bool Operator::ignores_autocast() const {
-  return (is(View) || is(Pointwise)) &&
-         !handle_.hasKernelForDispatchKey(c10::DispatchKey::AutocastCPU);
+Operator Operator::under(Autocast autocast) const {
+  Operator changed = *this;
+  changed.row_ = &kNoRow;
+  changed.autocast_ = autocast;
+  return changed;
 }
 
 // Dropout, attention and recurrent layers are seeded whether or not they will draw.

@@ -15,6 +15,15 @@ namespace slipstream::ops {
 
 using Arguments = c10::ArrayRef<const c10::IValue>;
 
+// Autocast for the CPU, as one call of an operator is to find it.
+struct Autocast {
+  c10::ScalarType dtype = c10::ScalarType::Undefined;  // if it is off
+  bool caches = false;                                 // it may use the thread's casts of weights
+
+  [[nodiscard]] bool is_on() const { return dtype != c10::ScalarType::Undefined; }
+  bool operator==(const Autocast&) const = default;
+};
+
 class Operator {
  public:
   explicit Operator(const c10::OperatorHandle& handle);
@@ -34,23 +43,30 @@ class Operator {
 
   // Whether it is written in terms of other operators, and autograd sees only those.
   [[nodiscard]] bool is_composite() const;
-  [[nodiscard]] bool ignores_autocast() const;
   // Only the forms that take two tensors and give a third do, whatever their row says.
   [[nodiscard]] bool converts_number() const {
     return is(ConvertsNumber) && !is(InPlace) && schema().overload_name() == "Tensor";
   }
+
+  // Graphs run with autocast off, and have its casts as nodes. This is for an operator within which
+  // it acts. That keeps its traits and loses its row, so it is always a boxed call.
+  [[nodiscard]] Operator under(Autocast autocast) const;
+  [[nodiscard]] Autocast autocast() const { return autocast_; }
 
   // What one call of it does.
   [[nodiscard]] bool draws(Arguments arguments) const;
   [[nodiscard]] std::vector<std::size_t> written(Arguments arguments) const;  // positions
   [[nodiscard]] bool ignores_layout(c10::function_ref<bool(std::size_t)> is_none) const;
 
-  bool operator==(const Operator& other) const { return handle_ == other.handle_; }
+  bool operator==(const Operator& other) const {
+    return handle_ == other.handle_ && autocast_ == other.autocast_;
+  }
 
  private:
   c10::OperatorHandle handle_;
   const Row* row_;
   Traits traits_;
+  Autocast autocast_;
 };
 
 // The operators that Slipstream makes nodes of itself, or looks for.
@@ -67,6 +83,7 @@ struct Known {
   Operator require_grad = Operator::named("requires_grad_");
   Operator select = Operator::named("select.int");
   Operator slice = Operator::named("slice.Tensor");
+  Operator to = Operator::named("to.dtype");
   Operator unsqueeze = Operator::named("unsqueeze");
   Operator view = Operator::named("view");
 };

@@ -1,5 +1,6 @@
 #include "ops/relatives.h"
 
+#include <algorithm>
 #include <string>
 #include <unordered_map>
 
@@ -65,6 +66,29 @@ std::optional<Substitute> with_generator(const Operator& op) {
       seeded.positions.emplace_back(position);
     seeded.positions.insert(seeded.positions.begin() + *generator, std::nullopt);
     return seeded;
+  }
+  return std::nullopt;
+}
+
+std::optional<Operator> without_out(const Operator& op) {
+  std::vector<c10::Argument> arguments = op.schema().arguments();
+  if (arguments.empty() || !arguments.back().is_out()) return std::nullopt;
+  arguments.pop_back();
+  for (const Operator& other : overloads_of(base_name(op))) {
+    if (other.schema().arguments() == arguments) return other;
+  }
+  return std::nullopt;
+}
+
+std::optional<Operator> out_of_place(const Operator& op) {
+  const std::string_view name = base_name(op);
+  const auto same_name = [](const c10::Argument& a, const c10::Argument& b) {
+    return a.name() == b.name() && *a.real_type() == *b.real_type();
+  };
+  for (const Operator& other : overloads_of(name.substr(0, name.size() - 1))) {
+    if (op.is(InPlace) &&
+        std::ranges::equal(other.schema().arguments(), op.schema().arguments(), same_name))
+      return other;
   }
   return std::nullopt;
 }

@@ -26,6 +26,12 @@ std::optional<Substitute> for_one_tensor(const Operator& op);
 // The overload that also takes a generator.
 std::optional<Substitute> with_generator(const Operator& op);
 
+// The overload that lacks only the last argument, `out`.
+std::optional<Operator> without_out(const Operator& op);
+
+// Such as `squeeze.dims` for `squeeze_.dims`.
+std::optional<Operator> out_of_place(const Operator& op);
+
 // For other sizes, a composite operator may call these in place of those that it was seen to call.
 std::span<const Operator> chosen_by_size();
 

@@ -69,9 +69,9 @@ constexpr Row kRows[] = {
     {"new_zeros", Pure, infer::new_sized},
     {"ones", Pure, infer::sized},
     {"ones_like", Pure, infer::like},
-    {"empty_like", Pure, infer::like},
+    {"empty_like", Unfilled, infer::like},
     {"new_ones", Pure, infer::new_sized},
-    {"new_empty", Pure, infer::new_sized},
+    {"new_empty", Unfilled, infer::new_sized},
     {"full", Pure, infer::full},
     {"full_like", Pure, infer::full_like},
     {"new_full", Pure, infer::new_full},
@@ -101,9 +101,9 @@ constexpr Row kRows[] = {
     {"repeat_interleave", Pure, infer::repeat_interleave},
     {"diff", Pure, infer::diff},
     {"diag_embed", Pure, infer::diag_embed},
-    {"empty", Pure, infer::empty},
-    {"empty_strided", Pure, infer::empty_strided},
-    {"new_empty_strided", Pure, infer::new_empty_strided},
+    {"empty", Unfilled, infer::empty},
+    {"empty_strided", Unfilled, infer::empty_strided},
+    {"new_empty_strided", Unfilled, infer::new_empty_strided},
     {"scalar_tensor", Pure, infer::scalar_tensor},
     {"eye", Pure, infer::eye},
     {"arange", Pure, infer::arange},
@@ -329,7 +329,10 @@ constexpr Row kRows[] = {
     {"linalg_inv", Pure, infer::inverse},
     {"inverse", Pure, infer::inverse},
     {"linalg_cholesky", Pure, infer::inverse},
-    {"einsum", Pure, infer::einsum},
+    {"einsum", Contracts, infer::einsum},
+    {"bilinear", Contracts},
+    {"inner", Contracts},
+    {"tensordot", Contracts},
     {"cross", Pure, infer::cross},
     {"linalg_cross", Pure, infer::cross},
 
@@ -480,6 +483,7 @@ constexpr Row kRows[] = {
     {"_has_same_storage_numel", Hidden},
     {"_lazy_clone", Hidden},
     {"_make_dual", Hidden},
+    {"_new_zeros_with_same_feature_meta", Hidden},
     {"_print", Hidden},
     {"_resize_output_", Hidden | Rebinds},
     {"_unpack_dual", Hidden},
@@ -499,6 +503,7 @@ constexpr Row kRows[] = {
     {"as_strided_", Rebinds},
 
     // Our own.
+    {"slipstream::cached_cast", Pure, infer::to, Custom},
     {"slipstream::sigtrap", Pure, nullptr, Custom},
 };
 // clang-format on

@@ -41,6 +41,9 @@ enum Trait : std::uint32_t {
   IgnoresLayout  = 1U << 17,
   // It begins by converting a wrapped number, as its second operand, to the type of its first.
   ConvertsNumber = 1U << 18,
+  Unfilled       = 1U << 19,  // the elements of its result are whatever lay in that memory
+  // Whether it calls a matrix product, which autocast changes, depends on its operands' sizes.
+  Contracts      = 1U << 20,
 };
 // clang-format on
 

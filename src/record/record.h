@@ -19,12 +19,14 @@ using trace::Refusal;
 // A call that left no recording.
 struct Failure {
   Refusal refusal;
-  guards::Program guards;    // what it had read by then
-  cpython::Ref constants;    // owns what the guards borrow
-  bool in_function = false;  // it was in the forward of an `autograd.Function`
-  bool in_backward = false;  // it was in a backward pass
-  bool read_data = false;    // tensor data, which no guard sees, may have chosen its path
+  guards::Program guards;          // what it had read by then
+  cpython::Ref constants;          // owns what the guards borrow
+  bool in_function = false;        // it was in the Python code of one of those
+  bool in_backward = false;        // it was in a backward pass
+  bool wants_fixed_sizes = false;  // it began a transform, with dynamic ones
+  bool read_data = false;          // tensor data, which no guard sees, may have chosen its path
   trace::Costs costs;
+  trace::Cut remedy;  // a real call that would leave the cause to CPython, and the rest to a trace
 };
 
 struct Watched {
@@ -37,7 +39,7 @@ struct Watched {
 
 struct Options {
   bool fullgraph = false;  // no Python function may be a real call, and slowness is no objection
-  bool inlines_functions = true;  // else each `autograd.Function` is a real call
+  bool inlines_functions = true;  // else each `autograd.Function` or subclass makes a real call
   bool records_backward = true;   // else each backward pass is one
 
   guards::Changes changes;

@@ -3,6 +3,7 @@
 #include <c10/core/GradMode.h>
 
 #include "bridge/exceptions.h"
+#include "runtime/autocast.h"
 
 namespace slipstream::replay {
 namespace {
@@ -32,6 +33,8 @@ bool Replay::run_on(const runtime::Program& program, const at::Tensor* const* in
   try {
     std::optional<c10::WarningUtils::WarningHandlerGuard> collect;
     if (program.calls_operators) collect.emplace(&warnings_);
+    std::optional<runtime::WithoutAutocast> as_nodes;
+    if (recording_.autocasts) as_nodes.emplace();
     called_operators_ |= program.calls_operators;
     as_recorded = program.run(inputs, outputs, *this);
   } catch (const std::exception&) {
@@ -95,6 +98,7 @@ Outcome Replay::run() {
       if (run_stretch(segment)) continue;
       return leave();
     }
+    if (!segment.barrier->resumes) return leave();
     if (segment.barrier->stores && !may_store()) return give_way();
     if (!make_commit(*segment.barrier)) return fail();
     retire_before(next);

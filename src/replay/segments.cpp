@@ -58,6 +58,10 @@ class SegmentBuilder {
     return register_of_[tensor];
   }
 
+  [[nodiscard]] bridge::ThreadState state() const {
+    return trace_.recording_.epochs[epoch_].state.without_cpu_autocast();
+  }
+
   // It takes the marks at both its ends, and may have nothing else.
   void add_stretch(std::size_t first, std::size_t end) {
     Range range{first, end, nullptr};
@@ -99,7 +103,7 @@ class SegmentBuilder {
   void lower(int index) {
     const Range& range = ranges_[index];
     Segment& segment = trace_.segments_[index];
-    compile::Slicer slicer(work_, trace_.recording_.epochs[epoch_].state.autocast);
+    compile::Slicer slicer(work_, state().autocast);
     for (std::size_t node = range.first; node < range.end; ++node) {
       slicer.add(work_.graph.nodes[node]);
     }
@@ -136,8 +140,7 @@ class SegmentBuilder {
     compile::Planner planner = [](ir::Graph part) {
       return compile::plan_stretch(std::move(part));
     };
-    if (tier_.backend != nullptr)
-      planner = tier_.backend->planner(trace_.recording_.epochs[epoch_].state);
+    if (tier_.backend != nullptr) planner = tier_.backend->planner(state());
     if (tier_.boxed || range.barrier != nullptr || slicer.reshapes_in_place) {
       planner = [&](ir::Graph part) {
         return runtime::make_boxed(std::move(part), range.barrier != nullptr);

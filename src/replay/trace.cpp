@@ -9,6 +9,7 @@
 #include "bridge/torch_objects.h"
 #include "ir/hash.h"
 #include "replay/segments.h"
+#include "runtime/autocast.h"
 
 namespace slipstream::replay {
 namespace {
@@ -33,6 +34,7 @@ Trace::Trace(Recording recording) : recording_(std::move(recording)) {}
 void Trace::compile(backends::Backend* backend) {
   const std::shared_ptr<const ir::TensorWork> work = std::move(recording_.work);
   ir::insist_on_soundness(work->graph);
+  const runtime::WithoutAutocast as_nodes;
   const Tier tier = choose_tier(recording_, work->graph, backend);
   build_segments(*this, *work, tier);
   if (tier.backend != nullptr) tier.backend->compile_waiting(*work);
@@ -40,6 +42,16 @@ void Trace::compile(backends::Backend* backend) {
   if (segments_.size() == 1 && tier.backend == nullptr) cycle_ = find_cycle(recording_);
   find_dynamic_slots();
   list_operators(*work);
+}
+
+const Barrier* Trace::impassable_barrier() const {
+  for (std::size_t index = 0; index < segments_.size();) {
+    const Segment& segment = segments_[index];
+    if (!segment.transaction && segment.barrier != nullptr && !segment.barrier->resumes)
+      return segment.barrier;
+    index = segment.transaction ? segment.transaction->end_segment : index + 1;
+  }
+  return nullptr;
 }
 
 void Trace::find_dynamic_slots() {

@@ -100,6 +100,9 @@ class Trace {
   // recording's guards and constants may still be used.
   void compile(backends::Backend* backend);
 
+  // One that only a transaction may pass, and that lies in none. The trace is then of no use.
+  [[nodiscard]] const Barrier* impassable_barrier() const;
+
   // `slots` must be as the guards left them, with no Python code run since.
   Outcome replay(const guards::Call& call, PyObject* const* slots, Owner& owner,
                  bool profiled) const;

@@ -36,7 +36,8 @@ class TransactionFinder {
     std::size_t epoch = 0;
     for (std::size_t index = 0; index < segments_.size(); ++index) {
       const Segment& segment = segments_[index];
-      if (!may_lie_within(segment) || trace_.recording_.epochs[epoch].state.autocast) {
+      if (!may_lie_within(segment) ||
+          trace_.recording_.epochs[epoch].state.without_cpu_autocast().autocast) {
         obstacles.insert(index);
       }
       if (segment.barrier != nullptr) epoch = std::max(epoch, segment.barrier->epoch);
@@ -146,9 +147,10 @@ class TransactionFinder {
     const auto gains = [&](const Segment& segment) {
       const std::size_t index = &segment - segments_.data();
       return segment.barrier != nullptr &&
-             std::ranges::any_of(nodes_of(index, index + 1), [](const ir::Node& node) {
-               return node.effect == ir::Effect::Writes || node.effect == ir::Effect::Backward;
-             });
+             (!segment.barrier->resumes ||
+              std::ranges::any_of(nodes_of(index, index + 1), [](const ir::Node& node) {
+                return node.effect == ir::Effect::Writes || node.effect == ir::Effect::Backward;
+              }));
     };
     if (attempts == kMaxAttempts ||
         std::ranges::none_of(segments_.subspan(first, end - first), gains)) {

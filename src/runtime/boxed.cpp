@@ -7,12 +7,19 @@
 #include <utility>
 
 #include "ir/compute.h"
+#include "runtime/autocast.h"
 
 namespace slipstream::runtime {
 namespace {
 
 // Below this many elements in all, a graph ends sooner than another thread could use the GIL.
 constexpr std::int64_t kLongRunElements = std::int64_t{1} << 16;
+
+void dispatch(const ops::Operator& op, torch::jit::Stack& stack) {
+  std::optional<AutocastScope> autocast;
+  if (op.autocast().is_on()) autocast.emplace(op.autocast());
+  op.handle().callBoxed(stack);
+}
 
 class NodeRun {
  public:
@@ -30,9 +37,9 @@ class NodeRun {
     const bool is_bare = node_.bare && (!is_view || stack[0].toTensor().requires_grad());
     if (is_bare) {
       const at::AutoDispatchBelowADInplaceOrView beneath_autograd;
-      node_.op->handle().callBoxed(stack);
+      dispatch(*node_.op, stack);
     } else {
-      node_.op->handle().callBoxed(stack);
+      dispatch(*node_.op, stack);
     }
     bool fits = true;
     for (std::size_t i = 0; i < node_.outputs.size(); ++i) {

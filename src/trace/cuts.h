@@ -40,6 +40,7 @@ class Cuts {
   struct Entry {
     cpython::Ref code;
     State state = State::Proposed;
+    bool is_idle = false;  // a real call that has no tensor work, and so gets no traces
     // What it has cost not to make it.
     std::int64_t waste = 0;
     int recordings = 0;

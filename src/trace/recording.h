@@ -90,6 +90,8 @@ struct Barrier {
   Expression result;  // of the instruction
   bool grad_enabled = false;
   bool differentiates = false;  // it is a backward pass
+  // If not, it has no frames and no scripts, and only a transaction may pass it.
+  bool resumes = true;
 };
 
 // An older object that the call stores into, and what it reads of it.
@@ -150,6 +152,8 @@ struct Recording {
   bool grad_enabled = false;
   bool catches = false;         // an operator runs within a `try` or a `with` of the user's
   bool differentiates = false;  // it runs a backward pass, as an operator or as a real call
+  bool autocasts = false;       // autocast is on at some time
+  bool transforms = false;      // it uses `torch.func`, and so holds only for its own sizes
   bool read_data = false;       // what no guard at its start sees may have chosen its path
   // Numbers that it replaces with numbers, which are likely to differ on the next call.
   std::vector<guards::Route> rewritten;

@@ -175,7 +175,7 @@ def test_a_fallback_has_its_name_file_line_reason_and_advice():
         return x
 
     def outer(x):
-        return inner(x + 1)
+        return inner(x) + 1
 
     compiled = slipstream.compile(outer)
     for _ in range(5):

@@ -32,7 +32,7 @@ from fuzz.training import write_training
 from fuzz.writing import write_program
 
 # And how often each comes.
-KINDS = {"ops": 8, "fused": 8, "layers": 4, "grad": 5, "train": 1, "loops": 5}
+KINDS = {"ops": 8, "fused": 8, "layers": 4, "grad": 5, "train": 1, "loops": 5, "beneath": 4}
 WRITERS = {"train": write_training, "loops": write_loops}
 BATCH = 100
 PATIENCE = 300  # seconds for one program

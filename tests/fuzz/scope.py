@@ -4,6 +4,7 @@ import math
 
 import torch
 import torch.nn.functional as F
+from torch.utils._pytree import tree_map_only
 
 import slipstream
 from fuzz.inputs import INF, LARGEST, NAN, fenced
@@ -28,6 +29,31 @@ class Weights(dict):
         if shape not in self:
             self.make(shape)
         return self[shape]
+
+
+class Tagged(torch.Tensor):
+    """It has the default `__torch_function__`, which gives its class to every result."""
+
+
+class Halved(torch.Tensor):
+    """It stands for half of another tensor, through `__torch_dispatch__`."""
+
+    @staticmethod
+    def __new__(cls, double):
+        return torch.Tensor._make_wrapper_subclass(cls, double.shape, dtype=double.dtype)
+
+    def __init__(self, double):
+        self.double_value = double
+
+    @classmethod
+    def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+        args, kwargs = tree_map_only(Halved, lambda x: x.double_value / 2, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+
+def pull_back(function, x):
+    result, back = torch.func.vjp(function, x)
+    return back(result)[0]
 
 
 def indices(x, dim):
@@ -87,4 +113,5 @@ def new_scope(grad):
         return getattr(torch, kind)(x, state, weights, True, 1, 0.0, train, both, batch_first)[0]
 
     scope = {"torch": torch, "F": F, "INF": INF, "NAN": NAN, "W": W, "V": Weights(positive=True)}
-    return scope | {each.__name__: each for each in (indices, conv, deconv, attend, recur)}
+    named = (indices, conv, deconv, attend, recur, pull_back, Tagged, Halved)
+    return scope | {each.__name__: each for each in named}

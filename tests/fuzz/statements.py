@@ -174,5 +174,19 @@ $x.requires_grad_($b); $x.detach_(); $x.grad = $y.detach(); $x.retain_grad(); $x
 $x[0] = W(1, 1)[0, 0]; $x.data -= $x.grad
 """)
 
+# Each puts an expression, `$E`, beneath a transform, autocast or a subclass.
+BENEATH = table("""
+torch.vmap(lambda $x: $E, randomness='<same|different>')(torch.stack([$x, $x.flip($d)]))
+torch.vmap(lambda $x: $E, -1, <0|-1>)($x[..., None].expand(*$x.shape, $p))
+torch.vmap(torch.vmap(lambda $x: $E))($x[None, None]); torch.func.grad(lambda $x: ($E).sum())($x)
+torch.vmap(torch.func.grad(lambda $x: ($E).square().sum()))(torch.stack([$x, -$x]))
+torch.func.jvp(lambda $x: $E, ($x,), ($x.<clone|neg|detach>(),))[<0|1>]
+pull_back(lambda $x: $E, $x); torch.func.jacrev(lambda $x: ($E).flatten()[:3])($x)
+torch.func.<jacfwd|hessian>(lambda s: (lambda $x: $E)($x * s).sum())(torch.ones(1))
+torch.autocast('cpu', <torch.bfloat16|torch.float16>)(lambda: $E)()
+(lambda $x: $E)($x.as_subclass(Tagged)).as_subclass(torch.Tensor)
+(lambda $x: $E)(Halved($x * 2)) + 0
+""")
+
 # These give no value.
 WRITING = (WRITES, LAYER_WRITES, FUSED_WRITES, AUTOGRAD_WRITES)

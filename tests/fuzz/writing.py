@@ -179,14 +179,17 @@ def try_line(line, name, scope, live):
         return False
     if name:
         made = trial[name]
-        if not torch.is_tensor(made) or made.numel() >= LARGEST or made.dim() > 8:
+        if type(made) is not torch.Tensor or made.numel() >= LARGEST or made.dim() > 8:
             return False
         live[name] = made
     return True
 
 
 def write_program(rng, kind):
-    """`kind` is "ops", "fused", "layers" or "grad". The last takes the style of another."""
+    """`kind` is "ops", "fused" or "layers", or "grad" or "beneath" in the style of one of those."""
+    is_beneath = kind == "beneath"
+    if is_beneath:
+        kind = rng.choice(["ops", "ops", "fused", "layers", "grad"])
     style = "layers" if kind == "grad" and rng.random() < 0.35 else kind
     wild = rng.random() < {"ops": 0.3, "layers": 0.1}.get(kind, 0)
     if style == "grad":
@@ -201,6 +204,8 @@ def write_program(rng, kind):
         table = rng.choice(tables)
         template = rng.choice(table)
         name = "" if table in statements.WRITING else f"v{len(lines)}"
+        if is_beneath and name and rng.random() < 0.3:
+            template = rng.choice(statements.BENEATH).replace("$E", template)
         for _ in range(4):
             line = (f"{name} = " if name else "") + fill(template, rng, live, wild)
             if try_line(line, name, scope, live):

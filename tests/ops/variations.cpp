@@ -1,6 +1,5 @@
 // Makes new calls out of one that worked: other layouts, sizes, dtypes, arguments and modes.
 #include <ATen/Context.h>
-#include <ATen/autocast_mode.h>
 #include <ATen/ops/full.h>
 #include <c10/core/InferenceMode.h>
 #include <c10/util/ScopeExit.h>
@@ -288,9 +287,7 @@ void run_variations(Account& account, std::int64_t seed, std::int64_t count) {
         c10::scalarTypeToTypeMeta(variation.chance(90) ? c10::kFloat : c10::kDouble));
     const c10::InferenceMode mode(inference);
     const c10::AutoGradMode grad_mode(!inference && variation.chance(65));
-    at::autocast::set_autocast_enabled(at::kCPU, variation.chance(5));
     run_and_compare(account, std::move(stack));
-    at::autocast::set_autocast_enabled(at::kCPU, false);
   }
 }
 

@@ -72,6 +72,12 @@ Coroutine is_callable(Recorder& r, Args a) {
   return r.boolean(r.lookup(a[0]->type, SLIPSTREAM_NAME("__call__")) != nullptr);
 }
 
+// A constant is the same object on each replay, so it has the same address.
+Coroutine builtin_hash(Recorder& r, Args a) {
+  const bool is_function = a[0]->origin == Origin::Constant && PyCFunction_Check(a[0]->real);
+  return is_function ? r.integer(PyObject_Hash(a[0]->real)) : fold(r, std::move(a));
+}
+
 Coroutine object_id(Recorder& r, Args a) {
   return r.make(&PyLong_Type, Form::Identity, a.callee, std::move(a.positional));
 }
@@ -211,9 +217,22 @@ bool has_nan(PyObject* object, int depth) {
                              [&](PyObject* item) { return has_nan(item, depth - 1); });
 }
 
+// The first items of tuples, as in `sorted(options.items())`, if those alone decide their order.
+Ref distinct_names(Recorder& r, Value* keys) {
+  Values names;
+  for (Value* key : r.items(keys)) {
+    Value* name = key->type == &PyTuple_Type && r.size(key) != 0 ? r.item(key, 0) : r.none();
+    const auto is_same = [&](Value* other) { return r.name(other) == r.name(name); };
+    if (r.name(name) == nullptr || std::ranges::any_of(names, is_same)) return {};
+    names.push_back(name);
+  }
+  return r.concrete(r.make_list(std::move(names)));
+}
+
 // Sorts the positions by their literal keys, with the real `sorted`.
 Value* in_order(Recorder& r, const Values& items, Value* keys, bool reverse) {
-  const Ref real_keys = r.concrete(keys);
+  Ref real_keys = r.concrete(keys);
+  if (!real_keys) real_keys = distinct_names(r, keys);
   if (!real_keys) return r.unsupported("sorting objects that are not literals", keys);
   if (has_nan(real_keys.get(), 1)) return r.unsupported("sorting by keys that hold a NaN", keys);
   const Ref order =
@@ -284,19 +303,33 @@ const PartialLayout& partial_layout() {
   return layout;
 }
 
-Coroutine make_partial(Recorder& r, Args a) {
+// The class is a[0].
+Coroutine new_partial(Recorder& r, Args a) {
   const PartialLayout& layout = partial_layout();
-  Value* function = a[0];
-  if (r.is_subtype(function->type, layout.type)) return r.unsupported("nesting partials", function);
+  const auto is_gap = [&](Value* given) { return layout.is_placeholder(given); };
+  Value* type = a[0];
+  Value* function = a[1];
+  Values bound(a.positional.begin() + 2, a.positional.end());
   Value* keywords = r.make_dict();
+  if (r.is_subtype(function->type, layout.type)) {  // the two become one
+    if (function->type != layout.type || function->is_shared() || function->dict != nullptr)
+      return r.unsupported("nesting partials", function);
+    const Values& first = r.items(r.field(function, layout.positional));
+    if (std::ranges::any_of(first, is_gap)) return r.unsupported("nesting partials", function);
+    bound.insert(bound.begin(), first.begin(), first.end());
+    for (const auto& [name, value] : r.entries(r.field(function, layout.keywords)))
+      r.assign(keywords, name, value);
+    function = r.field(function, layout.function);
+  }
+  if (!type->is_class() || r.lookup(type->as_class(), SLIPSTREAM_NAME("__del__")) != nullptr)
+    return r.unsupported("making a partial of it", type);
   for (const auto& [name, value] : a.keywords) r.assign(keywords, r.constant(name), value);
+  Values parts{type, function};
   // Only its constructor counts the placeholders.
-  const bool has_gaps =
-      std::ranges::any_of(a.positional, [&](Value* given) { return layout.is_placeholder(given); });
-  Value* partial =
-      r.make(layout.type, Form::Plain, a.callee, has_gaps ? a.positional : values(function));
+  if (std::ranges::any_of(bound, is_gap)) parts.insert(parts.end(), bound.begin(), bound.end());
+  Value* partial = r.make(type->as_class(), Form::Plain, a.callee, std::move(parts));
   partial->fields = {{layout.function, function},
-                     {layout.positional, r.make_tuple(std::move(a).rest().positional)},
+                     {layout.positional, r.make_tuple(std::move(bound))},
                      {layout.keywords, keywords}};
   return partial;
 }
@@ -323,7 +356,44 @@ Coroutine call_partial(Recorder& r, Args a) {
   return call(r, r.field(a[0], layout.function), std::move(all));
 }
 
+Coroutine make_getter(Recorder& r, Args a) {
+  return r.make(cpython::as<PyTypeObject>(a.callee), Form::Fixed, a.callee, a.positional);
+}
+
+// Such as "encoder.weight".
+Coroutine get_dotted(Recorder& r, Value* object, Value* path) {
+  Value* names = co_await call_method(r, path, SLIPSTREAM_NAME("split"),
+                                      args(r.constant(SLIPSTREAM_NAME("."))));
+  for (Value* name : r.items(names)) object = co_await builtin_getattr(r, args(object, name));
+  co_return object;
+}
+
+// Of `attrgetter` and `itemgetter`.
+template <Coroutine (*get)(Recorder&, Value*, Value*)>
+Coroutine apply_getter(Recorder& r, Args a) {
+  if (a[0]->origin != Origin::Made) co_return r.refuse(Reason::NoModel, qualified_name(a.callee));
+  Values found;
+  for (Value* key : a[0]->parts) {
+    Value* item = co_await get(r, a[1], key);
+    found.push_back(item);
+  }
+  co_return found.size() == 1 ? found[0] : r.make_tuple(std::move(found));
+}
+
+// Libraries make a key for a cache of their keyword arguments so. The bytes for anything but these
+// depend on which objects are the same.
+Coroutine pickle_options(Recorder& r, Args a) {
+  const auto is_simple = [](const Table::Entry& entry) {
+    const PyTypeObject* type = entry.value->type;
+    return entry.key->type == &PyUnicode_Type && (entry.value->is_none() || type == &PyBool_Type ||
+                                                  type == &PyLong_Type || type == &PyFloat_Type);
+  };
+  const bool folds = a[0]->type == &PyDict_Type && std::ranges::all_of(r.entries(a[0]), is_simple);
+  return folds ? fold(r, std::move(a)) : r.refuse(Reason::NoModel, qualified_name(a.callee));
+}
+
 constexpr Row kBuiltinRows[] = {
+    {"_pickle:dumps", pickle_options},
     {"builtins:abs", by_special_method},
     {"builtins:all", any_or_all<false>},
     {"builtins:any", any_or_all<true>},
@@ -337,7 +407,7 @@ constexpr Row kBuiltinRows[] = {
     {"builtins:format", to_formatted, 1, 2},
     {"builtins:getattr", builtin_getattr, 2, 3},
     {"builtins:hasattr", builtin_hasattr, 2},
-    {"builtins:hash", fold},
+    {"builtins:hash", builtin_hash},
     {"builtins:id", object_id},
     {"builtins:int", to_number, 0, 2},
     {"builtins:isinstance", of_two<is_instance>, 2},
@@ -359,17 +429,21 @@ constexpr Row kBuiltinRows[] = {
     {"builtins:super", builtin_super, 0, 2},
     {"builtins:type", type_of},
     {"builtins:vars", builtin_vars},
-    {"functools:partial", make_partial, 1, kAny, true},
     {"functools:partial.__call__", call_partial, 1, kAny, true},
+    {"functools:partial.__new__", new_partial, 2, kAny, true},
     {"functools:reduce", reduce, 2, 3},
     {"operator:add", operation<binary, NB_ADD>, 2},
     {"operator:and_", operation<binary, NB_AND>, 2},
+    {"operator:attrgetter", make_getter, 1, kAny},
+    {"operator:attrgetter.__call__", apply_getter<get_dotted>, 2},
     {"operator:eq", operation<compare, Py_EQ>, 2},
     {"operator:floordiv", operation<binary, NB_FLOOR_DIVIDE>, 2},
     {"operator:ge", operation<compare, Py_GE>, 2},
     {"operator:getitem", of_two<get_item>, 2},
     {"operator:gt", operation<compare, Py_GT>, 2},
     {"operator:index", of_one<to_index>},
+    {"operator:itemgetter", make_getter, 1, kAny},
+    {"operator:itemgetter.__call__", apply_getter<get_item>, 2},
     {"operator:le", operation<compare, Py_LE>, 2},
     {"operator:lt", operation<compare, Py_LT>, 2},
     {"operator:matmul", operation<binary, NB_MATRIX_MULTIPLY>, 2},

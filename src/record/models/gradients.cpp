@@ -51,6 +51,7 @@ Coroutine set_requires_grad(Recorder& r, Args a) {
   if (!tensor->is_tensor() || (flag != nullptr && flag->type != &PyBool_Type)) {
     co_return r.unsupported("requires_grad_", tensor);
   }
+  if (r.tape().is_wrapper(tensor->tensor)) co_return tensor;  // only the transform sees that
   const bool wanted = flag == nullptr || flag->is_true();
   if (requires_grad(r, tensor) == wanted) {
     // The attribute raises for a tensor that is no leaf, and a view may have the flag from its

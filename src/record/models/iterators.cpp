@@ -74,13 +74,33 @@ Coroutine builtin_reversed(Recorder& r, Args a) {
   return call_special(r, method, a[0], args());
 }
 
+// A chain that goes on with an iterator, if it is given one, and then with further iterables.
+PyObject* resume_chain(PyObject* /*self*/, PyObject* const* given, Py_ssize_t count) {
+  static PyObject* const chain = resolve("itertools:chain");
+  const Ref later = Ref::steal(
+      count == 0 ? PyTuple_New(0) : PyObject_CallMethod(chain, "from_iterable", "O", given[0]));
+  return later ? PyObject_CallFunctionObjArgs(chain, count == 2 ? given[1] : later.get(),
+                                              count == 2 ? later.get() : nullptr, nullptr)
+               : nullptr;
+}
+
 Coroutine chain_from_iterable(Recorder& r, Args a) {
+  static PyMethodDef definition{"resume_chain", _PyCFunction_CAST(resume_chain), METH_FASTCALL,
+                                nullptr};
+  static PyObject* const maker = PyCFunction_New(&definition, nullptr);
   Value* iterables = co_await get_iterator(r, a[1]);
-  co_return r.make(a[0]->as_class(), Form::Chain, nullptr, values(iterables));
+  co_return r.make(a[0]->as_class(), Form::Chain, maker, values(iterables));
 }
 
 Coroutine chain(Recorder& r, Args a) {
   return chain_from_iterable(r, args(r.constant(a.callee), r.make_tuple(a.positional)));
+}
+
+Coroutine accumulate(Recorder& r, Args a) {
+  Value* iterator = co_await get_iterator(r, a[0]);
+  Value* function = a.size() == 2 ? a[1] : r.none();
+  co_return r.make(as<PyTypeObject>(a.callee), Form::Accumulate, nullptr,
+                   values(iterator, function));
 }
 
 Coroutine islice(Recorder& r, Args a) {
@@ -159,6 +179,7 @@ constexpr Row kIteratorRows[] = {
     {"builtins:range.__reversed__", container_reversed},
     {"builtins:reversed", builtin_reversed},
     {"builtins:zip", builtin_zip, 0, kAny, true},
+    {"itertools:accumulate", accumulate, 1, 2},
     {"itertools:chain", chain, 0, kAny},
     {"itertools:chain.from_iterable", chain_from_iterable, 2},
     {"itertools:combinations", arrangements, 1, 2, true},

@@ -31,6 +31,10 @@ std::span<const Row> state_rows();
 std::span<const Row> task_rows();
 std::span<const Row> autograd_rows();
 std::span<const Row> gradient_rows();
+std::span<const Row> transform_rows();
+std::span<const Row> autocast_rows();
+std::span<const Row> subclass_rows();
+std::span<const Row> deque_rows();
 
 // ---- table.cpp
 
@@ -68,6 +72,9 @@ std::optional<Coroutine> python_model(Recorder& r, Value* callee, const Args& a)
 
 // The model of one of PyTorch's tensor functions or methods, or null.
 Model tensor_model(PyObject* callable);
+// Whether it is such a class as that of what `torch.max` gives, and its `__new__`.
+bool is_named_result(PyTypeObject* type);
+Coroutine new_named_result(Recorder& r, Args a);
 // The tensors that the current instruction has just given, from operators that are not yet taken.
 Value* take_result(Recorder& r, const Tail& tail);
 
@@ -83,6 +90,23 @@ Coroutine run_backward(Recorder& r, Args a);
 // A store through one of the tensor base class's getset descriptors. Nothing if it has no model.
 std::optional<Coroutine> set_tensor_attribute(Recorder& r, PyObject* descriptor, Value* tensor,
                                               Value* value);
+
+// ---- subclasses.cpp
+
+// Runs the model of one of PyTorch's bindings, unless an argument has a `__torch_function__`.
+Coroutine call_tensor_model(Recorder& r, Model model, Args a);
+Coroutine as_subclass(Recorder& r, Args a);
+
+// ---- transforms.cpp
+
+// Whether the roots of a backward pass are wrappers of `torch.func`'s.
+bool is_pass_of_transform(Recorder& r, const Args& a);
+Coroutine run_pass_of_transform(Recorder& r, Args a);
+
+// ---- state.cpp
+
+// A function that only reads a setting which a recorded call cannot change.
+Coroutine fixed_setting(Recorder& r, Args a);
 
 // ---- Shared between the tables.
 

@@ -80,20 +80,32 @@ Coroutine type_subclass_check(Recorder& r, Args a) {
 
 Coroutine type_repr(Recorder& r, Args a) { return r.query(a.callee, a.positional); }
 
+// Such as a TypeVar, or `typing.List[int]`.
+bool is_from_typing(const Value* value) {
+  PyObject* module = PyDict_GetItem(cpython::type_dict(value->type), SLIPSTREAM_NAME("__module__"));
+  return value->origin == Origin::Outside && (module == SLIPSTREAM_NAME("typing") ||
+                                              PyType_IsSubtype(value->type, &Py_GenericAliasType));
+}
+
+// Null, with the recording refused, unless it is the same on each replay.
+Ref type_operand(Recorder& r, Value* value) {
+  if (value->origin == Origin::Constant || is_from_typing(value)) return Ref::borrow(r.pin(value));
+  const Heap::Nested nested(r);
+  if (value->type != &PyTuple_Type) r.unsupported("a type expression", value);
+  Ref tuple = r.refused() ? Ref() : Ref::steal(PyTuple_New(r.size(value)));
+  for (Py_ssize_t i = 0; tuple && i < PyTuple_GET_SIZE(tuple.get()); ++i)
+    PyTuple_SET_ITEM(tuple.get(), i, type_operand(r, r.item(value, i)).release());
+  return r.refused() ? Ref() : tuple;
+}
+
 // `int | None`, and `list[int]`.
 Coroutine combine_types(Recorder& r, Args a) {
-  Values operands = a.positional;
-  if (a[0]->origin != Origin::Constant) return r.unsupported("a type expression", a[0]);
-  if (a[1]->type == &PyTuple_Type) operands = r.items(a[1]);
-  for (const Value* operand : operands) {
-    if (operand->origin != Origin::Constant) return r.unsupported("a type expression", operand);
-  }
-  const Ref tuple = Ref::steal(PyTuple_New(std::ssize(operands)));
-  for (std::size_t i = 0; tuple && i < operands.size(); ++i) {
-    PyTuple_SET_ITEM(tuple.get(), i, Py_NewRef(operands[i]->real));
-  }
-  PyObject* second = a[1]->type == &PyTuple_Type ? tuple.get() : a[1]->real;
-  return r.adopt(Ref::steal(PyObject_CallFunctionObjArgs(a.callee, a[0]->real, second, nullptr)));
+  const Ref operands = type_operand(r, r.make_tuple(a.positional));
+  if (!operands) return nullptr;
+  const Ref result = Ref::steal(PyObject_Call(a.callee, operands.get(), nullptr));
+  // `Callable[[int], bool]` has a class of its own.
+  const bool is_alias = result && PyObject_TypeCheck(result.get(), &Py_GenericAliasType);
+  return is_alias ? r.constant(result.get()) : r.adopt(result);
 }
 
 // An abstract class remembers its verdicts until some class is registered with any such class.
@@ -146,7 +158,19 @@ Coroutine property_init(Recorder& r, Args a) {
   return r.none();
 }
 
+Coroutine new_reference(Recorder& r, Args a) {
+  if (!a[0]->is(as_object(&_PyWeakref_RefType)) || !PyType_SUPPORTS_WEAKREFS(a[1]->type))
+    return r.refuse(Reason::NoModel, qualified_name(a.callee));
+  return r.make(&_PyWeakref_RefType, Form::Fixed, a[0]->real, {a[1]});
+}
+
 Coroutine referent(Recorder& r, Args a) {
+  if (a[0]->origin == Origin::Made) {
+    Value* own = a[0]->parts[0];
+    return own->origin == Origin::Constant || r.is_held_from(r.roots(), own)
+               ? own
+               : r.unsupported("following it", a[0]);
+  }
   Value* object = r.field(a[0], offsetof(PyWeakReference, wr_object));
   if (object == nullptr || !r.has_stored() || object->origin == Origin::Constant) return object;
   if (r.is_held_from(r.roots(), object)) return object;
@@ -173,6 +197,7 @@ constexpr Row kObjectRows[] = {
     {"_abc:_abc_instancecheck", abstract_instance_check, 2},
     {"_abc:_abc_subclasscheck", abstract_subclass_check, 2},
     {"builtins:dict.__class_getitem__", combine_types, 2},
+    {"builtins:frozenset.__class_getitem__", combine_types, 2},
     {"builtins:list.__class_getitem__", combine_types, 2},
     {"builtins:object.__eq__", object_equals, 2},
     {"builtins:object.__format__", object_format, 2},
@@ -188,6 +213,7 @@ constexpr Row kObjectRows[] = {
     {"builtins:object.__str__", object_str},
     {"builtins:property.__init__", property_init, 2},
     {"builtins:property.__new__", new_property, 2},
+    {"builtins:set.__class_getitem__", combine_types, 2},
     {"builtins:staticmethod.__call__", call_static_method, 1, kAny, true},
     {"builtins:tuple.__class_getitem__", combine_types, 2},
     {"builtins:type.__call__", type_call, 1, kAny, true},
@@ -201,14 +227,19 @@ constexpr Row kObjectRows[] = {
     {"types:FunctionType.__call__", call_first, 1, kAny, true},
     {"types:FunctionType.__get__", function_get, 2, 3},
     {"types:GenericAlias", combine_types, 2},
+    {"types:GenericAlias.__new__", combine_types, 3},
     {"types:GenericAlias.__or__", combine_types, 2},
+    {"types:GenericAlias.__ror__", combine_types, 2},
     {"types:MethodType", make_method, 2},
     {"types:MethodType.__call__", call_first, 1, kAny, true},
     {"types:SimpleNamespace.__init__", namespace_init, 1, 1, true},
     {"types:SimpleNamespace.__new__", new_instance, 1, 1, true},
     {"types:UnionType.__class_getitem__", combine_types, 2},
     {"types:UnionType.__or__", combine_types, 2},
+    {"types:UnionType.__ror__", combine_types, 2},
     {"weakref:ref.__call__", referent},
+    {"weakref:ref.__init__", returns_none, 2},
+    {"weakref:ref.__new__", new_reference, 2},
 };
 
 }  // namespace

@@ -41,7 +41,8 @@ std::optional<Coroutine> python_model(Recorder& r, Value* callee, const Args& a)
   if (is_named(function, "torch._dynamo.mutation_guard", "GenerationTracker.tag")) {
     return r.look_away_until_return();
   }
-  if (is_named(function, "torch.autograd.graph", "_engine_run_backward")) return run_backward(r, a);
+  if (is_named(function, "torch.autograd.graph", "_engine_run_backward"))
+    return is_pass_of_transform(r, a) ? run_pass_of_transform(r, a) : run_backward(r, a);
   if (is_disabled_by_user(r, function) && r.has_offer()) {
     return r.refuse(Reason::Disabled, qualified_name(callee->real));
   }
@@ -54,6 +55,9 @@ std::optional<Coroutine> python_model(Recorder& r, Value* callee, const Args& a)
       r.has_offer()) {
     return r.refuse(Reason::NoModel, "reading version counters");
   }
+  // Its hooks must see what each operator saves, and they run the function again.
+  if (is_named(function, "torch.utils.checkpoint", "checkpoint") && r.has_offer())
+    return r.refuse(Reason::NoModel, "activation checkpointing");
   // It walks the stack, and takes locks.
   if (is_named(function, "logging", "Logger._log") && r.has_offer()) {
     return r.refuse(Reason::Unrecorded, "logging");

@@ -12,18 +12,10 @@ using guards::Source;
 
 namespace {
 
-// It only reads a setting that a recorded call cannot change, so a guard can call it too.
-Coroutine setting(Recorder& r, Args a) {
-  for (Value* argument : a.positional) {
-    if (!Heap::is_literal_type(argument->type)) return r.unsupported("asking a setting", argument);
-  }
-  return r.query(a.callee, a.positional);
-}
-
 // On a machine with no driver it raises, and always will.
 Coroutine device_setting(Recorder& r, Args a) {
   const Ref answer = Ref::steal(PyObject_CallNoArgs(a.callee));
-  return answer ? setting(r, std::move(a)) : r.adopt(answer);
+  return answer ? fixed_setting(r, std::move(a)) : r.adopt(answer);
 }
 
 // PyTorch switches torch.compile off around some of its functions, such as `zero_grad`. That does
@@ -41,28 +33,6 @@ Coroutine set_grad_enabled(Recorder& r, Args a) {
   if (a[0]->type != &PyBool_Type) return r.raise(PyExc_TypeError);
   r.grad_enabled = a[0]->is_true();
   return r.none();
-}
-
-Coroutine any_overrides(Recorder& r, Args a) {
-  for (const Value* value : a.positional) {
-    if (!value->is_tensor() && r.lookup(value->type, SLIPSTREAM_NAME("__torch_function__"))) {
-      return r.unsupported("__torch_function__", value);
-    }
-  }
-  return r.boolean(false);
-}
-
-Coroutine any_item_overrides(Recorder& r, Args a) {
-  Value* items = co_await collect(r, a[0]);
-  a.positional = r.items(items);
-  co_return co_await any_overrides(r, std::move(a));
-}
-
-// A tensor that a transform has left wrapped has no storage, and so is refused here.
-Coroutine unwrap(Recorder& r, Args a) {
-  if (!a[0]->is_tensor()) return r.unsupported("unwrapping", a[0]);
-  r.tensor_id(a[0]);
-  return a[0];
 }
 
 // A token's parts are the variable and the value that was set.
@@ -179,32 +149,35 @@ Coroutine changes_modes(Recorder& r, Args a) {
   return r.refuse(Reason::NoModel, qualified_name(a.callee));
 }
 
+// Outside its own handlers, the call sees the exception that its caller is handling.
+Coroutine handled_exception(Recorder& r, Args a) {
+  return r.handled == nullptr ? r.query(a.callee, {})
+                              : r.refuse(Reason::NoModel, name_of(a.callee));
+}
+
 constexpr Row kStateRows[] = {
     {"contextvars:ContextVar.get", context_get, 1, 2},
     {"contextvars:ContextVar.reset", context_reset, 2},
     {"contextvars:ContextVar.set", context_set, 2},
     {"functools:_lru_cache_wrapper.__call__", call_cached, 1, kAny, true},
-    {"sys:getrecursionlimit", setting, 0},
+    {"sys:exc_info", handled_exception, 0},
+    {"sys:exception", handled_exception, 0},
+    {"sys:getrecursionlimit", fixed_setting, 0},
     {"torch._C._dynamo.eval_frame:set_eval_frame", set_frame_callback},
-    {"torch._C._functorch:unwrap_if_dead", unwrap},
     {"torch._C:_accelerator_getAccelerator", device_setting, 0},
     {"torch._C:_cuda_getDeviceCount", device_setting, 0},
     {"torch._C:_cuda_isCurrentStreamCapturing", device_setting, 0},
     {"torch._C:_xpu_getDeviceCount", device_setting, 0},
     {"torch._C:_xpu_isCurrentStreamCapturing", device_setting, 0},
-    {"torch._C:_get_cudnn_enabled", setting, 0},
-    {"torch._C:_get_deterministic_algorithms", setting, 0},
-    {"torch._C:_get_mkldnn_enabled", setting, 0},
-    {"torch._C:_get_privateuse1_backend_name", setting, 0},
-    {"torch._C:_has_torch_function", any_item_overrides},
-    {"torch._C:_has_torch_function_unary", any_overrides},
-    {"torch._C:_has_torch_function_variadic", any_overrides, 0, kAny},
-    {"torch._C:_is_autocast_available", setting},
+    {"torch._C:_get_cudnn_enabled", fixed_setting, 0},
+    {"torch._C:_get_deterministic_algorithms", fixed_setting, 0},
+    {"torch._C:_get_mkldnn_enabled", fixed_setting, 0},
+    {"torch._C:_get_privateuse1_backend_name", fixed_setting, 0},
+    {"torch._C:_is_autocast_available", fixed_setting},
     {"torch._C:_log_api_usage_once", returns_none},
-    {"torch._C:_peek_should_skip_torch_function", setting, 0},
+    {"torch._C:_peek_should_skip_torch_function", fixed_setting, 0},
     {"torch._C:_set_grad_enabled", set_grad_enabled},
-    {"torch._C:get_autocast_dtype", setting},
-    {"torch._C:get_num_threads", setting, 0},
+    {"torch._C:get_num_threads", fixed_setting, 0},
     {"torch._C:is_grad_enabled", is_grad_enabled, 0},
     // The thread state that every trace guards decides these.
     {"torch._C:_are_functorch_transforms_active", fold, 0},
@@ -225,6 +198,13 @@ constexpr Row kStateRows[] = {
 };
 
 }  // namespace
+
+Coroutine fixed_setting(Recorder& r, Args a) {
+  for (Value* argument : a.positional) {
+    if (!Heap::is_literal_type(argument->type)) return r.unsupported("asking a setting", argument);
+  }
+  return r.query(a.callee, a.positional);
+}
 
 std::span<const Row> state_rows() { return kStateRows; }
 

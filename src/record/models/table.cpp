@@ -76,6 +76,8 @@ Model function_model(PyObject* function) {
   PyObject* self = as<PyCFunctionObject>(function)->m_self;
   if (self == math_module) return fold;
   const bool is_new = std::string_view(as<PyCFunctionObject>(function)->m_ml->ml_name) == "__new__";
+  if (is_new && PyType_Check(self) && is_named_result(as<PyTypeObject>(self)))
+    return new_named_result;
   return is_new && is_exception_class(self) ? new_exception : nullptr;
 }
 
@@ -127,6 +129,8 @@ PyObject* resolve(std::string_view path) {
                  : Ref::steal(PyObject_GetAttrString(object.get(), name.c_str()));
   }
   PyErr_Clear();
+  if (object && Py_IS_TYPE(object.get(), &PyStaticMethod_Type))
+    object = Ref::steal(PyObject_GetAttrString(object.get(), "__func__"));
   const bool is_wrapped = object && PyInstanceMethod_Check(object.get());  // by pybind11
   return is_wrapped ? PyInstanceMethod_GET_FUNCTION(object.get()) : object.get();
 }
@@ -147,7 +151,8 @@ bool load_models(const Wrappers& own) {
   };
   for (const std::span<const Row> table :
        {builtin_rows(), object_rows(), iterator_rows(), sequence_rows(), dict_rows(), set_rows(),
-        state_rows(), task_rows(), autograd_rows(), gradient_rows()}) {
+        state_rows(), task_rows(), autograd_rows(), gradient_rows(), transform_rows(),
+        autocast_rows(), subclass_rows(), deque_rows()}) {
     for (const Row& row : table) add(resolve(row.path), row);
   }
   PyObject* call_name = SLIPSTREAM_NAME("__call__");
@@ -178,6 +183,8 @@ Coroutine call_model(Recorder& r, Value* callee, Args a) {
   if (is_method && (a.size() == 0 || !PyType_IsSubtype(a[0]->type, PyDescr_TYPE(callable)))) {
     return r.raise(PyExc_TypeError);
   }
+  if (is_method && a[0]->is_view() && PyDescr_NAME(callable) == SLIPSTREAM_NAME("__len__"))
+    return length(r, a[0]);
   if (is_method && bypasses_order(callable, a[0])) return r.unsupported("a method of dict", a[0]);
   if (const auto found = rows.find(callable); found != rows.end()) {
     const Row& row = found->second;
@@ -188,8 +195,9 @@ Coroutine call_model(Recorder& r, Value* callee, Args a) {
   }
   Model model = is_method ? method_model(callable) : nullptr;
   if (PyCFunction_Check(callable)) model = function_model(callable);
-  if (model == nullptr) model = tensor_model(callable);
   if (model != nullptr) return model(r, std::move(a));
+  if (model = tensor_model(callable); model != nullptr)
+    return call_tensor_model(r, model, std::move(a));
   return r.refuse(Reason::NoModel, qualified_name(callable));
 }
 

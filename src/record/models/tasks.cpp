@@ -151,29 +151,11 @@ Coroutine end_range(Recorder& r, Args a) {
   return r.none();
 }
 
-// `record_function` ends its range under DisableTorchFunctionSubclass, which does nothing to the
-// plain tensors of a trace.
-Coroutine new_shield(Recorder& r, Args a) { return r.make(as<PyTypeObject>(a.callee)); }
-
-Coroutine raise_shield(Recorder& r, Args /*a*/) {
-  ++r.shields;
-  return r.none();
-}
-
-Coroutine lower_shield(Recorder& r, Args a) {
-  if (a[0]->origin != Origin::Made || r.shields == 0) return r.unsupported("leaving it", a[0]);
-  --r.shields;
-  return r.none();
-}
-
 constexpr Row kTaskRows[] = {
     {"_warnings:warn", warn, 0, kAny, true},
     {"slipstream._core:begin_task", begin_task, 2},
     {"slipstream._core:end_task", end_task},
     {"slipstream._core:join_task", join_task},
-    {"torch._C:DisableTorchFunctionSubclass", new_shield, 0},
-    {"torch._C:DisableTorchFunctionSubclass.__enter__", raise_shield},
-    {"torch._C:DisableTorchFunctionSubclass.__exit__", lower_shield, 4},
     {"torch._C:Future.wait", jit_wait},
     {"torch._C:fork", jit_fork, 1, kAny, true},
     {"torch._C:wait", jit_wait},

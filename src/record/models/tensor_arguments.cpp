@@ -9,8 +9,10 @@ using cpython::Ref;
 void admit(Recorder& r, Value* value) {
   const Heap::Nested nested(r);
   if (!r.spend()) return;
-  if (value->is_tensor()) {
-    r.tensor_id(value);
+  if (value->is_any_tensor()) {
+    // A shell that the call made has the sizes that it was given.
+    if (r.tape().is_wrapper(r.tensor_id(value)) && !value->parts.empty())
+      pin_numbers(r, value->parts[1]);
   } else if (value->type == &PySlice_Type) {
     for (const Py_ssize_t offset : kSliceFields) admit(r, r.field(value, offset));
   } else if (value->is_list() || value->is_tuple()) {
@@ -40,8 +42,8 @@ Ref real_tuple(Recorder& r, const Values& items) {
 Ref real_argument(Recorder& r, Value* value) {
   if (r.refused()) return {};
   if (value->is_list() || value->is_tuple()) return real_tuple(r, r.items(value));
-  Ref real =
-      value->form == Form::Tensor ? r.tape().object(value->tensor) : Ref::borrow(value->real);
+  const bool is_result = value->origin == Origin::Made && value->tensor != kNoTensor;
+  Ref real = is_result ? r.tape().object(value->tensor) : Ref::borrow(value->real);
   if (!real) r.unsupported("an operator's argument", value);
   return real;
 }
@@ -60,13 +62,13 @@ void admit(Recorder& r, const Args& a) {
 
 void pin_layouts(Recorder& r, const Args& a) {
   for_each_leaf(r, a, [&](Value* leaf) {
-    if (leaf->is_tensor()) r.tape().pin_layout(leaf->tensor);
+    if (leaf->is_any_tensor()) r.tape().pin_layout(leaf->tensor);
   });
 }
 
 Given given(Recorder& r, Value* value) {
   using Kind = Given::Kind;
-  if (value->is_tensor()) return {Kind::Tensor, value->tensor};
+  if (value->is_any_tensor()) return {Kind::Tensor, value->tensor};
   if (const std::optional<Term> term = r.term(value)) return {.kind = Kind::Number, .term = *term};
   Values items;
   Given result{value->is_none()         ? Kind::None

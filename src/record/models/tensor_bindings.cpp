@@ -33,6 +33,7 @@ constexpr std::string_view kBindingOwners[] = {"torch._C._fft", "torch._C._linal
 
 Model model_named(const std::string& name) {
   if (is_metadata(name)) return metadata;
+  if (name == "as_subclass") return as_subclass;
   if (listed(kStateful, name)) return nullptr;
   return listed(kDispatching, name) || Tape::is_operator_name(name) ? binding : nullptr;
 }
@@ -67,13 +68,11 @@ Model tensor_model(PyObject* callable) {
 }
 
 Coroutine tensor_attribute(Recorder& r, PyObject* descriptor, Value* tensor) {
-  if (!tensor->is_tensor())
+  const Model model = has_model(descriptor) ? nullptr : tensor_model(descriptor);
+  if (model == nullptr && (!has_model(descriptor) || !tensor->is_tensor()))
     return r.unsupported(("the attribute " + name_of(descriptor)).c_str(), tensor);
-  if (has_model(descriptor)) return call_model(r, r.constant(descriptor), args(tensor));
-  const Model model = tensor_model(descriptor);
-  if (model == nullptr)
-    return r.unsupported(("the attribute " + name_of(descriptor)).c_str(), tensor);
-  return model(r, {.positional = {tensor}, .callee = descriptor});
+  if (model == nullptr) return call_model(r, r.constant(descriptor), args(tensor));
+  return call_tensor_model(r, model, {.positional = {tensor}, .callee = descriptor});
 }
 
 }  // namespace slipstream::record

@@ -21,6 +21,7 @@ void allow_for_changes(Recorder& r, const Args& a, const std::string& name, bool
   const bool is_subscript = name == "__getitem__" || name == "__setitem__";
   varies |= is_subscript && r.tape().gives_number();  // from an index that is a tensor
   if (!varies && !r.tape().is_dynamic()) return;
+  if (r.tape().has_transformed()) return pin_numbers(r, a);
   if (r.tape().gave_back_operand()) {
     pin_numbers(r, a);
     return pin_layouts(r, a);
@@ -52,28 +53,11 @@ void allow_for_changes(Recorder& r, const Args& a, const std::string& name, bool
   if (!r.tape().bind(arguments)) pin_numbers(r, a);
 }
 
-// The Value for what a binding really returned.
-Value* from_real(Recorder& r, PyObject* real, const Work& work) {
-  PyTypeObject* type = Py_TYPE(real);
-  if (bridge::is_plain_tensor(type)) {
-    const TensorId id = r.tape().find(real);
-    if (id != kNoTensor) return r.tensor_value(id);
-    return r.refuse(Reason::UnsupportedTensor, "a result that no operator gave as it is");
-  }
-  const bool is_named = std::string_view(type->tp_name).starts_with("torch.return_types.");
-  if (type == &PyTuple_Type || type == &PyList_Type || is_named) {
-    Values items;
-    for (Py_ssize_t i = 0; i < Py_SIZE(real); ++i) {
-      items.push_back(from_real(r, PySequence_Fast_GET_ITEM(real, i), work));
-    }
-    if (r.refused()) return nullptr;
-    Value* sequence = r.make_sequence(r.constant(type)->as_class(), items);
-    sequence->maker = cpython::as_object(type);
-    if (is_named) sequence->parts = {r.make_tuple(items)};
-    return sequence;
-  }
-  if (real == Py_None ? work.operators != 0 : work.reads_data) return r.adopt(Ref::borrow(real));
-  return r.refuse(Reason::UnsupportedTensor, std::string("a result of type ") + type->tp_name);
+Value* make_result(Recorder& r, PyTypeObject* type, const Values& items) {
+  Value* sequence = r.make_sequence(r.constant(type)->as_class(), items);
+  sequence->maker = cpython::as_object(type);
+  if (is_named_result(type)) sequence->parts = {r.make_tuple(items)};
+  return sequence;
 }
 
 // Inside a builtin such as `sum`, the real result is out of sight, but it is the operator's own.
@@ -116,11 +100,53 @@ void repeat_warnings(Recorder& r) {
 
 }  // namespace
 
+bool is_named_result(PyTypeObject* type) {
+  return std::string_view(type->tp_name).starts_with("torch.return_types.");
+}
+
+Coroutine new_named_result(Recorder& r, Args a) {
+  if (a.size() != 2 || !a[0]->is_class()) co_return r.refuse(Reason::NoModel, name_of(a.callee));
+  Value* items = co_await collect(r, a[1]);
+  co_return make_result(r, a[0]->as_class(), r.items(items));
+}
+
+Value* from_real(Recorder& r, PyObject* real, const Work& work) {
+  PyTypeObject* type = Py_TYPE(real);
+  if (PyType_IsSubtype(type, bridge::torch_types().tensor_base) != 0) {
+    const TensorId id = r.tape().claim(real);
+    Value* tensor = id != kNoTensor ? r.tensor_value(id) : nullptr;
+    if (tensor != nullptr && tensor->type == type) return tensor;
+    return r.refuse(Reason::UnsupportedTensor, "a result that no operator gave as it is");
+  }
+  if (type == &PyTuple_Type || type == &PyList_Type || is_named_result(type)) {
+    Values items;
+    for (Py_ssize_t i = 0; i < Py_SIZE(real); ++i) {
+      items.push_back(from_real(r, PySequence_Fast_GET_ITEM(real, i), work));
+    }
+    return r.refused() ? nullptr : make_result(r, type, items);
+  }
+  if (real == Py_None ? work.operators != 0 : work.reads_data) return r.adopt(Ref::borrow(real));
+  return r.refuse(Reason::UnsupportedTensor, std::string("a result of type ") + type->tp_name);
+}
+
 Coroutine run_binding(Recorder& r, Args a) {
   const Tail tail = co_await OwnTail{};
   admit(r, a);
   if (r.refused()) co_return nullptr;
+  bool has_shell = false;
+  for_each_leaf(r, a, [&](Value* leaf) {
+    has_shell |= !leaf->is_tensor() && r.tape().is_wrapper(leaf->tensor);
+  });
+  r.open_functions += has_shell ? 1 : 0;
+  const std::size_t dispatching = r.tape().subclass_operators();
   const cpython::Event* event = co_await r.next_event();
+  const bool has_handler = r.tape().subclass_operators() > dispatching;
+  while (r.tape().subclass_operators() > dispatching) {
+    co_await follow_dispatch(r, a);
+    event = co_await r.next_event();
+  }
+  if (has_handler && !tail.direct)
+    co_return r.refuse(Reason::UnsupportedTensor, "a subclass, in a call by a builtin");
   // Showing an operator's warning runs Python code, as a custom operator may. A replay repeats it.
   while ((r.tape().warned() || r.tape().in_unseen()) && event->code != nullptr &&
          (r.frame() == nullptr || event->frame != r.frame()->real)) {
@@ -134,10 +160,13 @@ Coroutine run_binding(Recorder& r, Args a) {
   if (tail.direct) {
     if (real == nullptr) co_return nullptr;
     if (r.tape().in_unseen()) r.tape().end_unseen(real);
+    if (name == "data" && (r.tape().is_wrapper(a[0]->tensor) || !r.open_transforms.empty()))
+      co_return r.unsupported("the attribute data", a[0]);
     if (name == "data") r.tape().add_data_alias(a[0]->tensor, real);
   }
-  allow_for_changes(r, a, name, tail.direct);
-  const ir::NumberId number = listed(kGivesNumber, name) ? r.tape().free_number() : ir::kNoNumber;
+  if (!has_handler) allow_for_changes(r, a, name, tail.direct);
+  const ir::NumberId number =
+      listed(kGivesNumber, name) && !has_handler ? r.tape().free_number() : ir::kNoNumber;
   if (name == "__bool__" || listed(kGivesNumber, name)) r.note_data_read();
   const ir::SiteId site = r.tape().gives_list() ? r.site_of_length() : r.site();
   const Work work = tail.direct ? r.tape().take_all(site) : r.tape().take_one(site);
@@ -147,7 +176,8 @@ Coroutine run_binding(Recorder& r, Args a) {
                                           : r.diverged();
   if (result == nullptr) co_return nullptr;
   if (work.reshapes_outside)
-    for_each_leaf(r, a, [](Value* leaf) { leaf->written |= leaf->is_tensor(); });
+    for_each_leaf(r, a, [](Value* leaf) { leaf->written |= leaf->is_any_tensor(); });
+  r.open_functions -= has_shell ? 1 : 0;
   r.absorb(work, tail, result);
   co_return result;
 }
@@ -168,7 +198,7 @@ Coroutine binding(Recorder& r, Args a) {
   // Given a tensor, these warn from the binding, where a replay would not.
   if (name == "tensor" || name == "new_tensor") {
     const Value* data = a.find(is_method ? 1 : 0, SLIPSTREAM_NAME("data"));
-    if (data != nullptr && data->is_tensor()) return r.unsupported(name.c_str(), data);
+    if (data != nullptr && data->is_any_tensor()) return r.unsupported(name.c_str(), data);
   }
   return run_binding(r, std::move(a));
 }
@@ -193,6 +223,7 @@ Coroutine call_around_dispatcher(Recorder& r, Args a) {
 Value* take_result(Recorder& r, const Tail& tail) {
   PyObject* real = r.real_result();
   if (real == nullptr) return nullptr;
+  repeat_warnings(r);
   const Work work = r.tape().take_all(r.site());
   Value* result = from_real(r, real, work);
   if (result != nullptr) r.absorb(work, tail, result);

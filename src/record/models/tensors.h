@@ -64,8 +64,15 @@ RealArgs real_arguments(Recorder& r, const Args& a);
 bool is_metadata(std::string_view name);
 Coroutine metadata(Recorder& r, Args a);
 
+// ---- subclasses.cpp
+
+// The pending event begins Python code that the binding has called for a `__torch_dispatch__`.
+Coroutine follow_dispatch(Recorder& r, const Args& a);
+
 // ---- tensor_calls.cpp
 
+// The Value for what a binding really returned.
+Value* from_real(Recorder& r, PyObject* real, const Work& work);
 // A function or method that does nothing but call the dispatcher.
 Coroutine binding(Recorder& r, Args a);
 // The same, with no look at its name or at what it is given.

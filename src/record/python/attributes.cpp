@@ -132,6 +132,7 @@ Coroutine builtin_set_attribute(Recorder& r, PyObject* slot, Value* object, PyOb
   Value* found = r.lookup(object->type, name);
   if (found != nullptr && is_data_descriptor(r, found)) return set_through(r, found, object, value);
   if (!cpython::has_instance_dict(object->type)) return r.raise(PyExc_AttributeError);
+  if (object->is_tensor() && value != nullptr) return r.set_tensor_attribute(object, name, value);
   Value* dict = r.instance_dict(object);
   if (value == nullptr && r.find(dict, name) == nullptr) return r.raise(PyExc_AttributeError);
   r.assign(dict, r.constant(name), value);

@@ -23,11 +23,17 @@ void Recorder::absorb(const Work& work, const Tail& tail, Value* result) {
     refuse(Reason::TooLong, "over " + std::to_string(kMaxOperators) + " operators");
   }
   if (!work.first_irreversible || refused()) return;
-  if (!can_resume(tail)) {
-    refuse(work.custom ? Reason::CustomOperator : Reason::CannotResume);
-    return;
+  const bool can_commit = outliner.in_task() || work.custom ||
+                          !(stores_iterator() || (transforms && holds_wrapper({result})));
+  trace::Barrier barrier{.first_node = *work.first_irreversible,
+                         .site = site(),
+                         .resumes = can_commit && can_resume(tail)};
+  if (!barrier.resumes) {
+    // No transaction has these.
+    if (work.custom || tape().is_dynamic())
+      refuse(work.custom ? Reason::CustomOperator : Reason::CannotResume);
+    return close(std::move(barrier), std::nullopt);
   }
-  trace::Barrier barrier{.first_node = *work.first_irreversible, .site = site()};
   ScriptWriter commit(*this, ScriptWriter::Mode::Escapes);
   barrier.stores = commit.make_stores();
   const std::optional<Values> exposed = prepare(barrier, commit, tail, result, work.custom);
@@ -41,14 +47,29 @@ void Recorder::credit_stores_to_engine() {
   recording_.barriers.back().differentiates = true;
 }
 
-bool Recorder::can_resume(const Tail& tail) const {
+bool Recorder::can_resume(const Tail& tail) {
   // A generator goes on by being sent the result of its instruction, which a store lacks.
   const auto is_direct = [](const Frame* frame) {
     return frame->tail.direct && !(frame->generator != nullptr && frame->is_storing());
   };
   const Tail& outermost = frames_.empty() ? tail : frames_.front()->tail;
   return tail.direct && handled == nullptr && shields == 0 && outermost.substitute == nullptr &&
-         std::ranges::all_of(frames_, is_direct);
+         std::ranges::all_of(frames_, is_direct) && !is_transforming();
+}
+
+bool Recorder::is_transforming() {
+  if (!open_transforms.empty()) return true;
+  // Garbage may hold a wrapper for any time, so only the model can tell that none is in use.
+  if (!tape().has_live_wrappers() || outliner.in_task()) return tape().has_live_wrappers();
+  Values all = roots();
+  if (frame() != nullptr && frame()->offer.instruction == frame()->current) {
+    const Offer& offer = frame()->offer;
+    all.push_back(offer.callee);
+    all.insert(all.end(), offer.arguments.positional.begin(), offer.arguments.positional.end());
+    for (const Args::Keyword& keyword : offer.arguments.keywords) all.push_back(keyword.value);
+  }
+  if (!holds_wrapper(std::move(all))) tape().drop_wrappers();
+  return tape().has_live_wrappers();
 }
 
 Values Recorder::roots(const Tail& tail, Value* result) const {
@@ -89,18 +110,19 @@ std::optional<Values> Recorder::prepare(trace::Barrier& barrier, ScriptWriter& c
     const bool advances = inner != nullptr && inner->generator != nullptr;
     Value* substitute = (inner != nullptr ? inner->tail : tail).substitute;
     trace::FrameRecipe& recipe = barrier.frames.emplace_back();
-    recipe = {.function = locals.build(frame.function),
-              .code = frame.code->code(),
-              .first_unit = frame.current->first_unit,
-              .unit = frame.current->unit,
-              .next_unit = frame.current->next_unit,
-              .wants_result = !frame.is_storing(),
-              .substitute = locals.build(substitute),
-              .role = !advances                                   ? cpython::Role::Calls
-                      : frame.current->op == cpython::Op::ForIter ? cpython::Role::Loops
-                      : substitute != nullptr                     ? cpython::Role::Sums
-                                                                  : cpython::Role::Calls,
-              .generator = locals.build(frame.generator)};
+    recipe = {
+        .function = locals.build(frame.function),
+        .code = frame.code->code(),
+        .first_unit = frame.current->first_unit,
+        .unit = frame.current->unit,
+        .next_unit = frame.is_unpacking() ? frame.current->first_unit : frame.current->next_unit,
+        .wants_result = !frame.is_storing(),
+        .substitute = locals.build(substitute),
+        .role = !advances                                   ? cpython::Role::Calls
+                : frame.current->op == cpython::Op::ForIter ? cpython::Role::Loops
+                : substitute != nullptr                     ? cpython::Role::Sums
+                                                            : cpython::Role::Calls,
+        .generator = locals.build(frame.generator)};
     if (frame.generator != nullptr) continue;
     for (Value* local : frame.locals) recipe.slots.push_back(locals.build(local));
     for (Value* entry : frame.stack) recipe.slots.push_back(locals.build(entry));

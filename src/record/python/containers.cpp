@@ -215,9 +215,11 @@ void Heap::assign(Value* table, Value* key, Value* value) {
   }
   if (!own.complete && !is_plain_key(key)) complete(table);
   if (!table->is_dict()) write_to_twin(table, key, value != nullptr);
+  Value* replaced = nullptr;
   if (table->is_shared()) {
     const Ref name = stand_in(key);
     if (const Table::Entry* known = entry(own, name.get())) {
+      replaced = known->value;
       check_droppable(known->value);
       const auto is_number = [](const Value* each) {
         return each != nullptr && (each->type == &PyLong_Type || each->type == &PyFloat_Type);
@@ -242,14 +244,16 @@ void Heap::assign(Value* table, Value* key, Value* value) {
     return store({.operands = {constant(method(&PySet_Type, name)), table, key}});
   }
   PyTypeObject* base = table->is_ordered_dict() ? &PyODict_Type : &PyDict_Type;
-  if (value == nullptr) {
-    store({.operands = {constant(method(base, SLIPSTREAM_NAME("pop"))), table, key, none()}});
-  } else if (base == &PyDict_Type) {
-    store({.action = Action::SetItem, .operands = {table, key, value}});
+  Store change{.operands = {table, key, value != nullptr ? value : none()}, .replaced = replaced};
+  if (key->type == &PyUnicode_Type)
+    change.item = value != nullptr ? Store::Item::Set : Store::Item::Removed;
+  if (value != nullptr && base == &PyDict_Type) {
+    change.action = Action::SetItem;
   } else {
-    store(
-        {.operands = {constant(method(base, SLIPSTREAM_NAME("__setitem__"))), table, key, value}});
+    PyObject* name = value != nullptr ? SLIPSTREAM_NAME("__setitem__") : SLIPSTREAM_NAME("pop");
+    change.operands.insert(change.operands.begin(), constant(method(base, name)));
   }
+  store(std::move(change));
 }
 
 std::vector<Ref> Heap::real_entries(Value* value) {

@@ -88,6 +88,40 @@ bool Heap::is_held_from(Values roots, const Value* object) {
   return false;
 }
 
+Values Heap::stored_values() {
+  stores_ = take_stores();
+  Values stored;
+  for (const Store& store : stores_)
+    stored.insert(stored.end(), store.operands.begin(), store.operands.end());
+  return stored;
+}
+
+bool Heap::reaches(Values roots, c10::function_ref<bool(const Value&)> is_wanted) {
+  std::unordered_set<Value*> met;
+  while (!roots.empty()) {
+    Value* value = roots.back();
+    roots.pop_back();
+    if (value == nullptr || value->is_shared() || value->origin != Origin::Made ||
+        !met.insert(value).second)
+      continue;
+    if (is_wanted(*value)) return true;
+    if (value->frame) value->frame->add_values(roots);
+    add_parts(*value, roots);
+  }
+  return false;
+}
+
+bool Heap::holds_wrapper(Values roots) {
+  std::ranges::copy(stored_values(), std::back_inserter(roots));
+  return reaches(std::move(roots), [&](const Value& value) {
+    return value.form == Form::Tensor && tape_.is_wrapper(value.tensor);
+  });
+}
+
+bool Heap::stores_iterator() {
+  return reaches(stored_values(), [](const Value& value) { return value.is_iterator(); });
+}
+
 void Heap::check_thread() {
   if (epoch().state.hooked) refuse(Reason::Hooked);
   if (!Tape::can_listen()) refuse(Reason::Interrupted, "RecordFunction is switched off");
@@ -96,7 +130,10 @@ void Heap::check_thread() {
 void Heap::check_settings() {
   bridge::ThreadState now = bridge::ThreadState::current();
   now.grad_enabled = epoch().state.grad_enabled;  // a replay follows that one
-  if (now != epoch().state) refuse(Reason::Interrupted, "one of PyTorch's settings changed");
+  const bool is_same = settings_.empty()
+                           ? now == epoch().state
+                           : now.without_cpu_autocast() == epoch().state.without_cpu_autocast();
+  if (!is_same) refuse(Reason::Interrupted, "one of PyTorch's settings changed");
 }
 
 void Heap::guard_kernels() {
@@ -153,8 +190,10 @@ void Heap::begin_epoch(const Values& exposed) {
   type_attributes_.clear();
   tensor_attributes_.clear();
   stored_in_classes_.clear();
+  stored_in_tensors_.clear();
   guarded_bases_.clear();
   queries_.clear();
+  settings_.clear();
   has_stored_ = true;
   first_of_epoch_ = values_.size();
 

@@ -24,6 +24,17 @@ PyObject* truth_of_comparison(PyObject* /*self*/, PyObject* const* args, Py_ssiz
   return truth < 0 ? nullptr : PyBool_FromLong(truth);
 }
 
+// The items of an iterable for so many targets, as a tuple. One more shows that there are too many.
+PyObject* items_to_unpack(PyObject* /*self*/, PyObject* const* args, Py_ssize_t /*count*/) {
+  const cpython::Ref iterator = cpython::Ref::steal(PyObject_GetIter(args[0]));
+  const cpython::Ref items = cpython::Ref::steal(iterator ? PyList_New(0) : nullptr);
+  for (Py_ssize_t left = PyLong_AsSsize_t(args[1]); items && left >= 0; --left) {
+    const cpython::Ref item = cpython::Ref::steal(PyIter_Next(iterator.get()));
+    if (!item || PyList_Append(items.get(), item.get()) < 0) break;
+  }
+  return PyErr_Occurred() == nullptr ? PyList_AsTuple(items.get()) : nullptr;
+}
+
 }  // namespace
 
 void offer_equivalent(Recorder& r, const Frame& frame, const cpython::Instruction& instruction) {
@@ -37,6 +48,12 @@ void offer_equivalent(Recorder& r, const Frame& frame, const cpython::Instructio
                                   METH_FASTCALL, nullptr};
     static PyObject* const function = PyCFunction_New(&definition, nullptr);
     return r.offer(r.constant(function), args(at(2), at(1), r.integer(instruction.arg)));
+  }
+  if (instruction.op == Op::Unpack && instruction.arg != 0 && frame.generator == nullptr) {
+    static PyMethodDef definition{"items_to_unpack", _PyCFunction_CAST(items_to_unpack),
+                                  METH_FASTCALL, nullptr};
+    static PyObject* const function = PyCFunction_New(&definition, nullptr);
+    return r.offer(r.constant(function), args(at(1), r.integer(instruction.arg)));
   }
   switch (instruction.last ? instruction.op : Op::Nop) {
     case Op::Binary: return offer(binary_method(instruction.arg), at(2), at(1));

@@ -7,6 +7,7 @@
 #include "cpython/observer.h"
 #include "record/python/coroutine.h"
 #include "record/python/value.h"
+#include "trace/cuts.h"
 
 namespace slipstream::record {
 
@@ -42,6 +43,9 @@ struct Frame {
 
   bool stands_alone = false;  // it could have traces of its own, or is the outermost of this one
   bool has_cuts = false;
+  trace::Cut call_site;  // what would make a real call of it
+  std::size_t operators_at_entry = 0;
+  std::size_t epochs_at_entry = 0;
   // The unit at which it last went on after tensor work, a real call or a turn of a loop. Eager may
   // switch threads there, so a trace may end there too.
   int pause = 0;
@@ -75,6 +79,9 @@ struct Frame {
     stack.resize(stack.size() - count);
     return top;
   }
+
+  // As a real call, it gives a tuple, which is still to be unpacked.
+  [[nodiscard]] bool is_unpacking() const { return current->op == cpython::Op::Unpack; }
 
   // Whether the current instruction is a store, which pushes nothing.
   [[nodiscard]] bool is_storing() const {

@@ -147,6 +147,7 @@ Coroutine call_function(Recorder& r, Value* function, Args arguments) {
   frame->locals.resize(code->co_nlocalsplus);
   frame->stack.reserve(code->co_stacksize);
   if (frame->globals->type != &PyDict_Type) return r.unsupported("as globals", frame->globals);
+  frame->call_site = r.cut_for_call(code);
   if (!bind_arguments(r, *frame, arguments)) return r.raise(PyExc_TypeError);
   return run_frame(r, std::move(frame));
 }

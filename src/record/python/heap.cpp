@@ -161,10 +161,4 @@ void Heap::forget() {
   alive_.clear();
 }
 
-void Heap::store(Store store) {
-  has_stored_ = true;
-  oldest_touched_ = 0;
-  stores_.push_back(std::move(store));
-}
-
 }  // namespace slipstream::record

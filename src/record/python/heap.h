@@ -5,6 +5,7 @@
 // and gives a harmless answer, so its caller need not check.
 #pragma once
 
+#include <c10/util/FunctionRef.h>
 #include <c10/util/flat_hash_map.h>
 #include <c10/util/hash.h>
 
@@ -29,6 +30,11 @@ struct Store {
   Py_ssize_t number = 0;
   Values operands;
   Value* result = nullptr;  // the Made value that it gives, if that matters
+  // For an item of a dict under a string, the last three operands are those two and the value.
+  enum class Item : std::uint8_t { None, Set, Removed };
+  Item item = Item::None;
+  Value* replaced = nullptr;    // if the item is known to have been there
+  PyObject* setting = nullptr;  // it changes what this function gives
 };
 
 class Heap {
@@ -144,6 +150,11 @@ class Heap {
   // Calls a C function that only reads, now and before each replay.
   Value* query(PyObject* function, const Values& arguments);
 
+  // What such a function gives, if it reads a setting that the call may change.
+  Value* setting(PyObject* getter, const Values& arguments = {});
+  // It gives `value` from now on. On replay, the operands of `change` see to that.
+  void change_setting(PyObject* getter, const Values& arguments, Value* value, Values change);
+
   Value* lookup(PyTypeObject* type, PyObject* name, PyTypeObject* after = nullptr);
   // `name` must be no special name, which would also change the type's slots.
   void set_class_attribute(PyTypeObject* type, PyObject* name, Value* value);
@@ -155,10 +166,14 @@ class Heap {
   void set_field(Value* object, Py_ssize_t offset, Value* value);
   Value* instance_dict(Value* object);
   Value* own_attribute(Value* object, PyObject* name);
+  // In the `__dict__` of a plain tensor. Gives None.
+  Value* set_tensor_attribute(Value* tensor, PyObject* name, Value* value);
 
   // The tensor's entry on the tape. For an outside one, this guards its metadata.
   TensorId tensor_id(Value* tensor);
   Value* tensor_value(TensorId id);
+  // From now on that gives an instance of this subclass, which `maker(*parts)` builds.
+  Value* make_subclass(PyTypeObject* type, TensorId id, PyObject* maker, Values parts);
 
   // `tensor.grad`. Null unless the tensor is known to be a leaf and, with `plain`, to have no
   // hooks.
@@ -203,12 +218,15 @@ class Heap {
   std::int32_t hold(Value* value);
   void store(Store store);
   std::vector<Store>& stores() { return stores_; }
+  // For a commit, without those that later ones undo.
+  std::vector<Store> take_stores();
   // Or has made a real call.
   [[nodiscard]] bool has_stored() const { return has_stored_; }
   Tape& tape() { return tape_; }
   void note_escape(Value* tensor);
   // The call is about to change it.
   void touch(const Value* value) { oldest_touched_ = std::min(oldest_touched_, value->serial); }
+  [[nodiscard]] bool began_with_autocast() const { return recording_.epochs.back().state.autocast; }
   [[nodiscard]] std::size_t epochs() const { return recording_.epochs.size(); }
 
  protected:
@@ -231,6 +249,11 @@ class Heap {
   Refusal forgive();
 
   // ---- Real calls (epochs.cpp).
+
+  // Whether a tensor that a transform has wrapped can be reached from these, or is to be stored.
+  bool holds_wrapper(Values roots);
+  // A commit cannot keep one for the rest of the trace.
+  bool stores_iterator();
 
   // The objects that other code can change, as far as the program can still reach them.
   Values exposed_from(Values roots);
@@ -269,6 +292,10 @@ class Heap {
 
  private:
   Value* loaded(guards::Step step, PyObject* object);
+  // It drops the stores that are undone, so no task may be open.
+  Values stored_values();
+  // Among the objects that a script would build for these.
+  static bool reaches(Values roots, c10::function_ref<bool(const Value&)> is_wanted);
   Value* changing_size(Value* size);
   // A store is about to drop this value, or whatever the step finds. A finaliser would run at the
   // commit, too late for the reads that follow the store.
@@ -315,9 +342,15 @@ class Heap {
   using TypeAttribute = std::tuple<PyTypeObject*, PyObject*, PyTypeObject*>;
   ska::flat_hash_map<TypeAttribute, Value*, c10::hash<TypeAttribute>> type_attributes_;
   std::map<std::pair<Value*, PyObject*>, Value*> tensor_attributes_;
-  std::unordered_set<PyObject*> stored_in_classes_;  // names
+  std::unordered_set<PyObject*> stored_in_classes_;  // names, as are the next
+  std::unordered_set<PyObject*> stored_in_tensors_;
   std::unordered_set<PyTypeObject*> guarded_bases_;
   std::map<std::pair<PyObject*, Values>, Value*> queries_;
+  struct Setting {
+    Value* now = nullptr;
+    Value* committed = nullptr;  // if a store is waiting
+  };
+  std::unordered_map<PyObject*, Setting> settings_;  // by their getters
   std::unordered_map<Value*, cpython::Ref> key_markers_;
   std::unordered_map<Value*, cpython::Ref> id_markers_;
   Values tensors_;

@@ -7,11 +7,20 @@ using cpython::Ref;
 
 namespace {
 
-// Null, with the recording refused, if the name cannot be resolved.
-PyObject* absolute_name(Recorder& r, Frame& frame, PyObject* name, Py_ssize_t level) {
-  if (level == 0) return name;
+// That of the frame's module, which says so twice. CPython warns if the two differ.
+Coroutine package_of(Recorder& r, Frame& frame) {
   Value* package = r.find(frame.globals, SLIPSTREAM_NAME("__package__"));
-  std::string path = package != nullptr && r.name(package) ? cpython::text(package->real) : "";
+  Value* spec = r.find(frame.globals, SLIPSTREAM_NAME("__spec__"));
+  if (package == nullptr) package = r.none();
+  if (spec == nullptr || spec->is_none()) co_return package;
+  Value* parent = co_await get_attribute(r, spec, SLIPSTREAM_NAME("parent"));
+  const bool agree = package->is_none() || r.name(package) == r.name(parent);
+  co_return agree ? parent : r.refuse(Reason::Import, "a module with two packages");
+}
+
+// Null, with the recording refused, if the name cannot be resolved.
+PyObject* absolute_name(Recorder& r, Value* package, PyObject* name, Py_ssize_t level) {
+  std::string path = r.name(package) != nullptr ? cpython::text(package->real) : "";
   for (; level > 1 && !path.empty(); --level) {
     const std::size_t dot = path.rfind('.');
     path.resize(dot == std::string::npos ? 0 : dot);
@@ -43,7 +52,11 @@ Coroutine import_name(Recorder& r, Frame& frame, PyObject* name, Value* level, V
   Value* builtins = r.field(frame.function, offsetof(PyFunctionObject, func_builtins));
   Value* importer = r.find(builtins, SLIPSTREAM_NAME("__import__"));
   if (!is_standard_import(importer)) co_return r.refuse(Reason::Import, "__import__ is replaced");
-  PyObject* full_name = absolute_name(r, frame, name, r.index(level).value_or(0));
+  PyObject* full_name = name;
+  if (const Py_ssize_t dots = r.index(level).value_or(0); dots != 0) {
+    Value* package = co_await package_of(r, frame);
+    full_name = absolute_name(r, package, name, dots);
+  }
   Value* module = full_name != nullptr ? loaded_module(r, full_name) : nullptr;
   if (module == nullptr) co_return nullptr;
   if (from_list->is_none()) {  // `import a.b` gives `a`

@@ -321,6 +321,11 @@ Coroutine perform(Recorder& r, Frame& frame, const Instruction& instruction) {
     case Op::JumpIfFalse: return branch(r, frame, false);
     case Op::ForIter: return for_iter(r, frame);
     case Op::Send: return send(r, frame);
+    case Op::MatchClass: return match_class(r, frame.pop(3), arg);
+    case Op::MatchMapping: return has_pattern_flag(r, frame.peek(1), Py_TPFLAGS_MAPPING);
+    case Op::MatchSequence: return has_pattern_flag(r, frame.peek(1), Py_TPFLAGS_SEQUENCE);
+    case Op::MatchKeys: return match_keys(r, frame.peek(2), frame.peek(1));
+    case Op::GetLength: return length(r, frame.peek(1));
     case Op::Raise: return raise(r, frame, arg);
     case Op::ExitWith:
       return call(r, frame.peek(arg),

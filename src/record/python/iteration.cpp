@@ -1,5 +1,7 @@
 // Iterators. Those that the call makes are modelled by their parts and their position, from which
 // a script can rebuild them half consumed.
+#include <opcode.h>
+
 #include "cpython/objects.h"
 #include "record/models/models.h"
 #include "record/python/protocols.h"
@@ -175,6 +177,20 @@ Coroutine next_chained(Recorder& r, Value* iterator) {
   co_return r.nothing();
 }
 
+// Its parts are the iterator, the function or None, and once it has one, the total.
+Coroutine next_accumulated(Recorder& r, Value* iterator) {
+  Value* item = co_await next_item(r, iterator->parts[0]);
+  if (item == r.nothing()) co_return item;
+  if (iterator->parts.size() == 3) {
+    Value* total = iterator->parts[2];
+    Coroutine step = iterator->parts[1]->is_none() ? binary(r, NB_ADD, total, item)
+                                                   : call(r, iterator->parts[1], args(total, item));
+    item = co_await step;
+  }
+  iterator->parts.resize(3);
+  co_return iterator->parts[2] = item;
+}
+
 // Its parts are the iterator, the next index to give, the stop and the step.
 Coroutine next_sliced(Recorder& r, Value* iterator) {
   if (iterator->cursor < 0) co_return r.nothing();
@@ -278,6 +294,7 @@ Coroutine next_item(Recorder& r, Value* iterator) {
     case Form::Map: return next_mapped(r, iterator);
     case Form::Filter: return next_filtered(r, iterator);
     case Form::Chain: return next_chained(r, iterator);
+    case Form::Accumulate: return next_accumulated(r, iterator);
     case Form::Slice: return next_sliced(r, iterator);
     case Form::Generator: return resume_generator(r, iterator, r.none());
     default: return next_by_method(r, iterator);

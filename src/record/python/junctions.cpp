@@ -2,6 +2,7 @@
 // an inner frame that has junctions to a real call.
 #include <algorithm>
 
+#include "bridge/origins.h"
 #include "cpython/objects.h"
 #include "record/models/models.h"
 #include "record/python/script_writer.h"
@@ -74,7 +75,7 @@ bool Recorder::is_barred(const Cut& cut) const {
   return options_.cuts->state_of(cut) == Cuts::State::Barred;
 }
 
-bool Recorder::can_stand_alone(Value* function, PyCodeObject* code) const {
+bool Recorder::can_stand_alone(Value* function, PyCodeObject* code) {
   if (options_.cuts == nullptr || (code->co_flags & CO_GENERATOR) != 0 || open_functions != 0 ||
       !has_offer())
     return false;
@@ -151,6 +152,17 @@ bool Recorder::sets_apart(PyCodeObject* code) {
   return true;
 }
 
+Cut Recorder::cut_for_call(const PyCodeObject* code) {
+  if (options_.cuts == nullptr || frame() == nullptr || (code->co_flags & CO_GENERATOR) != 0)
+    return {};
+  const Cut call{frame()->code->code(), frame()->current->unit, Cut::Kind::RealCall};
+  // Many unlike calls pass through each place in PyTorch's own code.
+  const bool is_open =
+      !is_barred(call) && has_offer() && !bridge::is_part_of_pytorch(frame()->globals->real) &&
+      std::ranges::none_of(frames_, [](const Frame* each) { return each->generator; });
+  return is_open ? call : Cut();
+}
+
 bool Recorder::roll(Frame& frame, int unit) {
   const Cut cut{frame.code->code(), unit, Cut::Kind::Junction};
   if (!frame.stands_alone || is_barred(cut)) return false;
@@ -191,12 +203,12 @@ void Recorder::note_turn(Frame& frame, int target) {
 
 // ---- Ending.
 
-bool Recorder::can_pause() const {
-  return handled == nullptr && shields == 0 && open_functions == 0 && !outliner.has_open_span() &&
-         !cpython::tool_is_watching(frame()->code->code());
+bool Recorder::can_pause() {
+  return handled == nullptr && shields == 0 && open_functions == 0 && !is_transforming() &&
+         !outliner.has_open_span() && !cpython::tool_is_watching(frame()->code->code());
 }
 
-bool Recorder::ends_next() const {
+bool Recorder::ends_next() {
   if (frames_.size() != 1 || !frame()->has_cuts || !frame()->stands_alone) return false;
   const cpython::Instruction& next = (*frame()->code)[frame()->next];
   return next.announced && can_pause() &&

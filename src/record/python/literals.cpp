@@ -38,6 +38,14 @@ bool is_free_function(PyObject* object) {
          std::string_view(Py_TYPE(self)->tp_name).find("pybind11_") != std::string_view::npos;
 }
 
+// Such as `Tensor.shape.__get__`. Each evaluation makes another object, but all are equal.
+bool is_getter(PyObject* object) {
+  if (!Py_IS_TYPE(object, &_PyMethodWrapper_Type)) return false;
+  const Ref self = Ref::steal(PyObject_GetAttr(object, SLIPSTREAM_NAME("__self__")));
+  return self && Py_IS_TYPE(self.get(), &PyGetSetDescr_Type) &&
+         PyDescr_TYPE(self.get()) == bridge::torch_types().tensor_base;
+}
+
 bool is_deeply_constant(PyObject* object) {
   if (Heap::is_literal_type(Py_TYPE(object)) || Heap::is_static(object)) return true;
   if (!PyTuple_CheckExact(object)) return false;
@@ -59,7 +67,7 @@ bool Heap::is_static(PyObject* object) {
          type == &PyMethodDescr_Type || type == &PyWrapperDescr_Type ||
          type == &PyClassMethodDescr_Type || type == &PyGetSetDescr_Type ||
          type == &PyMemberDescr_Type || type == bridge::torch_types().generator ||
-         type == &Py_GenericAliasType || cpython::is_union_type(type) ||
+         type == &Py_GenericAliasType || cpython::is_union_type(type) || is_getter(object) ||
          is_named(type, {"collections._tuplegetter", "_collections._tuplegetter"});
 }
 

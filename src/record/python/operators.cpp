@@ -59,8 +59,8 @@ using Candidates = std::array<Candidate, 3>;
 // PyTorch's own methods take any number or tensor.
 bool cannot_decline(const Candidate& candidate) {
   const Value* other = candidate.other;
-  return candidate.self->is_tensor() && candidate.method->type == &PyMethodDescr_Type &&
-         (other->is_tensor() || PyType_IsSubtype(other->type, &PyFloat_Type) ||
+  return candidate.self->is_any_tensor() && candidate.method->type == &PyMethodDescr_Type &&
+         (other->is_any_tensor() || PyType_IsSubtype(other->type, &PyFloat_Type) ||
           other->has_flag(Py_TPFLAGS_LONG_SUBCLASS) || other->type == &PyComplex_Type);
 }
 
@@ -241,7 +241,7 @@ Coroutine hash_key(Recorder& r, Value* key) {
   Value* method = r.lookup(key->type, SLIPSTREAM_NAME("__hash__"));
   if (method->is_none()) co_return r.raise(PyExc_TypeError);
   if (method->origin == Origin::Constant) co_return key;
-  if (key->origin == Origin::Made && !key->is_tensor()) {
+  if (key->origin == Origin::Made && !key->is_any_tensor()) {
     co_return r.unsupported("a key that has its own __hash__", key);
   }
   co_return co_await call_special(r, method, key, args());

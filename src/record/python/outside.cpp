@@ -280,12 +280,15 @@ void Heap::set_field(Value* object, Py_ssize_t offset, Value* value) {
 }
 
 Value* Heap::instance_dict(Value* object) {
-  if (object->dict != nullptr) return object->dict;
+  if (object->dict != nullptr && !object->is_tensor()) return object->dict;
   if (object->origin == Origin::Outside && !object->is_tensor()) {
     object->dict = load({.source = Source::InstanceDict, .from = object->slot});
     if (object->dict != nullptr) return object->dict;
   }
-  if (object->origin != Origin::Made || object->is_tensor()) unsupported("using __dict__", object);
+  if (object->origin != Origin::Made || object->is_tensor()) {
+    unsupported("using __dict__", object);
+    return make_dict();
+  }
   object->dict = make_dict();
   object->dict->owner = object;
   return object->dict;
@@ -295,6 +298,8 @@ Value* Heap::own_attribute(Value* object, PyObject* name) {
   if (!cpython::has_instance_dict(object->type)) return nullptr;
   if (object->origin == Origin::Made && object->dict == nullptr) return nullptr;
   if (!object->is_tensor()) return find(instance_dict(object), name);
+  if (object->origin == Origin::Made) return find(object->dict, name);
+  object->distinct |= stored_in_tensors_.contains(name);
   // Few tensors have a dict, and making one for each argument would slow every call.
   const auto [entry, is_new] = tensor_attributes_.try_emplace({object, name});
   if (is_new) {
@@ -303,9 +308,32 @@ Value* Heap::own_attribute(Value* object, PyObject* name) {
   return entry->second;
 }
 
+Value* Heap::set_tensor_attribute(Value* tensor, PyObject* name, Value* value) {
+  if (tensor->origin == Origin::Made) {
+    if (tensor->dict == nullptr) (tensor->dict = make_dict())->owner = tensor;
+    touch(tensor);
+    assign(tensor->dict, constant(name), value);
+    if (!tensor->escaped || tensor->dict->is_shared()) return refused() ? nullptr : none();
+  } else {
+    // Whatever another tensor has under this name must not change with it.
+    if (stored_in_tensors_.insert(name).second) {
+      for (const auto& [key, known] : tensor_attributes_) key.first->distinct |= key.second == name;
+    }
+    check_droppable(own_attribute(tensor, name));
+    if (refused()) return nullptr;
+    tensor_attributes_[{tensor, name}] = value;
+    tensor->written = true;
+  }
+  PyObject* setter =
+      cpython::type_lookup(&PyBaseObject_Type, nullptr, SLIPSTREAM_NAME("__setattr__"));
+  store({.operands = {constant(setter), tensor, constant(name), value}});
+  return none();
+}
+
 TensorId Heap::tensor_id(Value* tensor) {
   if (tensor->tensor != kNoTensor) return tensor->tensor;
-  const TensorId id = tape_.add_input(tensor->real, hold(tensor));
+  const TensorId id = Tape::is_shell(tensor->real) ? tape_.add_shell(tensor->real)
+                                                   : tape_.add_input(tensor->real, hold(tensor));
   if (id == kNoTensor) {
     unsupported("a layout that is not strided, or a forward-mode tangent", tensor);
     return id;
@@ -330,9 +358,16 @@ Value* Heap::tensor_value(TensorId id) {
   return tensors_[id];
 }
 
+Value* Heap::make_subclass(PyTypeObject* type, TensorId id, PyObject* maker, Values parts) {
+  Value* instance = make(type, Form::Plain, maker, std::move(parts));
+  instance->tensor = id;
+  if (id >= std::ssize(tensors_)) tensors_.resize(id + 1);
+  return tensors_[id] = instance;
+}
+
 Value* Heap::gradient(Value* tensor, bool plain) {
   const TensorId id = tensor_id(tensor);
-  if (refused()) return nullptr;
+  if (refused() || tape_.is_wrapper(id) || !tensor->is_tensor()) return nullptr;
   const auto known = std::ranges::find(tensor->fields, kGradientField, &Field::offset);
   Value* value = known != tensor->fields.end() ? known->value : nullptr;
   if (tensor->origin == Origin::Made) {
@@ -363,7 +398,8 @@ void Heap::set_gradient(Value* tensor, Value* gradient) {
 
 // Whether `reader` would have read something else, were it the same object as `written`.
 bool Heap::may_see_store(Value* reader, Value* written) {
-  if (written->is_tensor()) return reader->tensor != kNoTensor;
+  if (written->is_any_tensor() && reader->tensor != kNoTensor) return true;
+  if (written->is_tensor()) return false;
   if (reader->type != written->type) return false;
   if (!reader->fields.empty() && !written->fields.empty()) return true;
   if (reader->sequence && written->sequence) return reader->sequence->measured || reader->variable;

@@ -41,6 +41,13 @@ Coroutine perform(Recorder& r, Frame& frame, const cpython::Instruction& instruc
 // Offers the function that does what the instruction does, if there is one and it is not a call.
 void offer_equivalent(Recorder& r, const Frame& frame, const cpython::Instruction& instruction);
 
+// ---- patterns.cpp
+
+// `operands` are the subject, the class and the names of the attributes that follow `positional`.
+Coroutine match_class(Recorder& r, Values operands, int positional);
+Value* has_pattern_flag(Recorder& r, Value* subject, unsigned long flag);
+Coroutine match_keys(Recorder& r, Value* subject, Value* keys);
+
 // ---- imports.cpp
 
 Coroutine import_name(Recorder& r, Frame& frame, PyObject* name, Value* level, Value* from_list);

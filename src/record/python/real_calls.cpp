@@ -1,7 +1,9 @@
 // An instruction that has no model becomes a real call: a replay makes it for real, in order.
 #include <algorithm>
+#include <ranges>
 #include <string_view>
 
+#include "bridge/origins.h"
 #include "record/models/models.h"
 #include "record/python/script_writer.h"
 
@@ -24,6 +26,19 @@ constexpr std::string_view kLooksAtStack[] = {
 
 // A trace may lose so much to its real calls.
 constexpr trace::Time kTolerableLoss = 3000;
+
+// One call of a function that makes so many is cheaper.
+constexpr std::size_t kManyRealCalls = 8;
+
+// Whether it is about one place in the program.
+bool is_local(Reason reason) {
+  constexpr Reason kLocal[] = {Reason::NoModel,           Reason::UnsupportedInstruction,
+                               Reason::UnsupportedObject, Reason::UnsupportedTensor,
+                               Reason::Unrecorded,        Reason::Hooked,
+                               Reason::CannotRebuild,     Reason::CannotResume,
+                               Reason::CustomOperator};
+  return std::ranges::count(kLocal, reason) != 0;
+}
 
 bool is_one_of(const Value* callee, std::span<const std::string_view> names) {
   return callee->real != nullptr && std::ranges::count(names, name_of(callee->real)) != 0;
@@ -55,7 +70,7 @@ void Recorder::offer(Value* callee, const Args& arguments) {
   if (frame()->has_cuts && options_.cuts->has(cut)) refuse_for_cut("a real call");
 }
 
-bool Recorder::has_offer() const {
+bool Recorder::has_offer() {
   if (frame() == nullptr) return false;
   const Offer& offer = frame()->offer;
   return offer.instruction == frame()->current &&
@@ -64,7 +79,7 @@ bool Recorder::has_offer() const {
          !is_intrusive(offer.callee) && can_resume({.direct = true});
 }
 
-bool Recorder::can_call_for_real() const {
+bool Recorder::can_call_for_real() {
   return refusal_ && can_be_real_call(refusal_->reason) && has_offer();
 }
 
@@ -126,7 +141,8 @@ Coroutine Recorder::call_for_real() {
   }
   const bool is_function =
       offer.callee->type == &PyFunction_Type || offer.callee->type == &PyMethod_Type;
-  call.is_cut = is_cut && (is_function || (inside.ran_python && inside.ran_operators));
+  call.is_cut = is_cut && !(*options_.cuts)[tried_].is_idle &&
+                (is_function || (inside.ran_python && inside.ran_operators));
   call.needs_frames = inside.ran_python || is_one_of(offer.callee, kLooksAtStack);
   const auto is_generator = [](const Frame* each) { return each->generator != nullptr; };
   if (call.needs_frames && std::ranges::any_of(frames_, is_generator)) co_return give_up();
@@ -142,11 +158,49 @@ Coroutine Recorder::call_for_real() {
   close(std::move(barrier), exposed);
   if (refused()) co_return nullptr;
   if (frame()->is_storing()) co_return none();
+  if (frame()->is_unpacking()) co_return push_unpacked(held);
   // The traces after the junction guard it, each in its own way.
   co_return ends_next() ? unread_result(real, held) : load_result(real, held);
 }
 
+Value* Recorder::push_unpacked(std::int32_t held) {
+  const int count = frame()->current->arg;
+  const cpython::Ref tuple = cpython::Ref::steal(PyTuple_New(count));
+  if (!tuple) return adopt(tuple);
+  for (int index = 0; index < count; ++index) {
+    PyObject* item = event_->stack(frame()->stack.size() + count - 1 - index);
+    PyTuple_SET_ITEM(tuple.get(), index, Py_NewRef(item));
+  }
+  Value* all = load_result(tuple.get(), held);
+  for (Value* item : std::views::reverse(items(all))) frame()->push(item);
+  return refused() ? nullptr : nothing();
+}
+
+// A function with something in it that cannot be recorded need not cost its callers their trace.
+// Nor is it worth recording one that runs no operator, and makes many real calls.
+void Recorder::consider_leaving(const Frame& frame) {
+  if (!frame.call_site || remedy_ || options_.fullgraph || open_functions != 0) return;
+  if (refused() && is_local(refusal_->reason) && frame.operators_at_entry != 0) {
+    const bool is_own = frame.stands_alone && !bridge::is_part_of_pytorch(frame.globals->real);
+    remedy_ =
+        is_own ? trace::Cut{frame.code->code(), 0, trace::Cut::Kind::Junction} : frame.call_site;
+  }
+  if (refused() || tape().operators() != frame.operators_at_entry ||
+      epochs() < frame.epochs_at_entry + kManyRealCalls)
+    return;
+  // Its call covers those inside it.
+  idle_calls_.erase(idle_calls_.lower_bound(frame.epochs_at_entry), idle_calls_.end());
+  idle_calls_.emplace(frame.epochs_at_entry, frame.call_site);
+}
+
 void Recorder::weigh_real_calls() {
+  // A recording that has stopped at a junction must be kept.
+  for (const auto& [epoch, call] : recording_.junction ? decltype(idle_calls_)() : idle_calls_) {
+    trace::Cuts::Entry& cut = (*options_.cuts)[call];
+    cut.state = trace::Cuts::State::Made;
+    cut.is_idle = true;
+    refuse(Reason::FirstUse, "which functions to leave to CPython");
+  }
   // Other traces then do a part of the call, and the callable's account weighs them together.
   if (!first_real_call_ || refused() || has_cut_ || call_.frame != nullptr || recording_.junction)
     return;

@@ -75,6 +75,11 @@ Watched Recorder::watch() {
   if (!skipped.empty()) recording_.notes.push_back({Reason::SkippedCallback, skipped, site()});
   recording_.numbers = tape().numbers();
   recording_.differentiates = differentiates;
+  recording_.transforms = transforms;
+  recording_.autocasts =
+      autocasts || std::ranges::any_of(recording_.epochs, [](const trace::Epoch& each) {
+        return each.state.autocast;
+      });
   recording_.read_data = tape().has_checks() || epochs() > 1;
   recording_.has_operators = tape().operators() != 0;
   recording_.costs = costs();
@@ -86,7 +91,8 @@ Watched Recorder::watch() {
   const bool in_function =
       open_functions != 0 && info(refusal_->reason).permanence != Permanence::OneOff;
   if (in_function)
-    refusal_ = {Reason::FirstUse, "how to call an autograd.Function", refusal_->place};
+    refusal_ = {Reason::FirstUse, "how to call an autograd.Function or a subclass",
+                refusal_->place};
   const bool in_pass = in_backward && watched.result != nullptr;
   if (in_pass) refusal_ = {Reason::FirstUse, "how to run a backward pass", refusal_->place};
   if (refusal_->reason == Reason::Cut) {
@@ -100,8 +106,10 @@ Watched Recorder::watch() {
                      std::move(recording_.constants),
                      in_function,
                      in_pass,
+                     recording_.transforms && tape().is_dynamic(),
                      recording_.read_data && refusal_->reason != Reason::DataLoop,
-                     recording_.costs};
+                     recording_.costs,
+                     remedy_};
   return watched;
 }
 
@@ -174,6 +182,7 @@ Coroutine Recorder::run_call() {
   if (call_result_ == nullptr || tape().has_untaken() || !agrees(result, call_result_, true)) {
     co_return diverged();
   }
+  if (!open_transforms.empty()) refuse(Reason::Hooked);
   if (shields != 0) refuse(Reason::UnsupportedObject, "leaving __torch_function__ switched off");
   ScriptWriter writer(*this);
   recording_.stores_last = writer.make_stores();
@@ -200,9 +209,19 @@ void Recorder::on_instruction(const cpython::Event& event) {
     unwatched_->ran_python = true;
     return look_away(event);
   }
-  if (!set_aside(event) && !tape().claim_python_code()) deliver(event);
+  if (!set_aside(event) && !tape().claim_python_code() && !is_rule_of_transform(event))
+    deliver(event);
   if (paused_) return unwind(event);
   if (refused()) abandon();
+}
+
+// PyTorch has some of `vmap`'s rules in Python. Their operators count, as those of any other rule.
+bool Recorder::is_rule_of_transform(const cpython::Event& event) {
+  if (!tape().in_transformed_operator()) return false;
+  const auto* function = cpython::as<PyFunctionObject>(slipstream_frame_function(event.frame));
+  if (!bridge::is_part_of_pytorch(function->func_globals)) return false;
+  look_away(event);
+  return true;
 }
 
 // It releases nothing, since a finaliser would then run in both processes.
@@ -367,6 +386,8 @@ void Recorder::enter(Frame& frame) {
     frame.stands_alone = options_.cuts != nullptr && frame.tail.direct &&
                          frame.tail.substitute == nullptr && (code->co_flags & CO_GENERATOR) == 0;
   }
+  frame.operators_at_entry = tape().operators();
+  frame.epochs_at_entry = epochs();
   frame.work_at_pause = tape().operators() + epochs();
   frame.has_cuts = options_.cuts != nullptr && options_.cuts->has_any(code);
   if (!entered_.insert(code).second) return;
@@ -388,6 +409,7 @@ void Recorder::name_arguments(const Frame& frame) {
 }
 
 void Recorder::leave() {
+  consider_leaving(*frames_.back());
   outliner.leave();
   frames_.pop_back();
 }

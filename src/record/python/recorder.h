@@ -51,6 +51,11 @@ class Recorder final : public Heap, private cpython::Observer {
   // The real result of the current instruction, which the pending event must follow. None for a
   // store. Null, with the recording refused, if the instruction did not end in the usual way.
   PyObject* real_result();
+  // Consumes it, and leaves out the rest of its frame.
+  void skip_frame() {
+    look_away(*event_);
+    consume();
+  }
   // Refuses, because the pending event is not what the model expected.
   Value* diverged();
 
@@ -64,7 +69,10 @@ class Recorder final : public Heap, private cpython::Observer {
   // All that the frames hold, and the current instruction with them.
   [[nodiscard]] Values roots(const Tail& tail = {}, Value* result = nullptr) const;
   // Whether the frames could be rebuilt, after a barrier at the current instruction.
-  [[nodiscard]] bool can_resume(const Tail& tail) const;
+  [[nodiscard]] bool can_resume(const Tail& tail);
+
+  // Whether the program has state of `torch.func`'s, which no replay has.
+  [[nodiscard]] bool is_transforming();
 
   // Unfinished generators, by their real frames.
   std::unordered_map<cpython::FrameId, Value*> suspended;
@@ -75,8 +83,12 @@ class Recorder final : public Heap, private cpython::Observer {
   // For each ContextVar, the tokens that are not yet reset, oldest first.
   std::unordered_map<Value*, Values> context_tokens;
   int shields = 0;  // open DisableTorchFunctionSubclass blocks, which a replay does not enter
-  int open_functions = 0;  // `autograd.Function`s whose forward is being recorded
-  Values task_settings;    // what each open task will restore
+  bool autocasts = false;                  // it has switched autocast on
+  bool transforms = false;                 // it has begun one of `torch.func`'s
+  std::vector<PyObject*> open_transforms;  // the functions that began them, outermost first
+  // The forwards of `autograd.Function`s and the handlers of subclasses that are being recorded.
+  int open_functions = 0;
+  Values task_settings;  // what each open task will restore
   Outliner outliner{*this};
 
   // ---- Tensor work.
@@ -97,9 +109,11 @@ class Recorder final : public Heap, private cpython::Observer {
   // A variable of the frame, or null.
   Value* local(Frame& frame, int index);
   // Whether the current instruction, which calls this function, could be a real call of it.
-  [[nodiscard]] bool can_stand_alone(Value* function, PyCodeObject* code) const;
+  [[nodiscard]] bool can_stand_alone(Value* function, PyCodeObject* code);
   // If so, and if the function has traces of its own, this refuses, for that real call.
   bool sets_apart(PyCodeObject* code);
+  // The cut that would make a real call of the frame that is about to begin, if there is one.
+  [[nodiscard]] trace::Cut cut_for_call(const PyCodeObject* code);
   // The frame has arrived at an instruction. True if the recording ends there.
   bool ends_before(Frame& frame);
   // A loop of the frame goes round, to the instruction `target`.
@@ -112,8 +126,8 @@ class Recorder final : public Heap, private cpython::Observer {
   // Says that the current instruction is this call. It must come before the instruction's model.
   void offer(Value* callee, const Args& arguments);
   // Whether the call could still stand in for the model, and whether the model has left it to.
-  [[nodiscard]] bool has_offer() const;
-  [[nodiscard]] bool can_call_for_real() const;
+  [[nodiscard]] bool has_offer();
+  [[nodiscard]] bool can_call_for_real();
   Coroutine call_for_real();
   [[nodiscard]] bool inlines_functions() const { return options_.inlines_functions; }
   [[nodiscard]] bool records_backward() const { return options_.records_backward; }
@@ -127,6 +141,8 @@ class Recorder final : public Heap, private cpython::Observer {
   void on_fork() override;
   Place place() override;
   void deliver(const cpython::Event& event);
+  // If so, it is left out, with all that it calls.
+  bool is_rule_of_transform(const cpython::Event& event);
   // ---- Signal handlers and finalisers (interruptions.cpp).
   // True if the event begins one. It is then left out, with all that it calls.
   bool set_aside(const cpython::Event& event);
@@ -160,9 +176,9 @@ class Recorder final : public Heap, private cpython::Observer {
   void refuse_for_cut(std::string culprit);
   // The loop that has this instruction is not to be unrolled. False if it must be.
   bool roll(Frame& frame, int unit);
-  [[nodiscard]] bool can_pause() const;
+  [[nodiscard]] bool can_pause();
   // Whether the recording ends before the instruction after the current one.
-  [[nodiscard]] bool ends_next() const;
+  [[nodiscard]] bool ends_next();
   Values slots_for_pause(const Frame& frame);
   void pause(Frame& frame);
 
@@ -172,6 +188,9 @@ class Recorder final : public Heap, private cpython::Observer {
   std::optional<Values> prepare(trace::Barrier& barrier, ScriptWriter& commit, const Tail& tail,
                                 Value* result, bool begins_epoch);
   void close(trace::Barrier barrier, const std::optional<Values>& exposed);
+  Value* push_unpacked(std::int32_t held);
+  // The frame ends, and the next recording may do better to make a real call of it.
+  void consider_leaving(const Frame& frame);
   // Refuses if the trace would only get in the way of its real calls.
   void weigh_real_calls();
 
@@ -207,6 +226,8 @@ class Recorder final : public Heap, private cpython::Observer {
   bool complete_ = false;
   Values first_slots_;                                // of the frame that it began in the middle of
   std::set<std::pair<PyCodeObject*, int>> repeated_;  // instructions
+  trace::Cut remedy_;                                 // for the refusal
+  std::map<std::size_t, trace::Cut> idle_calls_;      // by the number of epochs before each
   trace::Cut tried_;     // the last one that the recording set out to make
   cpython::Ref paused_;  // what it gives, once it has stopped at a junction
 };

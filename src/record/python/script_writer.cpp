@@ -43,7 +43,10 @@ Operand ScriptWriter::build(Value* value) {
   if (value->origin == Origin::Made && value->pinned) return Operand::of(heap_.keep(value->real));
   if (value->form == Form::Number) return {Operand::Kind::Number, value->number};
   if (value->form == Form::Tensor) {
+    if (heap_.tape().is_wrapper(value->tensor))
+      heap_.refuse(Reason::CannotRebuild, "a tensor that a transform has wrapped");
     if (mode_ == Mode::Escapes) heap_.note_escape(value);
+    if (value->dict != nullptr) build(value->dict);
     return {Operand::Kind::Tensor, value->tensor};
   }
   if (const auto known = built_.find(value); known != built_.end()) return known->second;
@@ -66,6 +69,8 @@ std::vector<Operand> ScriptWriter::build_all(const Values& values) {
 }
 
 Operand ScriptWriter::create(Value* value) {
+  if (value->owner != nullptr && value->owner->form == Form::Tensor)
+    return add(Action::InstanceDict, {{Operand::Kind::Tensor, value->owner->tensor}});
   if (value->owner != nullptr) return add(Action::InstanceDict, {build(value->owner)});
   if (value->type == &PyTuple_Type) return add(Action::Tuple, build_all(heap_.items(value)));
   if (value->type == &PyList_Type) return add(Action::List);
@@ -185,7 +190,7 @@ void ScriptWriter::fill_pending() {
 }
 
 bool ScriptWriter::make_stores() {
-  const std::vector<Store> stores = std::exchange(heap_.stores(), {});
+  const std::vector<Store> stores = heap_.take_stores();
   for (const Store& store : stores) {
     std::vector<Operand> operands = build_all(store.operands);
     fill_pending();

@@ -51,6 +51,7 @@ enum class Form : std::uint8_t {
   Map,
   Filter,
   Chain,
+  Accumulate,
   Slice,
   Generator,
 };
@@ -142,6 +143,10 @@ struct Value {
   }
   [[nodiscard]] bool is_ordered_dict() const { return PyType_IsSubtype(type, &PyODict_Type); }
   [[nodiscard]] bool is_tensor() const { return bridge::is_plain_tensor(type); }
+  // Of a subclass too. One that the call makes is an ordinary instance, which also has a `tensor`.
+  [[nodiscard]] bool is_any_tensor() const {
+    return PyType_IsSubtype(type, bridge::torch_types().tensor_base) != 0;
+  }
   [[nodiscard]] bool is_view() const { return form >= Form::Keys && form <= Form::ValuesView; }
   [[nodiscard]] bool is_iterator() const { return form >= Form::Forward; }
   [[nodiscard]] bool walks_table() const {

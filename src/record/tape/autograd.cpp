@@ -92,10 +92,12 @@ ValueId Tape::State::part_argument(const c10::IValue& value) {
   if (id != kNoTensor) {
     return has_layout(tensor, graph[tensors[id].latest]) ? tensors[id].latest : give_up();
   }
-  // ATen makes a tensor of a number without the dispatcher.
-  const bool is_number = tensor.dim() == 0 && tensor.is_cpu() && !tensor.requires_grad() &&
-                         !storage_of_impl.contains(tensor.storage().unsafeGetStorageImpl());
-  return is_number ? graph.add_constant(tensor.clone()) : give_up();
+  return is_unseen_number(tensor) ? graph.add_constant(tensor.clone()) : give_up();
+}
+
+bool Tape::State::is_unseen_number(const at::Tensor& tensor) const {
+  return tensor.dim() == 0 && tensor.is_cpu() && !tensor.requires_grad() &&
+         !storage_of_impl.contains(tensor.storage().unsafeGetStorageImpl());
 }
 
 void Tape::State::begin_inner(Counted& call, const ops::Operator& op, Arguments arguments) {
@@ -110,7 +112,7 @@ void Tape::State::begin_inner(Counted& call, const ops::Operator& op, Arguments 
             arguments[0].toTensor().unsafeGetTensorImpl()) {
       return;
     }
-  } else if (has_parts(op, arguments)) {
+  } else if (call.op || has_parts(op, arguments)) {
     call.descends = true;
     return;
   }
@@ -223,6 +225,10 @@ void Tape::State::note_history(c10::ArrayRef<c10::IValue> outputs) {
 }
 
 bool Tape::requires_grad(TensorId tensor) const {
+  if (is_wrapper(tensor)) {
+    const at::Tensor wrapper(state_->tensors[tensor].impl.lock());
+    return wrapper.defined() && wrapper.requires_grad();
+  }
   return state_->graph[state_->tensors[tensor].latest].type.requires_grad;
 }
 

@@ -20,12 +20,25 @@ struct Identities : ir::TensorWork {
   static constexpr std::int32_t kUnclaimed = -2;
 
   static bool is_strided(const at::Tensor& tensor) {
-    return tensor.layout() == c10::kStrided && tensor.has_storage() && !tensor.is_nested() &&
-           !tensor.is_quantized() && !tensor.unsafeGetTensorImpl()->is_python_dispatch();
+    return !is_wrapper(tensor) && tensor.layout() == c10::kStrided && tensor.has_storage() &&
+           !tensor.is_nested() && !tensor.is_quantized() &&
+           !tensor.unsafeGetTensorImpl()->is_python_dispatch();
+  }
+
+  static bool is_wrapper(const at::Tensor& tensor) {
+    return tensor.key_set().has_any(c10::DispatchKeySet(
+        {c10::DispatchKey::FuncTorchGradWrapper, c10::DispatchKey::FuncTorchBatched}));
   }
 
   static bool holds_tensors(const c10::IValue& list) {
     return list.isTensorList() || list.isOptionalTensorList();
+  }
+
+  template <class Visit>
+  static void for_each_tensor(const c10::IValue& value, const Visit& visit) {
+    if (value.isTensor() && value.toTensor().defined()) visit(value.toTensor());
+    if (!holds_tensors(value)) return;
+    for (const c10::IValue& item : value.toListRef()) for_each_tensor(item, visit);
   }
 
   // A weak reference also keeps the address from being reused.
@@ -33,7 +46,8 @@ struct Identities : ir::TensorWork {
     ir::WeakTensor impl;
     ValueId first;
     ValueId latest;
-    bool is_inner = false;  // only a part has given it, so no node of the graph may read it
+    bool is_inner = false;    // only a part has given it, so no node of the graph may read it
+    bool is_wrapper = false;  // its value is only a placeholder
   };
   struct Storage {
     c10::weak_intrusive_ptr<c10::StorageImpl> impl;

@@ -1,9 +1,11 @@
 // Makes a node of each outermost operator, with the checks that follow it.
+#include <ATen/EmptyTensor.h>
 #include <c10/core/GradMode.h>
 
 #include <algorithm>
 #include <exception>
 
+#include "ops/relatives.h"
 #include "record/tape/state.h"
 
 namespace slipstream::record {
@@ -70,7 +72,7 @@ void Tape::State::start(ir::Node node) {
   exceptions_at_start = std::uncaught_exceptions();
   first_new_tensor = static_cast<TensorId>(tensors.size());
   first_new_value = static_cast<ValueId>(graph.values.size());
-  descended = false;
+  descended = casts_within = false;
   overwritten_by_parts.clear();
   outer_results.clear();
 }
@@ -162,7 +164,34 @@ void Tape::State::spread_requires_grad(ValueId written) {
   }
 }
 
+void Tape::State::split_off_write(c10::ArrayRef<c10::IValue> outputs) {
+  if (dynamic || running.effect != ir::Effect::Writes || running.is(ops::InPlace) ||
+      !running.is(ops::Pointwise) || outputs.size() != 1 || !outputs[0].isTensor())
+    return;
+  const ValueId out = running.inputs.back();
+  const ir::TensorType type = graph[out].type;
+  ir::Node pure{.op = ops::without_out(running.op.value()),
+                .inputs = {running.inputs.begin(), running.inputs.end() - 1},
+                .grad_enabled = running.grad_enabled,
+                .derivable = true};
+  // Eager raises for some ways in which an operand may overlap it.
+  bool fits = pure.op && type.is_plain() && type.matches(outputs[0].toTensor()) &&
+              !storages[graph[out].storage].made_by;
+  pure.for_each_read(graph, [&](ValueId id) {
+    fits &= graph[id].kind != ValueKind::Tensor || storages[graph[id].storage].made_by;
+  });
+  if (!fits || typing.derive(graph, pure, ops::Modes::current()) != ops::Verdict::Known) return;
+  const ir::TensorType own = typing.results()[0].type;
+  const at::Tensor example = at::detail::empty_strided_cpu(own.sizes, own.strides, own.dtype);
+  if (own.dtype != type.dtype || own.sizes != type.sizes || !own.matches(example)) return;
+  pure.outputs = {define(example, true)};
+  running.op = ops::known().copy;
+  running.inputs = {out, pure.outputs[0], graph.add_constant(false)};
+  graph.nodes.push_back(std::move(pure));
+}
+
 void Tape::State::end(c10::ArrayRef<c10::IValue> outputs) {
+  split_off_write(outputs);
   if (returned_its_argument(outputs)) {
     results.push_back({argument(outputs[0])});
     ends.push_back(graph.nodes.size());
@@ -175,13 +204,16 @@ void Tape::State::end(c10::ArrayRef<c10::IValue> outputs) {
     seen.push_back(graph[id].kind == ValueKind::Scalar ? graph.add_constant(output) : id);
     if (seen.back() != id) checks.push_back({ir::NodeKind::Check, {}, {id, seen.back()}});
   }
+  keep_autocast();
   compare_types(running);
   for (const ValueId id : dynamic ? running.outputs : std::vector<ValueId>()) {
     const std::vector<ValueId> leaves = graph[id].items.empty() ? std::vector{id} : graph[id].items;
     for (const ValueId leaf : leaves) allow_for_other_sizes(leaf, checks);
   }
   ir::for_each_result(graph, running, [&](ValueId id) {
-    if (graph[id].kind == ValueKind::Tensor) tensors[tensor_of_value[id]].is_inner = false;
+    if (graph[id].kind != ValueKind::Tensor) return;
+    tensors[tensor_of_value[id]].is_inner = false;
+    if (!changed.empty() && running.is(ops::Unfilled)) unfilled.insert(graph[id].storage);
   });
   close_parts();
   note_history(outputs);

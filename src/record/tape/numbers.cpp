@@ -227,6 +227,9 @@ bool Tape::bind(std::span<const Given> arguments) {
   State& tape = *state_;
   if (tape.ends.size() != tape.taken + 1 || tape.ends.back() == tape.taken_end) return false;
   const ir::Node& node = tape.graph.nodes[tape.taken_end];
+  if (tape.ends.back() > tape.taken_end + 1 &&
+      tape.graph.nodes[tape.taken_end + 1].op == ops::known().copy)
+    return false;  // it had an `out`
   // A probability of zero may be why it does not draw.
   if (!node.op || (node.is(ops::Seeded) && node.effect < ir::Effect::Draws)) {
     return false;

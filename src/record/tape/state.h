@@ -84,18 +84,80 @@ struct Tape::State final : Identities, c10::WarningHandler {
   std::size_t kernels_start = 0;  // a node
   bool uses_current_device = false;
 
-  // A call that `depth` includes.
+  // A call that is in progress.
   struct Counted : at::ObserverContext {
+    // What turns it into other operators, if it is not inside a node. `depth` then leaves it out.
+    enum class Changer : std::uint8_t { None, Transform, Autocast, Subclass };
+
+    Changer changer = Changer::None;
+    std::size_t returns = 0;
     bool descends = false;         // the operators just inside it are parts
     std::optional<ir::Node> part;  // if it is one itself
+    // If it has put the tape in place of a warning handler, what `outer_handler` was before.
+    std::optional<c10::WarningHandler*> earlier_handler;
+    // If autocast or a transform has a kernel for it.
+    std::optional<ops::Operator> op;
+    std::vector<c10::IValue> arguments;
+    std::size_t first_operator = 0;
+    std::size_t first_node = 0;
+    TensorId first_tensor = 0;
+    int exceptions = 0;
   };
-  std::vector<Counted*> open;  // outermost first
+  std::vector<Counted*> open;  // those that `depth` includes, outermost first
+
+  // These are in beneath.cpp.
+  [[nodiscard]] Counted::Changer changer_of(const ops::Operator& op, Arguments arguments) const;
+  void begin_changed(Counted& call, const ops::Operator& op, Arguments arguments);
+  void end_changed(Counted& call, c10::ArrayRef<c10::IValue> outputs);
+  // Before an operator that a changed one has called.
+  void declare_operands(const ops::Operator& op, Arguments arguments);
+  // For the node that has just begun.
+  void reshape_as_view(Arguments arguments);
+  [[nodiscard]] bool reads_integers_above(const Counted& call) const;
+  TensorId claim(const at::Tensor& tensor);
+  TensorId add_wrapper(const at::Tensor& tensor);
+  [[nodiscard]] bool is_changed_by(Counted::Changer changer) const {
+    return !changed.empty() && changed.back()->changer == changer;
+  }
+  [[nodiscard]] bool in_transformed_operator() const {
+    return is_changed_by(Counted::Changer::Transform);
+  }
+  // Whether the recorder is next to learn of an operator that begins now.
+  [[nodiscard]] bool is_outermost() const {
+    return changed.empty() || is_changed_by(Counted::Changer::Subclass);
+  }
+  // Whether autograd would have had a part in an operator that a `__torch_dispatch__` calls.
+  [[nodiscard]] bool is_beneath_subclass(Arguments arguments) const;
+
+  std::vector<Counted*> changed;                              // outermost first
+  std::size_t changed_end = 0;                                // an operator
+  std::unordered_map<std::size_t, TensorId> wrapper_results;  // of operators that give just one
+  mutable std::vector<TensorId> wrappers;                     // those that may be alive
+  std::unordered_set<std::int32_t> unfilled;  // storages that the outermost has made, and left so
+  bool has_wrappers = false;                  // or has had, as with the next
+  bool has_shells = false;
+  bool listens_to_all = false;
+
+  // These are in autocast.cpp.
+  static bool is_autocast(const ops::Operator& op, Arguments arguments);
+  void declare_cached_casts(const Counted& caller, Arguments arguments);
+  [[nodiscard]] bool shares_cast_of(const at::Tensor& weight) const;
+  // For the node that has just begun.
+  void route_through_cache(Arguments arguments);
+  void note_inner_autocast(Counted& call, const ops::Operator& op, Arguments arguments);
+  // Once the node has run.
+  void keep_autocast();
+
+  bool owns_casts = false;
+  bool casts_within = false;  // the outermost operator
 
   // These are in autograd.cpp.
   [[nodiscard]] bool has_parts(const ops::Operator& op, Arguments arguments) const;
   void begin_inner(Counted& call, const ops::Operator& op, Arguments arguments);
   void end_inner(Counted& call, c10::ArrayRef<c10::IValue> outputs);
   ValueId part_argument(const c10::IValue& value);
+  // ATen makes a tensor of a number without the dispatcher.
+  [[nodiscard]] bool is_unseen_number(const at::Tensor& tensor) const;
   [[nodiscard]] TensorId saved_from(const at::Tensor& tensor) const;
   // Once the results of the outermost operator are defined.
   void close_parts();
@@ -135,11 +197,15 @@ struct Tape::State final : Identities, c10::WarningHandler {
   // A write that makes a view require grad does so to its base and the other views. For each, an
   // operator that gives back its argument gives it the new type.
   void spread_requires_grad(ValueId written);
+  // `div(a, b, out=older)` becomes `older.copy_(div(a, b))`, which a transaction can put off.
+  void split_off_write(c10::ArrayRef<c10::IValue> outputs);
   void end(c10::ArrayRef<c10::IValue> outputs);
 
   // These are in callbacks.cpp.
   void process(const c10::Warning& warning) override;
   void note_binding_warnings();
+  void take_warnings(Counted& call);
+  void leave_warnings(const Counted& call);
   void note_unobserved(const ops::Operator& op, Arguments arguments);
   static std::unique_ptr<at::ObserverContext> on_start(const at::RecordFunction& call);
   static void on_end(const at::RecordFunction& call, at::ObserverContext* counted);

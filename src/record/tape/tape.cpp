@@ -116,7 +116,7 @@ TensorId Tape::add_input(PyObject* tensor, std::int32_t held) {
   if (!bridge::tensor_matches(tensor, state_->graph[value].type)) return kNoTensor;
   state_->held_of_tensor[id] = held;
   state_->graph.inputs.push_back(state_->tensors[id].first);
-  if (Py_IS_TYPE(tensor, bridge::torch_types().parameter))
+  if (PyObject_TypeCheck(tensor, bridge::torch_types().parameter))
     state_->graph.values[value].type.dynamic = false;
   return id;
 }
@@ -133,6 +133,7 @@ std::shared_ptr<const ir::TensorType> Tape::input_type(TensorId input) const {
 TensorId Tape::find(PyObject* tensor) const {
   const auto known = state_->tensor_of_impl.find(bridge::unwrap(tensor).unsafeGetTensorImpl());
   if (known == state_->tensor_of_impl.end()) return kNoTensor;
+  if (is_wrapper(known->second)) return known->second;
   const ir::Value& value = state_->graph[state_->tensors[known->second].latest];
   return value.type.matches(bridge::unwrap(tensor)) ? known->second : kNoTensor;
 }
@@ -204,6 +205,8 @@ Work Tape::take_all(ir::SiteId site) {
 Work Tape::take_one(ir::SiteId site) { return state_->take(has_untaken() ? 1 : 0, site); }
 
 TensorId Tape::last_tensor() const {
+  const auto wrapper = state_->wrapper_results.find(state_->taken - 1);
+  if (wrapper != state_->wrapper_results.end()) return wrapper->second;
   const ir::Value* result = state_->sole_result();
   if (result == nullptr || result->kind != ValueKind::Tensor) return kNoTensor;
   return state_->tensor_of_value[result - state_->graph.values.data()];
@@ -226,7 +229,9 @@ std::optional<ir::Hazard> Tape::first_hazard(std::size_t first_node) const {
 
 void Tape::close_barrier(bool begins_epoch) {
   state_->barrier_end = taken_nodes();
-  if (begins_epoch) state_->epoch_start = taken_nodes();
+  if (!begins_epoch) return;
+  state_->epoch_start = taken_nodes();
+  state_->owns_casts = false;
 }
 
 std::shared_ptr<const ir::TensorWork> Tape::take_work() {

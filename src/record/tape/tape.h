@@ -147,6 +147,32 @@ class Tape {
   // Gives a register, in place of a check, to the number from the one operator that is not taken.
   ir::NumberId free_number();
 
+  // ---- Transforms and autocast (beneath.cpp). They turn an operator into others, on plain
+  // tensors, and only those become nodes.
+
+  // `torch.func` wraps tensors. Such a wrapper has an id, but no node reads or gives it.
+  [[nodiscard]] bool is_wrapper(TensorId tensor) const;
+  [[nodiscard]] bool has_live_wrappers() const;
+  // The program can no longer reach any of those that it has had.
+  void drop_wrappers();
+  // A shell is a tensor whose class has a `__torch_dispatch__`, and counts as a wrapper.
+  [[nodiscard]] static bool is_shell(PyObject* tensor);
+  // kNoTensor if that method also decides its sizes. `input_type` gives its type.
+  TensorId add_shell(PyObject* tensor);
+  // How many operators are under way for such a method.
+  [[nodiscard]] std::size_t subclass_operators() const;
+  // As `find`, but a wrapper becomes known.
+  TensorId claim(PyObject* tensor);
+  // Whether a transform is at work on an operator, outside those that it turns it into.
+  [[nodiscard]] bool in_transformed_operator() const;
+  // Whether a transform or autocast has changed an operator that is not yet taken.
+  [[nodiscard]] bool has_transformed() const;
+  // While set, operators count even if the observer looks away from the code that runs them.
+  void listen_to_all(bool listens);
+  // Whether the casts that autocast keeps will be dropped before other code can use them.
+  void own_casts(bool owns);
+  [[nodiscard]] bool owns_casts() const;
+
   // ---- Autograd (autograd.cpp).
 
   [[nodiscard]] bool requires_grad(TensorId tensor) const;

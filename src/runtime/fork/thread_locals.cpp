@@ -6,11 +6,7 @@
 #include <cfenv>
 #include <cstdint>
 
-// ATen/autocast_mode.h would include every operator for these two functions.
-namespace at::autocast {
-TORCH_API bool is_autocast_cache_enabled();
-TORCH_API void set_autocast_cache_enabled(bool enabled);
-}  // namespace at::autocast
+#include "runtime/autocast_state.h"
 
 // These are weak, because PyTorch can be built without torch.distributed.
 namespace torch::distributed::autograd {
