@@ -45,6 +45,9 @@ std::vector<ir::Node> defer_writes(Schedule& schedule);
 // Merges into each convolution the batch norm, residual sum and bounds that follow it.
 void absorb(Schedule& schedule);
 
+// Lets a product read a weight of 16 or 8 bits where it lies, and not a copy in float32.
+void read_narrow_weights(Schedule& schedule);
+
 // Writes out the work on a short dimension, such as x, y and z, once for each component.
 void unroll(Schedule& schedule);
 

@@ -24,6 +24,7 @@ Planned run_passes(ir::Graph graph, Writes writes, kernels::Isa isa) {
     if (!obstacles.empty()) return {.obstacles = std::move(obstacles)};
   }
   absorb(schedule);
+  read_narrow_weights(schedule);
   unroll(schedule);
   fuse(schedule);
   remap(schedule);

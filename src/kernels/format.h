@@ -10,6 +10,8 @@
   X(Double, double, Double)     \
   X(Int32, std::int32_t, Int32) \
   X(Int64, std::int64_t, Int64) \
+  X(BFloat16, Brain, Float)     \
+  X(Half, Half, Float)          \
   X(Int16, std::int16_t, Int32) \
   X(Int8, std::int8_t, Int32)   \
   X(UInt8, std::uint8_t, Int32) \
@@ -20,6 +22,22 @@ namespace slipstream::kernels {
 // A bool in memory. Any byte but 0 is true: an image's mask may hold 255. Every domain can store
 // one, and holds it as 0 or 1.
 enum class Truth : std::uint8_t {};
+
+// The two floats of 16 bits. A loop rounds to them by an operation of its own, and then stores.
+using Half = _Float16;
+
+// The upper half of a float.
+struct Brain {
+  Brain() = default;
+  [[gnu::always_inline]] explicit Brain(float exact)
+      : bits(static_cast<std::uint16_t>(__builtin_bit_cast(std::uint32_t, exact) >> 16)) {}
+  // NOLINTNEXTLINE(google-explicit-constructor)
+  [[gnu::always_inline]] operator float() const {
+    return __builtin_bit_cast(float, std::uint32_t{bits} << 16);
+  }
+
+  std::uint16_t bits;
+};
 
 enum class Format : std::uint8_t {
 #define SLIPSTREAM_ENUMERATOR(name, ...) name,

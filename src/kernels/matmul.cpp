@@ -63,7 +63,9 @@ void Matmul::run_cells(const MatmulOperands& operands, const MatmulEpilogue& epi
 
     MatmulOperands own = operands;
     own.a += outer * shape_.outer.a_stride + inner * shape_.inner.a_stride;
-    own.b += outer * shape_.outer.b_stride + inner * shape_.inner.b_stride;
+    own.b = static_cast<const std::byte*>(own.b) +
+            info(shape_.b_format).size *
+                (outer * shape_.outer.b_stride + inner * shape_.inner.b_stride);
     own.c += outer * shape_.outer.c_stride + inner * shape_.inner.c_stride;
     method_.run(shape_, own, part, epilogue);
     begin += count;

@@ -1,8 +1,9 @@
-// Products of fp32 matrices, on pointers and strides. Strides count elements.
+// Products of matrices in fp32, on pointers and strides. Strides count elements.
 #pragma once
 
 #include <cstdint>
 
+#include "kernels/format.h"
 #include "kernels/isa.h"
 
 namespace slipstream::kernels {
@@ -31,12 +32,15 @@ struct MatmulShape {
   std::int64_t c_row_stride = 0;
   BatchDimension outer;
   BatchDimension inner;
+  // B may be BFloat16, Half or Int8 instead, and is widened as it is read. A's columns must then be
+  // adjacent, and B's rows or columns.
+  Format b_format = Format::Float;
 };
 
 // C overlaps none of the others, and its old contents are ignored.
 struct MatmulOperands {
   const float* a = nullptr;
-  const float* b = nullptr;
+  const void* b = nullptr;
   const float* bias = nullptr;  // Null, or n adjacent elements that are added to each row.
   float* c = nullptr;
 };

@@ -23,6 +23,8 @@
   X(AtLeast, 2, All) /* a faster Max, for a second that is not NaN */         \
   X(AtMost, 2, All)                                                           \
   X(CopySign, 2, Reals)                                                       \
+  X(RoundToBrain, 1, Reals) /* only of floats */                              \
+  X(RoundToHalf, 1, Reals)                                                    \
   X(BitAnd, 2, Integers)                                                      \
   X(BitOr, 2, Integers)                                                       \
   X(BitXor, 2, Integers)                                                      \

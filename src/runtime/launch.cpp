@@ -121,8 +121,8 @@ void launch(kernels::Isa isa, const AttentionStep& step, std::byte* const* bases
 void launch(kernels::Isa /*isa*/, const ProductStep& step, std::byte* const* bases) {
   const Memory memory{bases};
   const auto& [a, b, bias, c] = step.operands;
-  const kernels::MatmulOperands operands{memory.at<float>(a), memory.at<float>(b),
-                                         memory.at<float>(bias), memory.at<float>(c)};
+  const kernels::MatmulOperands operands{memory.at<float>(a), memory.at(b), memory.at<float>(bias),
+                                         memory.at<float>(c)};
   if (!step.epilogue) return step.matmul(operands);
   Epilogue epilogue{&step.epilogue->loop, &step.matmul.shape()};
   memory.find_streams(*step.epilogue, epilogue.data);

@@ -102,6 +102,7 @@ class Printer {
     const kernels::MatmulShape& shape = step.matmul.shape();
     out_ << "matmul " << shape.outer.size * shape.inner.size << " x [" << shape.m << ", " << shape.k
          << "] @ [" << shape.k << ", " << shape.n << ']';
+    if (shape.b_format != kernels::Format::Float) out_ << " of " << info(shape.b_format).name;
     if (!step.epilogue) return;
     out_ << " with epilogue\n    ";
     (*this)(*step.epilogue);

@@ -22,6 +22,8 @@ Array misfit(Array array) {
 std::optional<Format> format_of(c10::ScalarType dtype) {
   switch (dtype) {
     case at::kFloat: return Format::Float;
+    case at::kBFloat16: return Format::BFloat16;
+    case at::kHalf: return Format::Half;
     case at::kBool: return Format::Bool;
     case at::kByte: return Format::UInt8;
     case at::kChar: return Format::Int8;

@@ -74,7 +74,7 @@ Builder::Builder(Schedule& schedule, Lowered& lowered, const ir::Node& node,
     results_.push_back(is_tensor(value) ? array_at(lowered.places[id], value.type) : Array());
   }
   if (result().dtype != at::kBool) {
-    if (format_of(result().dtype)) domain_ = result().dtype;
+    if (format_of(result().dtype) && !is_short_float(result().dtype)) domain_ = result().dtype;
     return;
   }
   node.for_each_read(schedule.graph, [&](ir::ValueId id) {
@@ -167,7 +167,7 @@ const Padding* Builder::zero_padding_of(std::string_view name) const {
 }
 
 Array Builder::variable_number(ir::NumberId number, bool checked) {
-  require(result().dtype == domain_ && is_real());
+  require(result().dtype == domain_ && is_real() && !(checked && widened_from_));
   Array array = temporary({});
   array.is_variable = true;
   add(NumberWork{.number = number, .checked = checked}, 1, {array.access()});
@@ -175,6 +175,11 @@ Array Builder::variable_number(ir::NumberId number, bool checked) {
 }
 
 Array Builder::array_of(ir::ValueId id, bool may_be_complex) {
+  const Array array = given_as(id, may_be_complex);
+  return widened_from_ ? widened(array) : array;
+}
+
+Array Builder::given_as(ir::ValueId id, bool may_be_complex) {
   const auto wraps = lowered_.wrapped.find(id);
   const ir::Value& value = schedule_.graph[wraps == lowered_.wrapped.end() ? id : wraps->second];
   if (value.number != ir::kNoNumber)
@@ -321,6 +326,9 @@ void Builder::copy(const Array& from, const Array& to, bool is_piece) {
   Array source = to.dtype == at::kBool ? truth(from) : from;
   if (source.is_number()) {
     require(holds(to.dtype, source.number));
+    if (is_short_float(to.dtype)) source = rounded_to(to.dtype, source.number);
+  } else if (is_short_float(to.dtype) && source.dtype != to.dtype && source.item_size() > 1) {
+    return add_pointwise({.op = rounding_to(to.dtype), .is_piece = is_piece}, {source}, to);
   } else if (is_narrow(to.dtype) && source.dtype != to.dtype && !source.is_truth) {
     // ATen takes a float64 to a byte by way of int64.
     require(source.dtype != at::kDouble);

@@ -8,6 +8,7 @@
 #include <unordered_map>
 
 #include "compile/lower/array.h"
+#include "compile/lower/short_floats.h"
 #include "compile/schedule.h"
 
 namespace slipstream::compile {
@@ -43,6 +44,9 @@ class Builder {
   Builder(Schedule& schedule, Lowered& lowered, const ir::Node& node,
           const c10::FunctionSchema& schema);
 
+  // Applies the rule, with the conversions that floats of 16 bits need around it.
+  void apply(void (*rule)(Builder& builder));
+
   // Returns whether the rule still stands.
   bool require(bool condition) { return accepted_ = accepted_ && condition; }
   [[nodiscard]] bool accepted() const { return accepted_; }
@@ -70,6 +74,9 @@ class Builder {
   [[nodiscard]] c10::ScalarType domain() const { return domain_; }
   [[nodiscard]] bool is_real() const { return c10::isFloatingType(domain_); }
   void compute_in(c10::ScalarType domain) { domain_ = domain; }
+
+  // The type of 16 bits that the rule's float32 stands for, if any.
+  [[nodiscard]] std::optional<c10::ScalarType> widened_from() const { return widened_from_; }
 
   // Whether eager would convert it to the domain, and not compute in a wider type.
   [[nodiscard]] bool fits_domain(const Array& array) const;
@@ -106,6 +113,8 @@ class Builder {
  private:
   [[nodiscard]] std::optional<ir::ValueId> find(std::string_view name) const;
   Array array_of(ir::ValueId id, bool may_be_complex = false);
+  Array given_as(ir::ValueId id, bool may_be_complex);
+  Array widened(const Array& given);
   Array variable_number(ir::NumberId number, bool checked);
   void add_pointwise(PointwiseWork work, std::initializer_list<Array> arguments, const Array& to);
   Array wrapped(const Array& array, c10::ScalarType dtype);
@@ -120,6 +129,8 @@ class Builder {
   std::size_t first_kernel_;
   c10::SmallVector<Array, 1> results_;
   c10::ScalarType domain_ = at::kFloat;
+  ShortFloats short_floats_ = ShortFloats::Refused;
+  std::optional<c10::ScalarType> widened_from_;
   bool accepted_ = true;
 };
 

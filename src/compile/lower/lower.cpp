@@ -243,7 +243,7 @@ class Lowering {
     Builder builder(schedule_, lowered_, node, node.op->schema());
     try {
       builder.require(builder.number("pin_memory", 0) == 0);
-      rule(builder);
+      builder.apply(rule);
     } catch (const std::exception&) {
       // It met an argument that it did not foresee, and ATen knows what to do with that.
       builder.require(false);

@@ -88,6 +88,7 @@ void rms_norm(Builder& b) {
   const double eps =
       b.number("eps", b.domain() == at::kFloat ? std::numeric_limits<float>::epsilon()
                                                : std::numeric_limits<double>::epsilon());
+  b.require(b.has("eps") || !b.widened_from());
   const Array power = b.map(Div, {b.reduce(Reduction::SumOfSquares, x, dims), count_of(x, dims)});
   const Array unit = b.map(Mul, {x, inverse_root(b, power, eps)});
   b.finish(scaled(b, unit, parameter(b, "weight", 1, sizes)));

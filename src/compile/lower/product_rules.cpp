@@ -13,6 +13,12 @@ constexpr std::int64_t kLargestTransposed = 256;
 // this side.
 constexpr std::int64_t kLargestWideSide = 64;
 
+// With more rows, arithmetic is the limit, and ATen is faster where it can do that in 16 bits.
+void leave_tall_to_the_processor(Builder& b, std::int64_t rows) {
+  constexpr std::int64_t kMostRows = 16;
+  b.require(rows <= kMostRows || !b.widened_from() || !has_native_products(*b.widened_from()));
+}
+
 bool is_float_tensor(const Array& x) { return !x.is_number() && x.dtype == at::kFloat; }
 
 bool is_real_matrix(const Builder& b, const Array& x) {
@@ -156,6 +162,7 @@ void attention(Builder& b) {
       .causal = b.number("is_causal", 0) != 0,
       .scale = static_cast<float>(b.number("scale", 1 / std::sqrt(q.sizes[3]))),
   };
+  leave_tall_to_the_processor(b, shape.queries);
   Array mask;
   if (b.has("attn_mask")) {
     mask = b.input("attn_mask").expand({shape.batch, shape.heads, shape.queries, shape.keys});
@@ -221,6 +228,7 @@ Array multiply_matrices(Builder& builder, const Array& left, const Array& right,
     batch.erase(batch.begin());
   }
   builder.require(batch.size() <= 2);
+  leave_tall_to_the_processor(builder, shape.m);
   builder.require(shape.a.column == 1 ||
                   std::min({shape.m, shape.n, shape.k}) < kLargestTransposed);
   batch.resize(2);

@@ -65,7 +65,7 @@ void Builder::add_reduction(ReduceWork work, const Access& from, const Access& t
   const std::int64_t part =
       !is_whole && work.stride == lines.length * lines.inner ? part_length(lines) : lines.length;
   require(is_whole || lines.inner > 1 || part <= kLongestRow);
-  if (part == lines.length) return add(work, elements, {from, to});
+  if (part == lines.length) return add(work, elements, {Access(from), Access(to)});
   const std::int64_t parts = lines.length / part;
   Access between{schedule_.add_buffer(work.results() * parts * info(lines.format).size),
                  lines.format};

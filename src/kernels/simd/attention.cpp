@@ -371,9 +371,9 @@ void attend_few(const Band& band) {
 
   for (int64_t key = 0; key == 0 || key < band.keys; key += kKeysPerBlock) {
     const int64_t count = min(kKeysPerBlock, band.keys - key);
-    multiply_dots({at.query, shape.query.row, at.key + key * shape.key.row, shape.key.row,
-                   shape.key_width, nullptr, 0, scores, kKeysPerBlock},
-                  band.queries, count);
+    multiply_dots<float>({at.query, shape.query.row, at.key + key * shape.key.row, shape.key.row,
+                          shape.key_width, nullptr, 0, scores, kKeysPerBlock},
+                         band.queries, count);
     weigh_rows(band, key, count, read_mask(band, key, count, mask_space), scores, softmax);
     if (key > 0) scale_rows(band, softmax.decay);
     multiply_tiles({scores, kKeysPerBlock, 1, at.value + key * shape.value.row, shape.value.row,

@@ -1,5 +1,6 @@
 #include "kernels/simd/dots.h"
 
+#include "kernels/simd/narrow.h"
 #include "kernels/simd/quads.h"
 
 namespace slipstream::kernels::SLIPSTREAM_ISA {
@@ -19,8 +20,8 @@ constexpr int64_t kStripFloats = 4096;
 constexpr int64_t kLargeOperand = 1 << 16;
 
 // Adds the dot products over [begin, end) to `totals`.
-template <int Rows>
-SLIPSTREAM_INLINE void add_dots(const float* left, int64_t left_row, const float* const (&right)[4],
+template <int Rows, class E>
+SLIPSTREAM_INLINE void add_dots(const float* left, int64_t left_row, const E* const (&right)[4],
                                 int64_t begin, int64_t end, int64_t ahead, Quad (&totals)[Rows]) {
   Vec sums[Rows][4];
   SLIPSTREAM_UNROLL
@@ -36,20 +37,23 @@ SLIPSTREAM_INLINE void add_dots(const float* left, int64_t left_row, const float
       for (int r = 0; r < Rows; ++r) sums[r][c] = fma(factors[r], other, sums[r][c]);
     }
   };
-  const auto whole = [](const float* from) { return load(from); };
-  constexpr int kLine = 16;
+  const auto whole = [](const auto* from) { return widen(from); };
+  constexpr int kLine = 64 / sizeof(E);
   int64_t at = begin;
   for (; at + kLine <= end; at += kLine) {
     if (ahead != 0) {
       SLIPSTREAM_UNROLL
-      for (const float* row : right) __builtin_prefetch(row + at + ahead, 0, 3);
+      for (const E* row : right) __builtin_prefetch(row + at + ahead, 0, 3);
     }
     SLIPSTREAM_UNROLL
     for (int i = 0; i < kLine; i += kLanes) step(at + i, whole);
   }
+  if constexpr (sizeof(E) < sizeof(float)) {
+    for (; at + kLanes <= end; at += kLanes) step(at, whole);
+  }
   for (; at < end; at += kLanes) {
     const int count = static_cast<int>(min<int64_t>(end - at, kLanes));
-    step(at, [count](const float* from) { return load_first(from, count); });
+    step(at, [count](const auto* from) { return widen_first(from, count); });
   }
   SLIPSTREAM_UNROLL
   for (int r = 0; r < Rows; ++r) {
@@ -65,12 +69,12 @@ struct Lead {
 };
 
 // Four columns at a time. Where fewer are left, the last is computed again and dropped.
-template <int Rows>
-void multiply_band(const Dots& dots, int64_t row, int64_t column, int64_t end, Lead lead) {
+template <int Rows, class E>
+void multiply_band(const Dots<E>& dots, int64_t row, int64_t column, int64_t end, Lead lead) {
   const float* left = dots.left + row * dots.left_row;
   for (; column < end; column += 4) {
     const int64_t count = min<int64_t>(end - column, 4);
-    const float* right[4];
+    const E* right[4];
     SLIPSTREAM_UNROLL
     for (int c = 0; c < 4; ++c) right[c] = dots.right + min(column + c, end - 1) * dots.right_row;
     const int64_t ahead = column + 4 + lead.rows <= lead.limit ? lead.rows * dots.right_row : 0;
@@ -97,10 +101,10 @@ void multiply_band(const Dots& dots, int64_t row, int64_t column, int64_t end, L
 
 // One column from each quarter of the first 4 * `quarter`. Memory delivers four distant streams
 // nearly twice as fast as one, and the processor's own prefetcher follows them best.
-template <int Rows = kTallest>
-void multiply_quarters(const Dots& dots, int64_t row, int64_t rows, int64_t column,
+template <int Rows = kTallest, class E>
+void multiply_quarters(const Dots<E>& dots, int64_t row, int64_t rows, int64_t column,
                        int64_t quarter) {
-  const float* right[4];
+  const E* right[4];
   SLIPSTREAM_UNROLL
   for (int c = 0; c < 4; ++c) right[c] = dots.right + (column + c * quarter) * dots.right_row;
   for (; row + Rows <= rows; row += Rows) {
@@ -123,8 +127,8 @@ void multiply_quarters(const Dots& dots, int64_t row, int64_t rows, int64_t colu
   if constexpr (Rows > 1) multiply_quarters<Rows - 1>(dots, row, rows, column, quarter);
 }
 
-template <int Rows = kTallest>
-void multiply_strip(const Dots& dots, int64_t row, int64_t rows, int64_t begin, int64_t end,
+template <int Rows = kTallest, class E>
+void multiply_strip(const Dots<E>& dots, int64_t row, int64_t rows, int64_t begin, int64_t end,
                     Lead lead) {
   for (; row + Rows <= rows; row += Rows) multiply_band<Rows>(dots, row, begin, end, lead);
   if constexpr (Rows > 1) multiply_strip<Rows - 1>(dots, row, rows, begin, end, lead);
@@ -139,7 +143,8 @@ int64_t rows_holding(int64_t floats, int64_t depth) {
 
 }  // namespace
 
-void multiply_dots(const Dots& dots, int64_t rows, int64_t columns) {
+template <class E>
+void multiply_dots(const Dots<E>& dots, int64_t rows, int64_t columns) {
   const int64_t quarter = columns * dots.depth >= kLargeOperand ? columns / 4 : 0;
   for (int64_t column = 0; column < quarter; ++column)
     multiply_quarters(dots, 0, rows, column, quarter);
@@ -150,5 +155,10 @@ void multiply_dots(const Dots& dots, int64_t rows, int64_t columns) {
     multiply_strip(dots, 0, rows, column, min(column + strip, columns), {lead, columns});
   }
 }
+
+template void multiply_dots(const Dots<float>&, int64_t, int64_t);
+template void multiply_dots(const Dots<Brain>&, int64_t, int64_t);
+template void multiply_dots(const Dots<Half>&, int64_t, int64_t);
+template void multiply_dots(const Dots<std::int8_t>&, int64_t, int64_t);
 
 }  // namespace slipstream::kernels::SLIPSTREAM_ISA

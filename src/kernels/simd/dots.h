@@ -9,10 +9,11 @@
 namespace slipstream::kernels::SLIPSTREAM_ISA {
 
 // out[r][c] = addend[r][c] + the dot product of left[r] and right[c], which have `depth` elements.
+template <class E>
 struct Dots {
   const float* left;
   std::int64_t left_row;
-  const float* right;
+  const E* right;
   std::int64_t right_row;
   std::int64_t depth;
   const float* addend;  // May be null, or `out`.
@@ -22,6 +23,7 @@ struct Dots {
 };
 
 // Reads `right` from memory once, and `left` many times.
-void multiply_dots(const Dots& dots, std::int64_t rows, std::int64_t columns);
+template <class E>
+void multiply_dots(const Dots<E>& dots, std::int64_t rows, std::int64_t columns);
 
 }  // namespace slipstream::kernels::SLIPSTREAM_ISA

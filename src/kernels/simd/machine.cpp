@@ -2,6 +2,7 @@
 
 #include "kernels/simd/functions.h"
 #include "kernels/simd/lanes.h"
+#include "kernels/simd/narrow.h"
 
 namespace slipstream::kernels::SLIPSTREAM_ISA {
 namespace {
@@ -29,6 +30,8 @@ SLIPSTREAM_INLINE auto compute(V a, [[maybe_unused]] V b, [[maybe_unused]] V c) 
   if constexpr (Operation == AtLeast) return max(b, a);
   if constexpr (Operation == AtMost) return min(b, a);
   if constexpr (Operation == CopySign) return (bits(a) & ~sign) | (bits(b) & sign);
+  if constexpr (Operation == RoundToBrain) return round_to_brain(reinterpret_cast<Vec>(a));
+  if constexpr (Operation == RoundToHalf) return round_to_half(reinterpret_cast<Vec>(a));
   if constexpr (Operation == BitAnd || Operation == And) return bits(a) & bits(b);
   if constexpr (Operation == BitOr || Operation == Or) return bits(a) | bits(b);
   if constexpr (Operation == BitXor) return a ^ b;

@@ -22,18 +22,29 @@ void finish(const MatmulEpilogue& epilogue, const MatmulBlock& part, int64_t col
   epilogue.run(epilogue.context, {part.batch, part.row, part.rows, part.column + column, columns});
 }
 
+// With the type of B's elements.
+template <class E = float>
+struct Corner {
+  const float* a;
+  const E* b;
+  const float* bias;
+  float* c;
+};
+
 // The operands from the corner of `part` on.
-MatmulOperands corner(const MatmulShape& shape, const MatmulOperands& operands,
-                      const MatmulBlock& part) {
-  return {operands.a + part.row * shape.a.row, operands.b + part.column * shape.b.column,
+template <class E = float>
+Corner<E> corner(const MatmulShape& shape, const MatmulOperands& operands,
+                 const MatmulBlock& part) {
+  return {operands.a + part.row * shape.a.row,
+          static_cast<const E*>(operands.b) + part.column * shape.b.column,
           operands.bias == nullptr ? nullptr : operands.bias + part.column,
           operands.c + part.row * shape.c_row_stride + part.column};
 }
 
 // Where the terms from `k` on go, for the columns from `column` on: the first terms are added to
 // the bias, and later ones to what C holds.
-Destination destination(const MatmulShape& shape, const MatmulOperands& at, int64_t k,
-                        int64_t column) {
+template <class E>
+Destination destination(const MatmulShape& shape, const Corner<E>& at, int64_t k, int64_t column) {
   float* out = at.c + column;
   if (k > 0) return {out, shape.c_row_stride, out, shape.c_row_stride};
   return {out, shape.c_row_stride, at.bias == nullptr ? nullptr : at.bias + column, 0};
@@ -41,8 +52,9 @@ Destination destination(const MatmulShape& shape, const MatmulOperands& at, int6
 
 // ---- No vectors: for a few dozen multiply-adds ----
 
-void multiply_tiny(const MatmulShape& shape, const MatmulOperands& at, const MatmulBlock& part,
-                   const MatmulEpilogue& epilogue) {
+void multiply_tiny(const MatmulShape& shape, const MatmulOperands& operands,
+                   const MatmulBlock& part, const MatmulEpilogue& epilogue) {
+  const Corner<> at = corner(shape, operands, part);
   for (int64_t row = 0; row < shape.m; ++row) {
     for (int64_t column = 0; column < shape.n; ++column) {
       const float* a = at.a + row * shape.a.row;
@@ -57,16 +69,17 @@ void multiply_tiny(const MatmulShape& shape, const MatmulOperands& at, const Mat
 
 // ---- Vectors along k: for few rows or few columns ----
 
+template <class E = float>
 void multiply_along_k(const MatmulShape& shape, const MatmulOperands& operands,
                       const MatmulBlock& part, const MatmulEpilogue& epilogue) {
   constexpr int64_t kWidth = 4096;
-  const MatmulOperands at = corner(shape, operands, part);
+  const Corner<E> at = corner<E>(shape, operands, part);
   for (int64_t column = 0; column < part.columns; column += kWidth) {
     const int64_t columns = min(kWidth, part.columns - column);
     const Destination to = destination(shape, at, 0, column);
-    multiply_dots({at.a, shape.a.row, at.b + column * shape.b.column, shape.b.column, shape.k,
-                   to.addend, to.addend_row, to.out, to.out_row},
-                  part.rows, columns);
+    multiply_dots<E>({at.a, shape.a.row, at.b + column * shape.b.column, shape.b.column, shape.k,
+                      to.addend, to.addend_row, to.out, to.out_row},
+                     part.rows, columns);
     finish(epilogue, part, column, columns);
   }
 }
@@ -76,7 +89,7 @@ void multiply_along_k(const MatmulShape& shape, const MatmulOperands& operands,
 // For a B that is in cache, with few enough terms to sum in one go.
 void multiply_small(const MatmulShape& shape, const MatmulOperands& operands,
                     const MatmulBlock& part, const MatmulEpilogue& epilogue) {
-  const MatmulOperands at = corner(shape, operands, part);
+  const Corner<> at = corner(shape, operands, part);
   Prefetcher idle;
   multiply_tiles({at.a, shape.a.row, shape.a.column, at.b, shape.b.row, shape.k, at.bias, 0, at.c,
                   shape.c_row_stride},
@@ -87,7 +100,7 @@ void multiply_small(const MatmulShape& shape, const MatmulOperands& operands,
 // The same for a B that is stored in any other way. Each panel of it is transposed first.
 void multiply_small_copy(const MatmulShape& shape, const MatmulOperands& operands,
                          const MatmulBlock& part, const MatmulEpilogue& epilogue) {
-  const MatmulOperands at = corner(shape, operands, part);
+  const Corner<> at = corner(shape, operands, part);
   float* panel = scratch_floats(shape.k * kPanelColumns);
   Prefetcher idle;
   for (int64_t column = 0; column < part.columns; column += kPanelColumns) {
@@ -162,7 +175,7 @@ void multiply_along_n(const MatmulShape& shape, const MatmulOperands& operands,
   const int64_t copied_floats = slab.copied ? slab.depth * (kPanelColumns + part.rows) : 0;
   float* copies = scratch_floats(copied_floats + part.rows * span_row);
   float* span_sums = copies + copied_floats;
-  const MatmulOperands at = corner(shape, operands, part);
+  const Corner<> at = corner(shape, operands, part);
   Prefetcher ahead;
 
   for (int64_t column = 0; column < part.columns; column += width) {
@@ -221,6 +234,7 @@ Block block_for(const MatmulShape& shape, int64_t rows) {
   return {768, 64, true};
 }
 
+template <class E = float>
 void multiply_packed(const MatmulShape& shape, const MatmulOperands& operands,
                      const MatmulBlock& part, const MatmulEpilogue& epilogue) {
   constexpr int64_t kBand = 120;  // rows that go to the epilogue together
@@ -228,7 +242,7 @@ void multiply_packed(const MatmulShape& shape, const MatmulOperands& operands,
   const int64_t slab = even_piece(shape.k, block.depth, 16);
   const int64_t width = even_piece(part.columns, block.width, kPanelColumns);
   float* panels = scratch_floats(slab * round_up(width, kLanes));
-  const MatmulOperands at = corner(shape, operands, part);
+  const Corner<E> at = corner<E>(shape, operands, part);
   Prefetcher ahead;
   for (int64_t column = 0; column < part.columns; column += width) {
     const int64_t columns = min(width, part.columns - column);
@@ -240,7 +254,7 @@ void multiply_packed(const MatmulShape& shape, const MatmulOperands& operands,
       const int64_t next_k = k + depth < shape.k ? k + depth : 0;
       const int64_t next_column = next_k > 0 ? column : column + columns;
       if (block.prefetched && next_column < part.columns) {
-        const float* next = at.b + next_k * shape.b.row + next_column * shape.b.column;
+        const E* next = at.b + next_k * shape.b.row + next_column * shape.b.column;
         const int64_t down = min(slab, shape.k - next_k);
         const int64_t across = min(width, part.columns - next_column);
         const int64_t steps =
@@ -303,7 +317,7 @@ void multiply_along_m(const MatmulShape& shape, const MatmulOperands& operands,
   const int64_t slab_depth = even_piece(shape.k, rows <= 32 ? kFewRowsDepth : kManyRowsDepth, 16);
   float* sums = scratch_floats((kGroupColumns + slab_depth) * rows);
   float* transposed = sums + kGroupColumns * rows;
-  const MatmulOperands at = corner(shape, operands, part);
+  const Corner<> at = corner(shape, operands, part);
   Prefetcher ahead;
 
   for (int64_t k = 0; k < shape.k; k += slab_depth) {
@@ -328,11 +342,11 @@ void multiply_along_m(const MatmulShape& shape, const MatmulOperands& operands,
       }
       if (by_lanes < part.rows) {
         const Destination to = destination(shape, at, k, group);
-        multiply_dots({at.a + by_lanes * shape.a.row + k, shape.a.row, b + group * shape.b.column,
-                       shape.b.column, panels.depth,
-                       to.addend == nullptr ? nullptr : to.addend + by_lanes * to.addend_row,
-                       to.addend_row, to.out + by_lanes * to.out_row, to.out_row},
-                      part.rows - by_lanes, end - group);
+        multiply_dots<float>({at.a + by_lanes * shape.a.row + k, shape.a.row,
+                              b + group * shape.b.column, shape.b.column, panels.depth,
+                              to.addend == nullptr ? nullptr : to.addend + by_lanes * to.addend_row,
+                              to.addend_row, to.out + by_lanes * to.out_row, to.out_row},
+                             part.rows - by_lanes, end - group);
       }
       transpose_out(sums, by_lanes, end - group, destination(shape, at, k, group));
       const bool enough = end == part.columns || (end - finished) * rows >= kBlockElements;
@@ -348,10 +362,10 @@ void multiply_along_m(const MatmulShape& shape, const MatmulOperands& operands,
 
 void multiply_column(const MatmulShape& shape, const MatmulOperands& operands,
                      const MatmulBlock& part, const MatmulEpilogue& epilogue) {
-  const MatmulOperands at = corner(shape, operands, part);
+  const Corner<> at = corner(shape, operands, part);
   const MatmulShape transposed{
       1, shape.m, shape.k, {0, shape.b.row}, {shape.a.column, shape.a.row}};
-  const auto multiply = shape.a.row == 1 ? multiply_along_n : multiply_along_k;
+  const auto multiply = shape.a.row == 1 ? multiply_along_n : multiply_along_k<>;
   multiply(transposed, {at.b, at.a, nullptr, at.c}, {.rows = 1, .columns = part.rows}, {});
   if (at.bias != nullptr) {
     for (int64_t row = 0; row < part.rows; ++row) at.c[row] += *at.bias;
@@ -359,10 +373,31 @@ void multiply_column(const MatmulShape& shape, const MatmulOperands& operands,
   finish(epilogue, part, 0, 1);
 }
 
+template <class E = float>
+MatmulMethod along_k_for(const MatmulShape& shape) {
+  return {multiply_along_k<E>, even_piece(shape.m, 64, 4), 16};
+}
+
+template <class E = float>
+MatmulMethod packed_for(const MatmulShape& shape) {
+  return {multiply_packed<E>, even_piece(shape.m, shape.n < 256 ? 576 : 1152, 6),
+          max(32, kPanelColumns)};
+}
+
+// Dot products widen B again for each few rows, and packing widens it once.
+template <class E>
+MatmulMethod narrow_method(const MatmulShape& shape) {
+  constexpr int64_t kMostRowsOfDots = 6;
+  const bool is_slim = shape.m <= kMostRowsOfDots || shape.n < kLanes;
+  return shape.b.row == 1 && is_slim ? along_k_for<E>(shape) : packed_for<E>(shape);
+}
+
 }  // namespace
 
 MatmulMethod choose_matmul_method(const MatmulShape& shape) {
-  const MatmulMethod along_k{multiply_along_k, even_piece(shape.m, 64, 4), 16};
+  if (shape.b_format == Format::BFloat16) return narrow_method<Brain>(shape);
+  if (shape.b_format == Format::Half) return narrow_method<Half>(shape);
+  if (shape.b_format == Format::Int8) return narrow_method<std::int8_t>(shape);
   const bool small = shape.k <= kSummedDepth && shape.k * shape.n <= kSmallMatrix;
   const MatmulMethod along_n{small ? multiply_small : multiply_along_n, even_piece(shape.m, 256, 2),
                              64};
@@ -398,13 +433,12 @@ MatmulMethod choose_matmul_method(const MatmulShape& shape) {
       shape.a.column == 1) {
     // As so many more rows. A B stored as [k, n] is cheaper to read in place.
     const double packing = shape.b.column != 1 || small ? 4.5 : 9;
-    consider({multiply_packed, even_piece(shape.m, shape.n < 256 ? 576 : 1152, 6),
-              max(32, kPanelColumns)},
-             vectors(shape.n) * k * (0.95 * m + packing) + 100);
+    consider(packed_for(shape), vectors(shape.n) * k * (0.95 * m + packing) + 100);
   }
   if (shape.b.column != 1 && m * n * (k + 2) <= 64) return {multiply_tiny, shape.m, shape.n};
   if (both_along_k) {
-    consider(along_k, m * static_cast<double>(round_up(shape.n, 4)) * (1.4 * vectors(shape.k) + 4));
+    consider(along_k_for(shape),
+             m * static_cast<double>(round_up(shape.n, 4)) * (1.4 * vectors(shape.k) + 4));
   }
   return best;
 }

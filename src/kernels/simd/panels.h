@@ -34,7 +34,8 @@ struct Panels {
 };
 
 // Copies `depth` rows of `b` into panels, which have a lane for each of its `columns`.
-void pack_panels(const float* b, MatrixStrides strides, std::int64_t depth, std::int64_t columns,
+template <class E>
+void pack_panels(const E* b, MatrixStrides strides, std::int64_t depth, std::int64_t columns,
                  float* to);
 
 // Adds `count` terms from the `first` on to sums[c][r], the dot product of column c of `b` and row

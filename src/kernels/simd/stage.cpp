@@ -1,6 +1,7 @@
 // Copies between strided elements of any format and the adjacent numbers that the machine works on.
 #include "kernels/machine.h"
 #include "kernels/simd/lanes.h"
+#include "kernels/simd/narrow.h"
 
 namespace slipstream::kernels::SLIPSTREAM_ISA {
 namespace {
@@ -29,6 +30,19 @@ SLIPSTREAM_INLINE void convert(const From* __restrict from, To* __restrict to, i
     for (int j = 0; j < kBatch; ++j) to[i + j] = cast<To>(from[i + j]);
   }
   for (; i < count; ++i) to[i] = cast<To>(from[i]);
+}
+
+// Compilers make no vectors of these two.
+SLIPSTREAM_INLINE void convert(const Half* from, float* to, int64_t count) {
+  int64_t i = 0;
+  for (; i + kLanes <= count; i += kLanes) store(to + i, widen(from + i));
+  for (; i < count; ++i) to[i] = from[i];
+}
+
+SLIPSTREAM_INLINE void convert(const float* from, Half* to, int64_t count) {
+  int64_t i = 0;
+  for (; i + kLanes <= count; i += kLanes) narrow(load(from + i), to + i);
+  for (; i < count; ++i) to[i] = static_cast<Half>(from[i]);
 }
 
 // The last vector overlaps the one before it, so that nothing beyond `count` is touched.
@@ -208,7 +222,8 @@ Stage stage_in(Format format, Format domain) {
 Stage stage_out(Format format, Format domain) {
   return with_lane(domain, [=]<class From> {
     return with_element(format, []<class To>() -> Stage {
-      constexpr bool kNarrows = std::is_same_v<From, std::int32_t> && sizeof(To) < sizeof(From);
+      constexpr bool kNarrows = sizeof(From) == 4 && sizeof(To) < sizeof(From) &&
+                                std::is_integral_v<From> == std::is_integral_v<To>;
       if constexpr (std::is_same_v<From, To> || std::is_same_v<To, Truth> || kNarrows) {
         return scatter<From, To>;
       }

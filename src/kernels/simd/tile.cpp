@@ -260,24 +260,23 @@ void multiply_ragged(const Tile& tile, int64_t rows, int64_t columns, int64_t pi
 
 }  // namespace
 
-void Prefetcher::aim(const float* start, int64_t runs, int64_t length, int64_t stride,
-                     int64_t steps) {
-  constexpr int64_t kFloatBytes = sizeof(float);
+void Prefetcher::aim_at(const void* start, int64_t item, int64_t runs, int64_t length,
+                        int64_t stride, int64_t steps) {
   if (length == stride || runs == 1) {
-    half_bytes_ = length * runs / 2 * kFloatBytes;
+    half_bytes_ = length * runs / 2 * item;
     length = divide_up(length * runs, 2);
     runs = min<int64_t>(runs, 1);
   } else {
-    half_bytes_ = runs / 2 * stride * kFloatBytes;
+    half_bytes_ = runs / 2 * stride * item;
     runs = divide_up(runs, 2);
   }
   const auto skew = static_cast<int64_t>(reinterpret_cast<std::uintptr_t>(start) % kCacheLineBytes);
-  next_ = reinterpret_cast<const char*>(start) - skew;
-  run_bytes_ = length * kFloatBytes + skew;
+  next_ = static_cast<const char*>(start) - skew;
+  run_bytes_ = length * item + skew;
   run_end_ = next_ + run_bytes_;
-  stride_bytes_ = stride * kFloatBytes;
+  stride_bytes_ = stride * item;
   runs_ = runs;
-  burst_ = static_cast<int>(divide_up(runs * length * kInterval, steps * kCacheLineBytes / 4));
+  burst_ = static_cast<int>(divide_up(runs * length * kInterval * item, steps * kCacheLineBytes));
 }
 
 void multiply_tiles(const Tile& tile, int64_t rows, int64_t columns, Prefetcher& ahead) {

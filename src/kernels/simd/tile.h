@@ -18,9 +18,12 @@ class Prefetcher {
   // A tile calls `advance` once in this many steps.
   static constexpr int kInterval = 8;
 
-  // Covers `runs` runs of `length` floats, `stride` apart, within `steps` steps of tiles.
-  void aim(const float* start, std::int64_t runs, std::int64_t length, std::int64_t stride,
-           std::int64_t steps);
+  // Covers `runs` runs of `length` elements, `stride` apart, within `steps` steps of tiles.
+  template <class E>
+  SLIPSTREAM_INLINE void aim(const E* start, std::int64_t runs, std::int64_t length,
+                             std::int64_t stride, std::int64_t steps) {
+    aim_at(start, sizeof(E), runs, length, stride, steps);
+  }
 
   SLIPSTREAM_INLINE void advance() {
     if (runs_ == 0) return;
@@ -38,6 +41,9 @@ class Prefetcher {
   }
 
  private:
+  void aim_at(const void* start, std::int64_t item, std::int64_t runs, std::int64_t length,
+              std::int64_t stride, std::int64_t steps);
+
   const char* next_ = nullptr;
   const char* run_end_ = nullptr;
   std::int64_t run_bytes_ = 0;

@@ -3,6 +3,7 @@
 
 #include <bit>
 #include <cstdint>
+#include <utility>
 #include <variant>
 #include <vector>
 
@@ -49,6 +50,7 @@ struct Opcode {
   std::uint8_t byte = 0;
   bool w = false;
   int immediate = -1;
+  int extension = -1;  // of the byte, in the place of a register
 };
 
 enum class Condition : std::uint8_t {
@@ -69,6 +71,7 @@ class Encoder {
   // store has what it stores in `to`. It takes whole registers, unless its prefix is that of a
   // scalar.
   void vector(Opcode op, Ymm to, Ymm left, Source right) {
+    if (op.extension >= 0) left = std::exchange(to, {op.extension});
     const int other = std::visit([](auto source) { return number_of(source); }, right);
     emit(0xC4, (to.number >= 8 ? 0 : 0x80) | 0x40 | (other >= 8 ? 0 : 0x20) | op.map,
          (op.w ? 0x80 : 0) | (15 - left.number) << 3 | (op.prefix >= Opcode::PF3 ? 0 : 4) |

@@ -37,7 +37,8 @@ constexpr Register kPointers[] = {Register::R8,  Register::R9,  Register::R10, R
 constexpr std::size_t kFreePointers = 4;
 
 template <class T>
-constexpr T kNumbers[] = {0, 1, static_cast<T>(-0.0)};  // in the order of Place
+constexpr T kNumbers[] = {0, 1, static_cast<T>(-0.0),
+                          static_cast<T>(std::bit_cast<float>(0x7FFF))};  // in the order of Place
 
 Memory field(std::size_t offset) { return {kRows, static_cast<std::int32_t>(offset)}; }
 

@@ -36,6 +36,15 @@ constexpr Mnemonic kIntGreater{in_0f(0x66), in_38(0x37)};
 constexpr Mnemonic kShiftLeft{in_38(0x47), in_38(0x47, true)};
 constexpr Mnemonic kShiftRight{in_38(0x46), {}};
 
+constexpr Mnemonic shifted_left(int bits) {
+  return {{Opcode::P66, Opcode::M0F, 0x72, false, bits, 6}, {}};
+}
+constexpr Mnemonic shifted_right(int bits) {
+  return {{Opcode::P66, Opcode::M0F, 0x72, false, bits, 2}, {}};
+}
+constexpr Mnemonic kStoreHalves{{Opcode::P66, Opcode::M0F3A, 0x1D, false, 0}, {}};  // to `right`
+constexpr Mnemonic kWidenHalves{in_38(0x13), {}};
+
 // clang-format off
 constexpr Recipe kRecipes[] = {
     {Op::Neg, Reals, {{kXor, Result, Sign, A}}},
@@ -51,6 +60,11 @@ constexpr Recipe kRecipes[] = {
     {Op::AtLeast, Reals, {{kMax, Result, B, A}}},
     {Op::AtMost, Reals, {{kMin, Result, B, A}}},
     {Op::CopySign, Reals, {{kAnd, Spare, Sign, B}, {kAndNot, Result, Sign, A}, {kOr, Result, Result, Spare}}},
+    {Op::RoundToBrain, Reals, {{shifted_left(15), Spare, None, A}, {shifted_right(31), Spare, None, Spare},
+                               {kIntAdd, Spare, Spare, A}, {kIntAdd, Spare, Spare, UnderHalf},
+                               {shifted_right(16), Spare, None, Spare}, {shifted_left(16), Spare, None, Spare},
+                               {kUnordered, Result, A, A}, {kOr, Result, Result, Spare}}},
+    {Op::RoundToHalf, Reals, {{kStoreHalves, A, None, Spare}, {kWidenHalves, Result, None, Spare}}},
     {Op::Less, Reals, {{kLess, Spare, A, B}, {kAnd, Result, Spare, One}}},
     {Op::LessEqual, Reals, {{kLessEqual, Spare, A, B}, {kAnd, Result, Spare, One}}},
     {Op::Equal, Reals, {{kEqual, Spare, A, B}, {kAnd, Result, Spare, One}}},

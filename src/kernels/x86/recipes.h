@@ -35,8 +35,9 @@ inline constexpr Mnemonic kStoreOne{{Opcode::PF3, Opcode::M0F, 0x11},
 inline constexpr Mnemonic kBroadcast{in_38(0x18), in_38(0x19)};
 
 // What a line reads or writes. The arguments come first. `Result` is the register of one of
-// them, so none is read once it is written. A recipe uses at most one of the three numbers.
-enum class Place : std::uint8_t { A, B, C, Result, Spare, Zero, One, Sign, None };
+// them, so none is read once it is written. A recipe uses at most one of the four numbers.
+// `UnderHalf` has the low 15 bits set.
+enum class Place : std::uint8_t { A, B, C, Result, Spare, Zero, One, Sign, UnderHalf, None };
 
 struct Line {
   Mnemonic mnemonic;
