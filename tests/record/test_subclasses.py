@@ -164,6 +164,15 @@ def test_sizes_may_change_around_torch_dispatch():
     assert slipstream.stats(compiled).replays > 0
 
 
+@pytest.mark.parametrize("wrap", [torch.autocast("cpu"), lambda fn: torch.vmap(fn, (0, None))])
+def test_torch_dispatch_beneath_autocast_or_a_transform_is_right(wrap):
+    fn = wrap(lambda x, weight: F.linear(x, weight).relu())
+    compiled = slipstream.compile(fn)
+    for _ in range(5):
+        x, weight = torch.randn(2, 4), scaled(5, 4)
+        assert_same(compiled(x, weight), fn(x, weight))
+
+
 def test_a_shell_that_leaves_is_built():
     compiled, weight = slipstream.compile(lambda x: Scaled(x.codes + 1, x.scale)), scaled(2, 3)
     got = warm(compiled, weight)

@@ -40,7 +40,7 @@ bool is_free_function(PyObject* object) {
 
 // Such as `Tensor.shape.__get__`. Each evaluation makes another object, but all are equal.
 bool is_getter(PyObject* object) {
-  if (!Py_IS_TYPE(object, &_PyMethodWrapper_Type)) return false;
+  if (!is_named(Py_TYPE(object), {"method-wrapper"})) return false;
   const Ref self = Ref::steal(PyObject_GetAttr(object, SLIPSTREAM_NAME("__self__")));
   return self && Py_IS_TYPE(self.get(), &PyGetSetDescr_Type) &&
          PyDescr_TYPE(self.get()) == bridge::torch_types().tensor_base;

@@ -58,6 +58,8 @@ void Tape::State::begin_changed(Counted& call, const ops::Operator& op, Argument
       (!op.written(arguments).empty() ||
        (c10::GradMode::is_enabled() && any_tensor(arguments, wants_gradient))))
     give_up();
+  // The recorder must see its code, and take its operators one by one.
+  if (call.changer == Changer::Subclass && (!is_outermost() || listens_to_all)) give_up();
   note_kernels(op, arguments);
   ++inner_operators;
   if (call.changer != Changer::Subclass && (is_outermost() || is_autocast(op, arguments)))

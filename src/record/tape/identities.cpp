@@ -51,7 +51,7 @@ ValueId Identities::argument(const c10::IValue& value) {
   }
   const auto known = tensor_of_impl.find(value.toTensor().unsafeGetTensorImpl());
   if (known == tensor_of_impl.end()) return define(value.toTensor(), false);
-  return tensors[known->second].latest;
+  return tensors[known->second].is_wrapper ? give_up() : tensors[known->second].latest;
 }
 
 void Identities::forget(const at::Tensor& tensor) {
