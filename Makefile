@@ -4,6 +4,7 @@
 # make format    reformat the code
 # make bench     race eager, Inductor and TorchScript; BENCH_ARGS="--group small" picks workloads
 # make bench-jobs    time whole jobs on real libraries; JOBS_ARGS="serving --threads 2" picks some
+# make bench-decoding  race a language model with llama.cpp; DECODING_ARGS="int8" picks a type
 # make bench-sweep   time each heavy operator beside PyTorch's; SWEEP_ARGS="conv3d" picks some
 # make bench-types   measure the type functions' coverage and cost
 # make counts    check the workloads' correctness and counts; make counts-update accepts a change
@@ -61,7 +62,7 @@ RUNTIME_Sanitize = PYTHONMALLOC=malloc ASAN_OPTIONS=detect_leaks=0$(ASAN_MORE) \
 SANITIZED_TESTS = tests/cpython tests/guards tests/parity
 
 .PHONY: demo test test-cpp test-python test-matrix lint lint-cpp lint-python format bench build
-.PHONY: bench-jobs bench-sweep bench-types test-types test-install test-libraries test-samples fuzz counts counts-update debug sanitize type-checks clean
+.PHONY: bench-decoding bench-jobs bench-sweep bench-types test-types test-install test-libraries test-samples fuzz counts counts-update debug sanitize type-checks clean
 .NOTPARALLEL:
 
 demo: build $(HAS)-demo
@@ -119,6 +120,9 @@ bench: build $(HAS)-bench
 bench-jobs: build $(HAS)-jobs $(if $(findstring --vs,$(JOBS_ARGS)),$(HAS)-peers)
 	$(RUN) benchmarks/jobs/run.py --csv build/jobs.csv $(JOBS_ARGS)
 	$(RUN) benchmarks/chart.py build/jobs.csv build/jobs.svg
+
+bench-decoding: build $(HAS)-llama
+	$(RUN) benchmarks/decoding.py $(DECODING_ARGS)
 
 bench-sweep: build
 	$(RUN) benchmarks/sweep.py $(SWEEP_ARGS)
@@ -182,6 +186,6 @@ $(HAS)-gdb: | $(HAS)-torch-$(TORCH)
 	elif command -v micromamba >/dev/null; then $(CONDA_CREATE) "$(GDB_ENV)" gdb && touch $@; fi
 
 # One of the dependency groups in pyproject.toml.
-$(addprefix $(HAS)-,bench build demo jobs libraries peers test lint): $(HAS)-%: pyproject.toml | $(HAS)-torch-$(TORCH)
+$(addprefix $(HAS)-,bench build demo jobs libraries llama peers test lint): $(HAS)-%: pyproject.toml | $(HAS)-torch-$(TORCH)
 	$(PIP) --group $*
 	touch $@

@@ -15,6 +15,7 @@ Line = dict[str, str]
 # In the order of drawing. The colours stay apart under the common kinds of colour blindness.
 SERIES = {
     "slipstream": ("Slipstream", "#0072b2"),
+    "slipstream-freeze": ("Slipstream, freezing", "#56b4e9"),
     "inductor": ("torch.compile", "#e69f00"),
     "inductor-freeze": ("torch.compile, freezing", "#d55e00"),
     "onnxruntime": ("ONNX Runtime", "#009e73"),

@@ -21,7 +21,15 @@ Fn = Callable[..., Any]
 Row = dict[str, Any]
 Scope = Callable[[], AbstractContextManager[Any]]
 
-CONTENDERS = ("eager", "inductor", "inductor-freeze", "jit", "onnxruntime", "slipstream")
+CONTENDERS = (
+    "eager",
+    "inductor",
+    "inductor-freeze",
+    "jit",
+    "onnxruntime",
+    "slipstream",
+    "slipstream-freeze",
+)
 CALL_COUNTS = ("calls", "replays", "recordings", "fallbacks")
 WARM_CALLS = 3
 ROUND_SECONDS = 0.03
@@ -68,10 +76,11 @@ def load(name: str) -> tuple[Fn, Scope]:
         return trace_and_freeze, nullcontext
     if name == "onnxruntime":
         return export_to_onnx, nullcontext
-    if name == "slipstream":
+    if name.startswith("slipstream"):
         import slipstream
 
-        return lambda fn, _: slipstream.compile(fn), nullcontext
+        options = {"freezing": name == "slipstream-freeze"}
+        return lambda fn, _: slipstream.compile(fn, options=options), nullcontext
     from torch._dynamo import pgo
     from torch._inductor import compile_fx, config  # noqa: F401 (keeps the import out of warm-up)
 
@@ -183,7 +192,7 @@ def race(workload: Any, names: list[str], rounds: int) -> Row:
                 runner.check(expected)
     for runner in alive():
         runner.result.update(steady_s=median(samples[runner.name]), rounds_s=samples[runner.name])
-        if runner.name == "slipstream":
+        if runner.name.startswith("slipstream"):
             runner.result["stats"] = runner.stats()
         elif runner.name.startswith("inductor"):
             runner.result["simd"] = str(torch._inductor.cpu_vec_isa.pick_vec_isa())

@@ -76,6 +76,14 @@ def torchao_int8_weights():
 
 
 @case
+def torchao_int8_activations():
+    import torchao.quantization as ao
+
+    ao.quantize_(layer := nn.Linear(64, 32), ao.Int8DynamicActivationInt8WeightConfig())
+    return torch.no_grad()(lambda x: layer(x)), lambda: (torch.randn(2, 5, 64),)
+
+
+@case
 def diffusers_denoising():
     import diffusers
 

@@ -172,6 +172,7 @@ class _Compile:
             dynamic=self.dynamic,
             backend=self.new_graph,
             only_forwards=self.only_forwards,
+            freezing=self.new_graph is None and self.tuning[2].get("freezing") is True,
         )
 
     def reduce(self, target: AnyCallable) -> Reduced:

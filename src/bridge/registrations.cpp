@@ -7,6 +7,8 @@
 #include <array>
 #include <memory>
 #include <mutex>
+#include <string_view>
+#include <typeinfo>
 #include <unordered_map>
 #include <utility>
 
@@ -20,6 +22,7 @@ SLIPSTREAM_PRIVATE_MEMBER(definition_of, c10::OperatorHandle::operatorDef_);
 SLIPSTREAM_PRIVATE_MEMBER(table_of, c10::impl::OperatorEntry::dispatchTable_);
 SLIPSTREAM_PRIVATE_MEMBER(boxed_of, c10::KernelFunction::boxed_kernel_func_);
 SLIPSTREAM_PRIVATE_MEMBER(function_of, c10::BoxedKernel::boxed_kernel_func_);
+SLIPSTREAM_PRIVATE_MEMBER(functor_of, c10::BoxedKernel::functor_);
 
 // An operator's table is freed with it, so a count of its deregistrations stands in. Names that
 // share a count cost each other a recording, and in return there is no lock.
@@ -86,6 +89,32 @@ bool Registrations::add(const c10::OperatorHandle& op, c10::DispatchKeySet keys)
     is_own &= !on_cpu || has_own_kernel(op, key, entry);
   }
   return is_own;
+}
+
+bool Registrations::add_python_composite(const c10::OperatorHandle& op, c10::DispatchKeySet keys) {
+  if (!op.hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd) ||
+      op.hasKernelForDispatchKey(c10::DispatchKey::CPU))
+    return false;
+  const auto kernel_for = [&](c10::DispatchKey key) -> const c10::BoxedKernel& {
+    return ((op.*definition_of())->op.*table_of())[c10::getDispatchTableIndexForDispatchKey(key)].*
+           boxed_of();
+  };
+  const auto functor = kernel_for(c10::DispatchKey::CPU).*functor_of();
+  const c10::OperatorKernel* kernel = functor.get();
+  if (kernel == nullptr ||
+      std::string_view(typeid(*kernel).name()).find("PythonKernelHolder") == std::string_view::npos)
+    return false;
+  for (const c10::DispatchKey key : keys) {
+    if (!kernel_for(key).isFallthrough() && kernel_for(key).*functor_of() != functor) return false;
+  }
+  const std::size_t known = words_.size();
+  add_word(&deregistrations(op.operator_name()), op, nullptr);
+  for (const c10::DispatchKey key : keys) {
+    add_word(&(kernel_for(key).*function_of()), op, c10::toString(key));
+    add_word(&(kernel_for(key).*functor_of()), op, c10::toString(key));
+  }
+  if (words_.size() > known) kernels_.push_back(std::make_shared<decltype(functor)>(functor));
+  return true;
 }
 
 void Registrations::add_word(const void* address, const c10::OperatorHandle& op, const char* key) {

@@ -2,7 +2,9 @@
 // time, and PyTorch tells nobody of a new kernel, so the entries of its tables are compared.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
+#include <memory>
 #include <string>
 #include <vector>
 
@@ -22,12 +24,14 @@ class Registrations {
   // ATen's, and on the CPU runs only PyTorch's own kernels. It needs no GIL.
   bool add(const c10::OperatorHandle& op, c10::DispatchKeySet keys);
 
+  // Whether a call with these keys runs nothing but one Python function, which stands for the
+  // operators that it calls. If so, notes that it must stay so.
+  bool add_python_composite(const c10::OperatorHandle& op, c10::DispatchKeySet keys);
+
   [[nodiscard]] bool empty() const { return words_.empty(); }
-  // Whether all is as it was noted.
+  // Whether all is as it was noted. A word may lie in an operator that an earlier one vouches for.
   [[nodiscard]] bool hold() const {
-    std::uintptr_t difference = 0;
-    for (const Word& word : words_) difference |= word.difference();
-    return difference == 0;
+    return std::ranges::all_of(words_, [](const Word& word) { return word.difference() == 0; });
   }
   // Whether an operator may have been deregistered. Its handles must then not be used.
   [[nodiscard]] bool lost_an_operator() const;
@@ -55,7 +59,8 @@ class Registrations {
   void add_word(const void* address, const c10::OperatorHandle& op, const char* key);
 
   std::vector<Word> words_;
-  std::vector<Subject> subjects_;  // one for each word
+  std::vector<Subject> subjects_;                     // one for each word
+  std::vector<std::shared_ptr<const void>> kernels_;  // so that no other takes the address of one
 };
 
 }  // namespace slipstream::bridge

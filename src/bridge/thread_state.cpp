@@ -12,6 +12,7 @@
 #include <cfenv>
 #include <cstring>
 
+#include "bridge/torch_objects.h"
 #include "runtime/autocast_state.h"
 #include "runtime/private_member.h"
 
@@ -151,8 +152,11 @@ ThreadState ThreadState::current() {
     state.cpu_autocast_dtype = static_cast<std::int8_t>(at::autocast::get_autocast_dtype(at::kCPU));
     state.other_autocast_dtypes = bridge::other_autocast_dtypes();
   }
+  const bool has_modes = at::impl::PythonTorchFunctionTLS::stack_len() != 0;
+  if (PyObject* mode = has_modes ? only_function_mode() : nullptr)
+    state.has_default_device = Py_IS_TYPE(mode, torch_types().device_mode);
   state.hooked = !c10::default_included_set.isSupersetOf(keys.included_) ||
-                 at::impl::PythonTorchFunctionTLS::stack_len() != 0 ||
+                 (has_modes && !state.has_default_device) ||
                  at::SavedTensorDefaultHooks::get_hooks().has_value() ||
                  torch::autograd::AnomalyMode::is_enabled();
   return state;

@@ -30,7 +30,9 @@ struct ThreadState {
   bool warns_always = false;
   bool deterministic = false;
   bool autocast = false;
-  // A mode, a transform, a tracer or a hook would see each operator, and may run Python for it.
+  bool has_default_device = false;  // its mode is the only one
+  // Another mode, a transform, a tracer or a hook would see each operator, and may run Python for
+  // it.
   bool hooked = false;
 
   // These two need the GIL.

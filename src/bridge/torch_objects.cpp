@@ -1,5 +1,6 @@
 #include "bridge/torch_objects.h"
 
+#include <ATen/PythonTorchFunctionTLS.h>
 #include <torch/csrc/DynamicTypes.h>
 #include <torch/csrc/autograd/python_variable.h>
 #include <torch/csrc/utils/tensor_memoryformats.h>
@@ -62,6 +63,11 @@ bool load_torch_types() {
     *type = cpython::as<PyTypeObject>(PyObject_GetAttrString(module.get(), name));
     if (*type == nullptr) return false;
   }
+  const auto modes = cpython::Ref::steal(PyImport_ImportModule("torch.utils._device"));
+  if (!modes) return false;
+  types.device_mode =
+      cpython::as<PyTypeObject>(PyObject_GetAttrString(modes.get(), "DeviceContext"));
+  if (types.device_mode == nullptr) return false;
   Registrations::listen();
   types.tensor_base = types.tensor->tp_base;
   types.parameter = cpython::as<PyTypeObject>(ParameterClass);
@@ -69,6 +75,13 @@ bool load_torch_types() {
 }
 
 const TorchTypes& torch_types() { return types; }
+
+PyObject* only_function_mode() {
+  using Modes = at::impl::PythonTorchFunctionTLS;
+  if (Modes::stack_len() != 1) return nullptr;
+  const c10::SafePyObject& mode = *Modes::get_stack_at(0);
+  return mode.ptr(&mode.pyinterpreter());
+}
 
 const at::Tensor& unwrap(PyObject* tensor) { return THPVariable_Unpack(tensor); }
 

@@ -38,11 +38,15 @@ struct TorchTypes {
   PyTypeObject* generator;
   PyTypeObject* finfo;
   PyTypeObject* iinfo;
+  PyTypeObject* device_mode;  // what `set_default_device` and `with torch.device(...)` push
 };
 
 // Call it once, before all else here; false with an error set.
 bool load_torch_types();
 const TorchTypes& torch_types();
+
+// The `__torch_function__` mode, borrowed. Null unless there is just one.
+PyObject* only_function_mode();
 
 // A subclass may override any operator, so only these two count.
 inline bool is_plain_tensor(PyTypeObject* type) {

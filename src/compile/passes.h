@@ -7,6 +7,7 @@
 #include "compile/storages.h"
 #include "ir/graph.h"
 #include "kernels/isa.h"
+#include "runtime/freezer.h"
 #include "runtime/plan.h"
 #include "runtime/transaction.h"
 
@@ -25,6 +26,10 @@ void narrow_to_what_is_read(ir::Graph& graph);
 
 // Turns each `_foreach_` operator on the CPU into one ordinary operator for each tensor.
 void unroll_foreach(ir::Graph& graph);
+
+// Under freezing: takes the work on weights alone out of the whole graph of a stretch. Its results
+// become further inputs.
+std::vector<runtime::Fold> fold_weights(ir::Graph& graph);
 
 // Replaces each of PyTorch's own fused operators by those that it stands for.
 void expand_fused(ir::Graph& graph);
@@ -63,7 +68,8 @@ void displace(Schedule& schedule);
 // Finds the runs of kernels that can work through their data together, a block at a time.
 std::vector<Group> group(const Schedule& schedule);
 
-// Fixes loop nests, block sizes and addresses.
-runtime::Plan lay_out(const Schedule& schedule, const std::vector<Group>& groups, kernels::Isa isa);
+// Fixes loop nests, block sizes and addresses. With a freezer, kernels may read packed weights.
+runtime::Plan lay_out(const Schedule& schedule, const std::vector<Group>& groups, kernels::Isa isa,
+                      std::shared_ptr<runtime::Freezer> freezer = nullptr);
 
 }  // namespace slipstream::compile

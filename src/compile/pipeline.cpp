@@ -12,7 +12,8 @@ namespace {
 
 enum class Writes : std::uint8_t { ToOwnMemory, ToInputs };
 
-Planned run_passes(ir::Graph graph, Writes writes, kernels::Isa isa) {
+Planned run_passes(ir::Graph graph, Writes writes, kernels::Isa isa,
+                   const std::shared_ptr<runtime::Freezer>& freezer = nullptr) {
   unroll_foreach(graph);
   expand_fused(graph);
   Storages storages = study_storages(graph);
@@ -29,19 +30,23 @@ Planned run_passes(ir::Graph graph, Writes writes, kernels::Isa isa) {
   fuse(schedule);
   remap(schedule);
   displace(schedule);
-  return {runtime::make_program(lay_out(schedule, group(schedule), isa))};
+  return {runtime::make_program(lay_out(schedule, group(schedule), isa, freezer))};
 }
 
 }  // namespace
 
-std::unique_ptr<runtime::Program> plan_stretch(ir::Graph graph, kernels::Isa isa) {
+std::unique_ptr<runtime::Program> plan_stretch(ir::Graph graph, kernels::Isa isa,
+                                               const std::shared_ptr<runtime::Freezer>& freezer) {
   if (graph.intercepted) return runtime::make_boxed(std::move(graph), false);
+  const std::size_t inputs = graph.inputs.size();
+  std::vector<runtime::Fold> folds = freezer ? fold_weights(graph) : std::vector<runtime::Fold>();
   narrow_to_what_is_read(graph);
-  if (!ir::is_dynamic(graph)) return run_passes(std::move(graph), Writes::ToOwnMemory, isa).program;
-  const auto planner = [isa](ir::Graph fixed) {
-    return run_passes(std::move(fixed), Writes::ToOwnMemory, isa).program;
+  const auto planner = [isa, freezer](ir::Graph fixed) {
+    return run_passes(std::move(fixed), Writes::ToOwnMemory, isa, freezer).program;
   };
-  return plan_dynamic(graph, planner, runtime::Foresight::Derive);
+  auto program = ir::is_dynamic(graph) ? plan_dynamic(graph, planner, runtime::Foresight::Derive)
+                                       : planner(std::move(graph));
+  return runtime::make_folded(std::move(folds), std::move(program), inputs, freezer);
 }
 
 Planned plan_transaction(ir::Graph graph) {

@@ -8,6 +8,7 @@
 #include "ir/graph.h"
 #include "ir/outline.h"
 #include "kernels/isa.h"
+#include "runtime/freezer.h"
 #include "runtime/program.h"
 #include "runtime/specialisation.h"
 
@@ -17,9 +18,10 @@ namespace slipstream::compile {
 // to storage that the graph itself made.
 using Planner = std::function<std::unique_ptr<runtime::Program>(ir::Graph)>;
 
-// The planner for our own kernels.
-std::unique_ptr<runtime::Program> plan_stretch(ir::Graph graph,
-                                               kernels::Isa isa = kernels::best_isa());
+// The planner for our own kernels. It has a freezer if weights are promised to keep their values.
+std::unique_ptr<runtime::Program> plan_stretch(
+    ir::Graph graph, kernels::Isa isa = kernels::best_isa(),
+    const std::shared_ptr<runtime::Freezer>& freezer = nullptr);
 
 // For a dynamic graph. The planner is given its pieces, with the sizes of a call.
 std::unique_ptr<runtime::Program> plan_dynamic(const ir::Graph& graph, const Planner& planner,

@@ -51,6 +51,11 @@ bool Observer::is_looking_away() const {
   return frame != nullptr && as_object(slipstream_frame_code(frame)) == ignored_code_.get();
 }
 
+bool Observer::counts_current_frame() const {
+  return !is_looking_away() ||
+         (ignored_counts_ && slipstream_current_frame(thread_) == ignored_frame_);
+}
+
 // The interpreter looks a handler up in the code's table only when it has an error.
 void Observer::unwind(const Event& event) {
   stop();
@@ -174,7 +179,7 @@ bool traced_by_another(PyThreadState* thread) { return thread->c_tracefunc != nu
 }  // namespace
 
 bool Observer::sees_current_frame() {
-  return active != nullptr && !inside_tool(active->thread_) && !active->is_looking_away();
+  return active != nullptr && !inside_tool(active->thread_) && active->counts_current_frame();
 }
 
 void Observer::watch_current_frame() {
@@ -219,7 +224,8 @@ void Observer::after_fork() {
   changing_tool = false;
 }
 
-void Observer::look_away(const Event& event) {
+void Observer::look_away(const Event& event, bool counts_as_seen) {
+  ignored_counts_ = counts_as_seen;
   ignored_frame_ = event.frame;
   ignored_code_ = Ref::borrow(as_object(event.code));
 }
@@ -286,7 +292,7 @@ void Events::leave(PyFrameObject* frame) {
 
 bool Observer::sees_current_frame() {
   return active != nullptr && active->thread_->c_tracefunc == Events::trace &&
-         !inside_tool(active->thread_) && !active->is_looking_away();
+         !inside_tool(active->thread_) && active->counts_current_frame();
 }
 
 void Observer::watch_current_frame() {
@@ -313,7 +319,8 @@ void Observer::after_fork() {
   if (active != nullptr) active->on_fork();
 }
 
-void Observer::look_away(const Event& event) {
+void Observer::look_away(const Event& event, bool counts_as_seen) {
+  ignored_counts_ = counts_as_seen;
   ignored_frame_ = event.frame;
   ignored_code_ = Ref::borrow(as_object(event.code));
   // A debugger that this frame starts would be sent opcodes that it did not ask for.

@@ -62,7 +62,8 @@ class Observer {
   // May be called from on_instruction, and more than once.
   void stop();
   // From on_instruction: reports no more of the event's frame, nor anything that it calls.
-  void look_away(const Event& event);
+  // With `counts_as_seen`, `sees_current_frame` still holds while that very frame runs.
+  void look_away(const Event& event, bool counts_as_seen = false);
   // From on_instruction: stops, and makes the event's frame end at once, with an error that none of
   // its handlers sees. No Python code may run until whoever began it calls `end_unwinding`, so the
   // caller must hold all that the frame does.
@@ -73,10 +74,12 @@ class Observer {
   friend struct Events;
 
   [[nodiscard]] bool is_looking_away() const;
+  [[nodiscard]] bool counts_current_frame() const;
 
   PyThreadState* thread_ = nullptr;
   FrameId ignored_frame_ = nullptr;
   Ref ignored_code_;
+  bool ignored_counts_ = false;
   Py_tracefunc outer_trace_ = nullptr;  // before Python 3.12: the trace function that we displace
   PyFrameObject* entry_frame_ = nullptr;
   PyCodeObject* unwound_code_ = nullptr;

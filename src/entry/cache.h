@@ -27,8 +27,10 @@ struct Counts {
 
 struct Options {
   bool fullgraph = false;
-  // The callable stays in CPython. The `forward` methods that it reaches are captured, and counted.
+  // The callable stays in CPython. The `forward` methods that it reaches, and their like, are
+  // captured and counted.
   bool only_forwards = false;
+  bool freezing = false;
   std::optional<bool> dynamic;  // by default, what has been seen to change is generalised
   cpython::Ref backend;         // what makes its FX graphs; null for our own kernels
   cpython::Ref reduce;          // given the target, it tells pickle how to make the callable

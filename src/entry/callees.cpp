@@ -1,5 +1,6 @@
 #include "entry/callees.h"
 
+#include <algorithm>
 #include <exception>
 
 #include "bridge/exceptions.h"
@@ -7,6 +8,7 @@
 #include "bridge/torch_objects.h"
 #include "cpython/names.h"
 #include "runtime/events.h"
+#include "runtime/freezer.h"
 
 namespace slipstream::entry {
 
@@ -27,7 +29,20 @@ PyObject* function_of(PyObject* callable) {
                                                          : callable;
 }
 
+// A `forward`, or the `__call__` of a library's object that is given a tensor, as a sampler's is.
+bool is_like_forward(const guards::Call& call) {
+  const auto* function = cpython::as<PyFunctionObject>(call.target);
+  const auto is_tensor = [](PyObject* each) { return bridge::is_plain_tensor(Py_TYPE(each)); };
+  return function->func_name == SLIPSTREAM_NAME("forward") ||
+         (std::any_of(call.args, call.args + call.size(), is_tensor) &&
+          !bridge::is_part_of_pytorch(function->func_globals));
+}
+
 }  // namespace
+
+Callees::Callees(const Options& options)
+    : freezer(options.freezing ? std::make_shared<runtime::Freezer>() : nullptr),
+      options_(options) {}
 
 Callees::Watch::Watch(Callees& callees, PyObject* target) : scope_(&callees, function_of(target)) {}
 
@@ -73,7 +88,9 @@ bool Callees::wants(PyFunctionObject* function) {
     stand_down();
     return false;
   }
-  if (options_.only_forwards && function->func_name != SLIPSTREAM_NAME("forward")) return false;
+  if (options_.only_forwards && function->func_name != SLIPSTREAM_NAME("forward") &&
+      function->func_name != SLIPSTREAM_NAME("__call__"))
+    return false;
   const auto known = known_.find(function->func_code);
   if (known != known_.end()) return !known->second.is_idle;
   return callees_.size() < kMaxCallees && !process.warm_up_is_over;
@@ -84,7 +101,8 @@ PyObject* Callees::call(PyObject* function, PyObject* const* args, Py_ssize_t po
   const guards::Call call{function, args, positional, keyword_names,
                           bridge::ThreadState::current()};
   const bool is_hidden = bridge::is_hidden_from_dynamo(cpython::as<PyFunctionObject>(function));
-  Cache* cache = call.state.hooked || is_hidden ? nullptr : part_for(function);
+  const bool is_left = options_.only_forwards && !is_like_forward(call);
+  Cache* cache = call.state.hooked || is_hidden || is_left ? nullptr : part_for(function);
   if (cache == nullptr) return call.run();
   Visit visit(*cache, runtime::is_profiling());
   visit.is_under_hook = true;

@@ -31,7 +31,7 @@ class Callees final : private cpython::Interceptor {
   };
 
   // The options must outlive it.
-  explicit Callees(const Options& options) : options_(options) {}
+  explicit Callees(const Options& options);
 
   // Whether a callee could be captured, where its caller was not for this reason.
   static bool may_help(trace::Reason reason);
@@ -50,6 +50,7 @@ class Callees final : private cpython::Interceptor {
 
   Account account;
   trace::Cuts cuts;
+  std::shared_ptr<runtime::Freezer> freezer;
   Time eager_of_callees = 0;  // of all the calls that the hook has found
 
  private:

@@ -224,7 +224,7 @@ std::optional<record::Failure> Cache::compile(replay::Trace& trace) const {
   trace::Refusal refusal{Reason::Interrupted, "an operator that it had called was deregistered"};
   if (!recording.lost_an_operator()) {
     try {
-      trace.compile(backend_.get());
+      trace.compile(backend_.get(), family_.freezer);
       const trace::Barrier* barrier = trace.impassable_barrier();
       if (barrier == nullptr) return std::nullopt;
       refusal = {Reason::CannotResume, "", place_of(&recording.sites[barrier->site])};

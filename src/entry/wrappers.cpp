@@ -86,23 +86,25 @@ Wrapper* allocate(PyTypeObject* type, PyObject* target, vectorcallfunc vectorcal
 }
 
 PyObject* new_compiled(PyTypeObject* type, PyObject* args, PyObject* keywords) {
-  static const char* names[] = {"",     "", "fullgraph", "dynamic", "backend", "only_forwards",
-                                nullptr};
+  static const char* names[] = {
+      "", "", "fullgraph", "dynamic", "backend", "only_forwards", "freezing", nullptr};
   PyObject* target = nullptr;
   PyObject* reduce = nullptr;
   int fullgraph = 0;
   int only_forwards = 0;
+  int freezing = 0;
   PyObject* dynamic = Py_None;
   PyObject* backend = Py_None;
-  if (PyArg_ParseTupleAndKeywords(args, keywords, "OO|$pOOp:Compiled", const_cast<char**>(names),
-                                  &target, &reduce, &fullgraph, &dynamic, &backend,
-                                  &only_forwards) == 0) {
+  if (PyArg_ParseTupleAndKeywords(args, keywords, "OO|$pOOpp:Compiled", const_cast<char**>(names),
+                                  &target, &reduce, &fullgraph, &dynamic, &backend, &only_forwards,
+                                  &freezing) == 0) {
     return nullptr;
   }
   Wrapper* self = allocate(type, target, only_forwards != 0 ? call_method : call_compiled);
   if (self == nullptr) return nullptr;
   Options options{.fullgraph = fullgraph != 0,
                   .only_forwards = only_forwards != 0,
+                  .freezing = freezing != 0,
                   .reduce = Ref::borrow(reduce)};
   if (dynamic != Py_None) options.dynamic = dynamic == Py_True;
   if (backend != Py_None) options.backend = Ref::borrow(backend);

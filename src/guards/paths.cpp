@@ -155,6 +155,7 @@ Paths::Path Paths::follow(const Step& step) const {
   if (step.source == Source::TypeAttribute) {
     return {step.type->tp_name + ("." + cpython::text(step.key))};
   }
+  if (step.source == Source::FunctionMode) return {"torch.overrides._get_current_function_mode()"};
   if (step.from == kNoSlot) return {};
   const Path& from = slots_[step.from];
   switch (step.source) {

@@ -176,6 +176,7 @@ class Prover {
       case Source::Gradient:
       case Source::PlainLeaf:
       case Source::History:
+      case Source::FunctionMode:
       case Source::ContextValue: break;
     }
     return Standing::Dynamic;

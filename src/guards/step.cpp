@@ -84,6 +84,7 @@ bool distinct(const std::vector<Slot>& which, PyObject* const* slots) {
     case Source::Gradient: return bridge::gradient_of(slots[step.from]);
     case Source::PlainLeaf: return bridge::is_plain_leaf(slots[step.from]) ? Py_None : nullptr;
     case Source::History: return bridge::has_history(slots[step.from]) ? Py_None : nullptr;
+    case Source::FunctionMode: return bridge::only_function_mode();
     case Source::ContextValue: return context_value(slots[step.from], step.number != 0);
   }
   return nullptr;

@@ -51,6 +51,7 @@ enum class Source : std::uint8_t {
   OwnAttribute,   // from.__dict__[key], without making the dict
   TypeAttribute,  // `key` along the MRO of `type`, past `after`
   ContextValue,   // the value of the ContextVar `from`; with `number`, its default counts too
+  FunctionMode,   // the thread's one `__torch_function__` mode
   Gradient,       // `from.grad`, if `from` is a leaf
   PlainLeaf,      // None, if the tensor `from` is a leaf without hooks
   History,        // None, if the tensor `from` has a `grad_fn`

@@ -42,6 +42,7 @@ std::vector<Fact> facts_of(Py_ssize_t positional, PyObject* keywords,
       {"autocast", truth(state.autocast)},
       {"CPU autocast dtype", state.autocast ? bridge::dtype_name(state.cpu_autocast_dtype) : "-"},
       {"torch.get_default_dtype()", bridge::dtype_name(state.default_dtype)},
+      {"a default device", truth(state.has_default_device)},
       {"a mode, transform or hook", truth(state.hooked)}};
 }
 

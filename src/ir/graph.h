@@ -28,7 +28,8 @@ enum class ValueKind : std::uint8_t {
 struct Value {
   ValueKind kind = ValueKind::Constant;
   ops::Lineage lineage = ops::Lineage::Unknown;  // Tensor: while recording
-  TensorType type;                               // Tensor
+  bool is_weight = false;  // Tensor: an `nn.Parameter`, or what freezing has made of some
+  TensorType type;         // Tensor
   // Tensor: values with one number shared memory while recording. Graph inputs with different
   // numbers may share memory on replay.
   std::int32_t storage = -1;

@@ -46,6 +46,28 @@ bool is_channelwise(const ConvolutionShape& shape) {
   return shape.inputs == 1 && !shape.transposed;
 }
 
+Packing::Sizes sizes_of_weight(const ConvolutionShape& shape) {
+  return {shape.groups,
+          shape.inputs,
+          shape.outputs,
+          shape.depth.window,
+          shape.height.window,
+          shape.width.window,
+          shape.weight_channels_last ? 1 : 0,
+          shape.transposed ? 1 : 0};
+}
+
+ConvolutionShape shape_of_weight(const Packing::Sizes& sizes) {
+  return {.groups = sizes[0],
+          .inputs = sizes[1],
+          .outputs = sizes[2],
+          .depth = {.window = sizes[3]},
+          .height = {.window = sizes[4]},
+          .width = {.window = sizes[5]},
+          .weight_channels_last = sizes[6] != 0,
+          .transposed = sizes[7] != 0};
+}
+
 Convolution::Convolution(Isa isa, const ConvolutionShape& shape)
     : shape_(with_merged_rows(shape)),
       multiply_adds_(shape.images * shape.groups * shape.inputs * shape.outputs) {
@@ -70,7 +92,10 @@ Convolution::Convolution(Isa isa, const ConvolutionShape& shape)
 }
 
 void Convolution::operator()(const ConvolutionOperands& operands) const {
-  if (!run(method_, operands)) static_cast<void>(run(reserve_, operands));
+  if (run(method_, operands)) return;
+  ConvolutionOperands plain = operands;
+  plain.packed = nullptr;
+  static_cast<void>(run(reserve_, plain));
 }
 
 bool Convolution::run(const ConvolutionMethod& method, const ConvolutionOperands& operands) const {

@@ -5,6 +5,7 @@
 #include <limits>
 
 #include "kernels/isa.h"
+#include "kernels/packing.h"
 
 namespace slipstream::kernels {
 
@@ -40,6 +41,7 @@ struct ConvolutionShape {
   // Each pixel of the input adds a window to the result. Steps, dilations and paddings are those in
   // the result, and the weight is [input channel, output channel, window].
   bool transposed = false;
+  bool weight_is_frozen = false;                        // the caller can keep a packed copy of it
   Combine combine = Combine::Weighted;                  // The others need `is_channelwise`.
   float divisor = 1;                                    // of a Sum
   float low = -std::numeric_limits<float>::infinity();  // neither is NaN
@@ -57,6 +59,7 @@ struct ConvolutionOperands {
   const float* shift = nullptr;
   const float* residual = nullptr;  // laid out as `out`
   float* out = nullptr;
+  const float* packed = nullptr;  // the copy that the convolution's packing makes, if it has one
 };
 
 // Whether each channel of the result comes from one of the input.
@@ -70,7 +73,12 @@ struct ConvolutionMethod {
               std::int64_t begin, std::int64_t end) = nullptr;
   std::int64_t cells = 0;  // none if the method does not suit the shape
   double cost = 0;         // roughly, in vector multiply-adds
+  Packing packing;
 };
+
+// All that a packing needs to know of a convolution, and the way back.
+Packing::Sizes sizes_of_weight(const ConvolutionShape& shape);
+ConvolutionShape shape_of_weight(const Packing::Sizes& sizes);
 
 // A convolution whose method is chosen once. As with Matmul, the result depends on neither
 // addresses nor the number of threads, and nothing read is kept after a call.
@@ -81,6 +89,7 @@ class Convolution {
   void operator()(const ConvolutionOperands& operands) const;
 
   [[nodiscard]] const ConvolutionShape& shape() const { return shape_; }
+  [[nodiscard]] const Packing& packing() const { return method_.packing; }
   [[nodiscard]] const char* method() const { return method_.name; }
   [[nodiscard]] std::int64_t multiply_adds() const { return multiply_adds_; }
 

@@ -5,6 +5,7 @@
 
 #include "kernels/format.h"
 #include "kernels/isa.h"
+#include "kernels/packing.h"
 
 namespace slipstream::kernels {
 
@@ -35,6 +36,8 @@ struct MatmulShape {
   // B may be BFloat16, Half or Int8 instead, and is widened as it is read. A's columns must then be
   // adjacent, and B's rows or columns.
   Format b_format = Format::Float;
+  // Whether the caller can keep a packed copy of B, and pass that in its place.
+  bool b_is_frozen = false;
 };
 
 // C overlaps none of the others, and its old contents are ignored.
@@ -70,6 +73,7 @@ struct MatmulMethod {
               const MatmulEpilogue& epilogue) = nullptr;
   std::int64_t cell_rows = 0;
   std::int64_t cell_columns = 0;
+  Packing packing;
 };
 
 // A product whose method is chosen once, for any number of calls from any number of threads.
@@ -82,6 +86,7 @@ class Matmul {
   void operator()(const MatmulOperands& operands, const MatmulEpilogue& epilogue = {}) const;
 
   const MatmulShape& shape() const { return shape_; }
+  const Packing& packing() const { return method_.packing; }
 
  private:
   void run_cells(const MatmulOperands& operands, const MatmulEpilogue& epilogue, std::int64_t begin,

@@ -18,7 +18,7 @@ namespace slipstream::replay {
 
 class SegmentBuilder {
  public:
-  SegmentBuilder(Trace& trace, const ir::TensorWork& work, Tier tier)
+  SegmentBuilder(Trace& trace, const ir::TensorWork& work, const Tier& tier)
       : trace_(trace),
         work_(work),
         tier_(tier),
@@ -137,8 +137,8 @@ class SegmentBuilder {
           (*trace_.recording_.outline.spans)[mark.span].kind == ir::Span::Kind::Task;
     }
     if (range.barrier != nullptr) epoch_ = std::max(epoch_, range.barrier->epoch);
-    compile::Planner planner = [](ir::Graph part) {
-      return compile::plan_stretch(std::move(part));
+    compile::Planner planner = [&](ir::Graph part) {
+      return compile::plan_stretch(std::move(part), kernels::best_isa(), tier_.freezer);
     };
     if (tier_.backend != nullptr) planner = tier_.backend->planner(state());
     if (tier_.boxed || range.barrier != nullptr || slicer.reshapes_in_place) {
@@ -238,7 +238,7 @@ class SegmentBuilder {
 
   Trace& trace_;
   const ir::TensorWork& work_;
-  Tier tier_;
+  const Tier& tier_;
   std::vector<Range> ranges_;
   std::size_t next_mark_ = 0;
   std::vector<int> last_use_;  // per tensor, a segment; one past the last for the result
@@ -246,7 +246,7 @@ class SegmentBuilder {
   std::size_t epoch_ = 0;
 };
 
-void build_segments(Trace& trace, const ir::TensorWork& work, Tier tier) {
+void build_segments(Trace& trace, const ir::TensorWork& work, const Tier& tier) {
   SegmentBuilder(trace, work, tier).build();
 }
 

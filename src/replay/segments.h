@@ -50,10 +50,11 @@ struct Segment {
 struct Tier {
   bool boxed = false;                    // all of it is dispatcher calls
   backends::Backend* backend = nullptr;  // null for our own kernels
+  std::shared_ptr<runtime::Freezer> freezer;
 };
 
 // Cuts the work at its barriers, makes a program of each part, and gives registers to the tensors
 // that cross a cut.
-void build_segments(Trace& trace, const ir::TensorWork& work, Tier tier);
+void build_segments(Trace& trace, const ir::TensorWork& work, const Tier& tier);
 
 }  // namespace slipstream::replay

@@ -31,11 +31,12 @@ Tier choose_tier(Recording& recording, const ir::Graph& graph, backends::Backend
 
 Trace::Trace(Recording recording) : recording_(std::move(recording)) {}
 
-void Trace::compile(backends::Backend* backend) {
+void Trace::compile(backends::Backend* backend, std::shared_ptr<runtime::Freezer> freezer) {
   const std::shared_ptr<const ir::TensorWork> work = std::move(recording_.work);
   ir::insist_on_soundness(work->graph);
   const runtime::WithoutAutocast as_nodes;
-  const Tier tier = choose_tier(recording_, work->graph, backend);
+  Tier tier = choose_tier(recording_, work->graph, backend);
+  tier.freezer = std::move(freezer);
   build_segments(*this, *work, tier);
   if (tier.backend != nullptr) tier.backend->compile_waiting(*work);
   trees_.resize(recording_.epochs.size());

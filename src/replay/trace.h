@@ -17,6 +17,10 @@
 #include "runtime/kernel_text.h"
 #include "trace/recording.h"
 
+namespace slipstream::runtime {
+class Freezer;
+}
+
 namespace slipstream::backends {
 class Backend;
 }
@@ -96,9 +100,9 @@ class Trace {
   Trace& operator=(const Trace&) = delete;
   ~Trace();
 
-  // Call it once, before all else. The back end is null for our own kernels. If it throws, only the
-  // recording's guards and constants may still be used.
-  void compile(backends::Backend* backend);
+  // Call it once, before all else. The back end is null for our own kernels, and the freezer unless
+  // weights are frozen. If it throws, only the recording's guards and constants may still be used.
+  void compile(backends::Backend* backend, std::shared_ptr<runtime::Freezer> freezer);
 
   // One that only a transaction may pass, and that lies in none. The trace is then of no use.
   [[nodiscard]] const Barrier* impassable_barrier() const;

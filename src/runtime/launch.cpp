@@ -131,7 +131,7 @@ void launch(kernels::Isa /*isa*/, const ProductStep& step, std::byte* const* bas
 
 void launch(kernels::Isa /*isa*/, const ConvolutionStep& step, std::byte* const* bases) {
   const auto at = [&](int operand) { return Memory{bases}.at<float>(step.operands[operand]); };
-  step.convolution({at(0), at(1), at(2), at(3), at(4), at(5), at(6)});
+  step.convolution({at(0), at(1), at(2), at(3), at(4), at(5), at(6), at(7)});
 }
 
 bool exchange(const NumberStep& step, std::byte* const* bases, ir::Number* numbers) {

@@ -4,6 +4,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <string>
 #include <variant>
@@ -20,6 +21,8 @@
 #include "runtime/label.h"
 
 namespace slipstream::runtime {
+
+class Freezer;
 
 // A run keeps a table of base pointers: the arena, a null pointer, and then one for each tensor
 // that kernels touch.
@@ -117,7 +120,15 @@ struct AttentionStep {
 
 struct ConvolutionStep {
   kernels::Convolution convolution;
-  std::array<Address, 7> operands;  // in the order of kernels::ConvolutionOperands
+  std::array<Address, 8> operands;  // in the order of kernels::ConvolutionOperands
+};
+
+// Points a base at the packed copy of a frozen weight, which it makes if need be.
+struct PackStep {
+  kernels::Packing packing;
+  std::size_t input = 0;  // the position of the tensor that has the weight
+  Address weight;
+  std::int32_t base = kNullBase;
 };
 
 // Leaves the plan if it fails.
@@ -136,8 +147,8 @@ struct NumberStep {
 // The steps after it write to the plan's inputs, and none of them can fail.
 struct CommitStep {};
 
-using Step = std::variant<AllocateStep, NumberStep, CommitStep, CallStep, ReleaseStep, BandStep,
-                          ProductStep, AttentionStep, ConvolutionStep, RoutineStep>;
+using Step = std::variant<AllocateStep, NumberStep, CommitStep, CallStep, ReleaseStep, PackStep,
+                          BandStep, ProductStep, AttentionStep, ConvolutionStep, RoutineStep>;
 
 struct Plan {
   kernels::Isa isa = kernels::Isa::Baseline;
@@ -153,6 +164,7 @@ struct Plan {
   std::size_t bases = kFirstTensorBase;
   std::size_t arena_bytes = 0;
   std::int64_t work = 0;
+  std::shared_ptr<Freezer> freezer;
 };
 
 // One line for each step.

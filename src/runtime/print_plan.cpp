@@ -44,6 +44,10 @@ class Printer {
 
   void operator()(const CommitStep& /*step*/) { out_ << "commit"; }
 
+  void operator()(const PackStep& step) {
+    out_ << "packed weight of " << step.packing.floats << " floats";
+  }
+
   void operator()(const NumberStep& step) {
     out_ << (step.work.from_memory ? "read" : "write") << " a number";
   }

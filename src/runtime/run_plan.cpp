@@ -1,5 +1,6 @@
 #include "runtime/run_plan.h"
 
+#include <ATen/EmptyTensor.h>
 #include <c10/core/CPUAllocator.h>
 #include <c10/util/SmallVector.h>
 
@@ -8,6 +9,7 @@
 #include <utility>
 
 #include "runtime/boxed.h"
+#include "runtime/freezer.h"
 #include "runtime/launch.h"
 #include "runtime/memory/arena.h"
 #include "runtime/memory/small_blocks.h"
@@ -34,6 +36,7 @@ class Run {
   }
 
   bool take_inputs(const at::Tensor* const* inputs) {
+    inputs_ = inputs;
     for (std::size_t i = 0; i < plan_.input_positions.size(); ++i) {
       registers_[plan_.calls.inputs[i]] = *inputs[plan_.input_positions[i]];
     }
@@ -100,6 +103,22 @@ class Run {
     return true;
   }
 
+  [[gnu::noinline]] bool operator()(const PackStep& step) {
+    const kernels::Packing& packing = step.packing;
+    c10::SmallVector<std::int64_t, 16> recipe{reinterpret_cast<std::intptr_t>(packing.pack),
+                                              step.weight.offset};
+    recipe.append(packing.sizes.begin(), packing.sizes.end());
+    const at::Tensor packed = plan_.freezer->recall(recipe, {inputs_ + step.input, 1}, [&] {
+      at::Tensor copy = at::detail::empty_cpu({packing.floats}, at::kFloat);
+      const std::byte* weight = bases_[step.weight.base] + step.weight.offset;
+      packing.pack(packing.sizes, reinterpret_cast<const float*>(weight), copy.data_ptr<float>());
+      return copy;
+    });
+    bases_[step.base] =
+        static_cast<std::byte*>(pinned_.emplace_back(packed.storage()).mutable_data());
+    return true;
+  }
+
   bool operator()(const CommitStep& /*step*/) { return host_.commit(); }
 
   bool operator()(const NumberStep& step) { return exchange(step, bases_.data(), host_.numbers); }
@@ -145,6 +164,7 @@ class Run {
   const Plan& plan_;
   std::span<const std::optional<Slide>> slides_;
   Host& host_;
+  const at::Tensor* const* inputs_ = nullptr;
   Arena arena_;
   c10::SmallVector<c10::IValue, 16> registers_;
   c10::SmallVector<std::byte*, 64> bases_;

@@ -410,3 +410,14 @@ def test_losses_of_classes(shape, reduction):
         return torch.randn(shape), torch.randint(5, samples), torch.rand(5)
 
     check(fn, make_args)
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.int32, torch.float32, torch.float64])
+def test_membership_of_a_few_numbers_is_a_loop(dtype):
+    def fn(x, few):
+        return torch.isin(x, few), torch.isin(x.T, few[0]), torch.isin(x[0, 0], few, invert=True)
+
+    def make_args():
+        return torch.randint(9, (5, 40)).to(dtype), torch.randint(9, (3,)).to(dtype)
+
+    assert boxed_calls(assert_replays_like_eager(fn, make_args)) == []

@@ -1,4 +1,4 @@
-"""bfloat16, float16 and int8 weights: that they fuse, and round where eager does."""
+"""bfloat16 and float16: that they fuse, and round where eager does."""
 
 import re
 
@@ -8,7 +8,6 @@ import torch.nn.functional as F
 
 import slipstream
 from plans import boxed_calls, steps
-from slipstream import _core
 from support import assert_replays_like_eager, assert_same, warm
 
 INF = float("inf")
@@ -120,7 +119,7 @@ def test_functions_round_once(name, dtype):
 
 
 @short_floats
-@pytest.mark.parametrize("rows", [1, 2, 5, 7, 16, 130])
+@pytest.mark.parametrize("rows", [1, 2, 5, 7, 10, 16, 41, 130])
 @pytest.mark.parametrize(("depth", "width"), [(3, 2), (75, 37), (200, 5), (1700, 70)])
 @pytest.mark.parametrize("is_turned", [False, True])
 def test_a_product_reads_its_weight_where_it_lies(is_turned, depth, width, rows, dtype):
@@ -141,18 +140,33 @@ def test_batches_of_products_with_any_strides(dtype):
     assert_as_exact_as_eager(lambda x, y: x @ y[1:2].view(4, 22, 20).mT, x, y)
 
 
-@pytest.mark.parametrize("rows", [1, 40])
-def test_no_wide_copy_is_made_of_a_weight_in_int8(rows):
-    def make_args():
-        weights = torch.randint(-128, 128, (2, 300, 500), dtype=torch.int8)
-        return torch.randint(-4, 5, (rows, 500)).float(), weights, torch.rand(300)
+LAYERS = {
+    "conv1d": lambda x, w: F.conv1d(x[:, :, 0], w[:, :, 0], w[:, 0, 0, 0]),
+    "conv2d": lambda x, w: F.conv2d(x, w, w[:, 0, 0, 0], padding=1),
+    "depthwise": lambda x, w: F.conv2d(x, w[:8, :1], stride=2, groups=8),
+    "conv3d": lambda x, w: F.conv3d(x[:, None], w[:, None, :2]),
+    "max_pool": lambda x, w: F.max_pool2d(x, 3, 2),
+    "avg_pool": lambda x, w: F.avg_pool2d(x, 2),
+    "group_norm": lambda x, w: F.group_norm(x, 2, w[0, :, 0, 0], w[1, :, 0, 0]),
+    "batch_norm": lambda x, w: F.batch_norm(x, w[0, :, 0, 0], w[1, :, 0, 0].abs()),
+}
 
-    def fn(x, weights, scale):
-        return torch.mm(x, weights[1].t().to(x.dtype)) * scale
 
-    compiled = assert_replays_like_eager(fn, make_args, rtol=0, atol=0)
-    assert " of Int8" in steps(compiled, "matmul")[0]
-    assert int(re.search(r"(\d+) bytes of arena", _core.describe(compiled))[1]) < 300 * 500
+@short_floats
+@pytest.mark.parametrize("name", LAYERS)
+def test_layers_of_images_round_once(name, dtype):
+    if HAS_NATIVE_PRODUCTS and name.startswith(("conv", "depth")):
+        pytest.skip("PyTorch's own kernel is faster")
+    x, weight = torch.randn(2, 8, 9, 10).to(dtype), torch.randn(12, 8, 3, 3).to(dtype)
+    assert_as_exact_as_eager(LAYERS[name], x, weight)
+
+
+@short_floats
+def test_a_batch_norm_in_training_updates_its_statistics(dtype):
+    assert_replays_like_eager(
+        lambda x, mean, variance: F.batch_norm(x, mean, variance, training=True),
+        lambda: tuple(torch.rand(sizes).to(dtype) for sizes in [(5, 3), 3, 3]),
+    )
 
 
 def test_a_product_sees_a_widened_weight_as_it_was():

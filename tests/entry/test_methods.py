@@ -41,6 +41,23 @@ def test_a_child_that_a_method_calls_replays():
     assert "Sequential.forward: 8 calls, 7 replays" in str(slipstream.explain(compiled))
 
 
+@torch.no_grad()
+def test_an_object_that_a_method_calls_on_tensors_replays():
+    class Sharpen:
+        def __call__(self, scores):
+            return scores.upper() if isinstance(scores, str) else (scores / 0.5).softmax(-1)
+
+    class Sampler(Wrapper):
+        def sample(self, x):
+            return Sharpen()(self.inner(x)), Sharpen()("text")
+
+    model = Sampler()
+    compiled = slipstream.compile(model)
+    for _ in range(4):
+        assert_same(compiled.sample(X), model.sample(X))
+    assert "Sharpen.__call__: 4 calls, 3 replays" in str(slipstream.explain(compiled))
+
+
 def test_a_method_looks_like_the_originals():
     compiled = slipstream.compile(Wrapper())
     assert str(inspect.signature(compiled.unroll)) == "(x, steps=3)"

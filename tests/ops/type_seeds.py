@@ -41,6 +41,14 @@ def call_by_schema():
                 )
 
 
+def run_quantised_products():
+    x, weight = torch.ones(3, 64), torch.ones(32, 64, dtype=torch.int8)
+    torch._int_mm(x.char(), weight.T)
+    torch._weight_int8pack_mm(x, weight, torch.ones(32))
+    nibbles = torch._convert_weight_to_int4pack_for_cpu(weight.int(), 1)
+    torch._weight_int4pack_mm_for_cpu(x, nibbles, 32, torch.ones(2, 32, 2))
+
+
 def train(layer, *inputs):
     outputs = layer(*inputs)
     outputs = outputs[0] if isinstance(outputs, tuple) else outputs
@@ -90,6 +98,7 @@ def run_others():
 def run_seeds():
     call_by_schema()
     run_layers()
+    run_quantised_products()
     run_transformers()
     run_others()
     checks.settle("an error in a seed")

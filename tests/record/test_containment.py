@@ -7,6 +7,7 @@ import functools
 import itertools
 import operator
 import pickle
+import threading
 import weakref
 
 import numpy as np
@@ -210,3 +211,21 @@ def test_checkpointing_still_runs_the_function_again():
         got = torch.autograd.grad(compiled(x), x)
     assert len(runs) == 2
     assert_same(got, torch.autograd.grad(layer(x.sin()).sum(), x))
+
+
+def test_a_lock_is_taken_for_real_and_released_on_every_way_out():
+    lock = threading.Lock()
+
+    def fn(x, index):
+        for _ in range(10):
+            x = x.sin()
+        with lock:
+            assert lock.locked()
+            return x[index].cos()
+
+    compiled, x = slipstream.compile(fn), torch.randn(3)
+    assert_same(warm(compiled, x, torch.tensor([1])), fn(x, torch.tensor([1])))
+    assert not lock.locked()
+    with pytest.raises(IndexError):
+        compiled(x, torch.tensor([5]))
+    assert not lock.locked()

@@ -157,9 +157,9 @@ bool same_constant(const c10::IValue& a, const c10::IValue& b) {
 }
 
 bool same_value(const ir::Value& a, const ir::Value& b) {
-  return a.kind == b.kind && a.lineage == b.lineage && a.type.dynamic == b.type.dynamic &&
-         a.type.admits(b.type) && a.storage == b.storage && a.items == b.items &&
-         a.number == b.number && same_constant(a.constant, b.constant);
+  return a.kind == b.kind && a.lineage == b.lineage && a.is_weight == b.is_weight &&
+         a.type.dynamic == b.type.dynamic && a.type.admits(b.type) && a.storage == b.storage &&
+         a.items == b.items && a.number == b.number && same_constant(a.constant, b.constant);
 }
 
 // The results of a call that does not vary lie at offsets that were recorded, so it is like none.

@@ -130,7 +130,7 @@ Operands read_operands(Builder& b, const Array& out) {
 // Reads through a padding with zeros that was made just before, which then need not be made.
 void look_through_padding(Builder& b, Operands& o) {
   const Padding* padding = b.zero_padding_of("input");
-  if (padding == nullptr || std::ssize(padding->widths) > 2 * o.count) return;
+  if (padding == nullptr || b.widened_from() || std::ssize(padding->widths) > 2 * o.count) return;
   o.x = with_all_axes(padding->source, o.count);
   for (std::size_t pair = 0; pair < padding->widths.size() / 2; ++pair) {
     o.axes[2 - pair].padding += padding->widths[2 * pair];
@@ -216,7 +216,11 @@ template <bool Transposed>
 void convolution(Builder& b) {
   const Operands operands = read_operands(b, b.result());
   if (!b.accepted()) return;
-  if (Transposed || b.number("transposed", 0) != 0) return transposed_convolution(b, operands);
+  const bool is_transposed = Transposed || b.number("transposed", 0) != 0;
+  // In 16 bits, eager rounds the sums of a transposed one as they grow.
+  if (const auto narrow = b.widened_from())
+    b.require(!is_transposed && !has_native_products(*narrow));
+  if (is_transposed) return transposed_convolution(b, operands);
   forward_convolution(b, operands);
 }
 

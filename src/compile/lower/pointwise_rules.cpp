@@ -80,6 +80,25 @@ void comparison(Builder& b) {
   b.finish(b.map(Operation, {x, y}));
 }
 
+// Against more, ATen may sort.
+void is_among_few(Builder& b) {
+  constexpr std::int64_t kMostTests = 8;
+  const Array x = b.input(0);
+  const Array tests = b.input(1);
+  if (!b.require(!x.is_number() && !tests.is_number() && !x.is_variable && !tests.is_variable &&
+                 x.dtype == tests.dtype && format_of(x.dtype) && x.item_size() >= kFloatBytes &&
+                 tests.rank() <= 1 && tests.elements() <= kMostTests))
+    return;
+  b.compute_in(x.dtype);
+  Array found;
+  for (std::int64_t at = 0; at < tests.elements(); ++at) {
+    const Array equal =
+        b.map(Equal, {x, tests.rank() == 0 ? tests : tests.narrow(0, at, 1).squeeze(0)});
+    found = at == 0 ? equal : b.map(Or, {found, equal});
+  }
+  b.finish(b.number("invert", 0) != 0 ? b.map(Equal, {found, 0.0}) : found);
+}
+
 template <Op Operation>
 void logical(Builder& b) {
   const Array x = b.input("self");
@@ -352,6 +371,7 @@ constexpr Rule kPointwiseRules[] = {
     {"gt", comparison<Less, true>},
     {"ge", comparison<LessEqual, true>},
     {"eq", comparison<Equal>},
+    {"isin", is_among_few},
     {"ne", comparison<NotEqual>},
     {"less", comparison<Less>},
     {"less_equal", comparison<LessEqual>},

@@ -13,10 +13,11 @@ constexpr std::int64_t kLargestTransposed = 256;
 // this side.
 constexpr std::int64_t kLargestWideSide = 64;
 
-// With more rows, arithmetic is the limit, and ATen is faster where it can do that in 16 bits.
-void leave_tall_to_the_processor(Builder& b, std::int64_t rows) {
+// With more rows, arithmetic is the limit, and ATen is faster where it can do that in fewer bits.
+void leave_tall_to_the_processor(Builder& b, std::int64_t rows,
+                                 std::optional<c10::ScalarType> narrow) {
   constexpr std::int64_t kMostRows = 16;
-  b.require(rows <= kMostRows || !b.widened_from() || !has_native_products(*b.widened_from()));
+  b.require(rows <= kMostRows || !narrow || !has_native_products(*narrow));
 }
 
 bool is_float_tensor(const Array& x) { return !x.is_number() && x.dtype == at::kFloat; }
@@ -77,6 +78,37 @@ void linear(Builder& b) {
   const Array weight = b.input("weight");
   if (!b.require(weight.rank() == 2)) return;
   finish_product(b, b.input("input"), weight.transposed(), "bias");
+}
+
+Array as_floats(Builder& b, const Array& x) { return b.arranged(x, x.order(), at::kFloat); }
+
+void int8_linear(Builder& b) {
+  const Array x = b.input(0);
+  const Array scales = b.input("scales");
+  if (!b.require(is_float_tensor(x) && is_float_tensor(scales))) return;
+  const Array sums = multiply_matrices(b, x, as_floats(b, b.input(1)).transposed(), {});
+  b.finish(b.map(kernels::Op::Mul, {sums, scales}));
+}
+
+// A float holds every integer up to 2^24, so a sum of few enough products of bytes is exact.
+void integer_product(Builder& b) {
+  const Array bytes = b.input(0);
+  const std::int64_t most_terms = bytes.dtype == at::kChar ? 1024 : 512;
+  const std::int64_t terms = bytes.sizes[1];
+  leave_tall_to_the_processor(b, bytes.sizes[0], at::kChar);
+  const Array left = b.arranged(bytes, row_major_order(2), at::kFloat);
+  const Array right = as_floats(b, b.input(1));
+  Array total;
+  for (std::int64_t first = 0; first < terms && b.accepted(); first += most_terms) {
+    const std::int64_t count = std::min(most_terms, terms - first);
+    b.compute_in(at::kFloat);
+    const Array sums =
+        multiply_matrices(b, left.narrow(1, first, count), right.narrow(0, first, count), {});
+    b.compute_in(at::kInt);
+    const Array part = b.arranged(sums, sums.order(), at::kInt);
+    total = first == 0 ? part : b.map(kernels::Op::Add, {total, part});
+  }
+  b.finish(total);
 }
 
 // `x` is where the solution goes.
@@ -162,7 +194,7 @@ void attention(Builder& b) {
       .causal = b.number("is_causal", 0) != 0,
       .scale = static_cast<float>(b.number("scale", 1 / std::sqrt(q.sizes[3]))),
   };
-  leave_tall_to_the_processor(b, shape.queries);
+  leave_tall_to_the_processor(b, shape.queries, b.widened_from());
   Array mask;
   if (b.has("attn_mask")) {
     mask = b.input("attn_mask").expand({shape.batch, shape.heads, shape.queries, shape.keys});
@@ -174,14 +206,23 @@ void attention(Builder& b) {
 }
 
 constexpr Rule kProductRules[] = {
-    {"matmul", product},      {"mm", product},
-    {"bmm", product},         {"mv", product},
-    {"dot", product},         {"addmm", product_added},
-    {"addmv", product_added}, {"baddbmm", product_added},
-    {"linear", linear},       {"scaled_dot_product_attention", attention},
-    {"linalg_solve", solve},  {"linalg_inv", inverse},
-    {"inverse", inverse},     {"einsum", einsum},
+    {"matmul", product},
+    {"mm", product},
+    {"bmm", product},
+    {"mv", product},
+    {"dot", product},
+    {"addmm", product_added},
+    {"addmv", product_added},
+    {"baddbmm", product_added},
+    {"linear", linear},
+    {"scaled_dot_product_attention", attention},
+    {"linalg_solve", solve},
+    {"linalg_inv", inverse},
+    {"inverse", inverse},
+    {"einsum", einsum},
     {"outer", outer},
+    {"_int_mm", integer_product},
+    {"_weight_int8pack_mm", int8_linear},
 };
 
 }  // namespace
@@ -228,7 +269,7 @@ Array multiply_matrices(Builder& builder, const Array& left, const Array& right,
     batch.erase(batch.begin());
   }
   builder.require(batch.size() <= 2);
-  leave_tall_to_the_processor(builder, shape.m);
+  leave_tall_to_the_processor(builder, shape.m, builder.widened_from());
   builder.require(shape.a.column == 1 ||
                   std::min({shape.m, shape.n, shape.k}) < kLargestTransposed);
   batch.resize(2);

@@ -65,10 +65,11 @@ void Builder::add_reduction(ReduceWork work, const Access& from, const Access& t
   const std::int64_t part =
       !is_whole && work.stride == lines.length * lines.inner ? part_length(lines) : lines.length;
   require(is_whole || lines.inner > 1 || part <= kLongestRow);
-  if (part == lines.length) return add(work, elements, {Access(from), Access(to)});
+  if (part == lines.length) return add(work, elements, {from, to});
   const std::int64_t parts = lines.length / part;
-  Access between{schedule_.add_buffer(work.results() * parts * info(lines.format).size),
-                 lines.format};
+  Access between;
+  between.buffer = schedule_.add_buffer(work.results() * parts * info(lines.format).size);
+  between.format = lines.format;
   between.add_outer({work.results() * parts, info(lines.format).size});
   add(ReduceWork{work.reduction,
                  {lines.format, lines.outer * parts, part, lines.inner},

@@ -36,8 +36,11 @@ const Treatment kTreatments[] = {
       "exp", "expm1", "log", "log1p", "erf", "sin", "cos", "tanh", "sigmoid",
       "relu", "relu6", "leaky_relu", "silu", "gelu", "hardsigmoid", "hardswish",
       "sum", "mean", "amax", "amin", "max", "min", "argmax", "argmin",
-      "softmax", "_softmax", "log_softmax", "_log_softmax", "layer_norm", "rms_norm",
-      "linear", "matmul", "mm", "bmm", "mv", "addmm", "scaled_dot_product_attention"}},
+      "softmax", "_softmax", "log_softmax", "_log_softmax", "rms_norm",
+      "linear", "matmul", "mm", "bmm", "mv", "addmm", "_weight_int8pack_mm",
+      "scaled_dot_product_attention", "conv1d", "conv2d", "conv3d", "convolution",
+      "max_pool1d", "max_pool2d", "avg_pool1d", "avg_pool2d"}},
+    {ShortFloats::FloatParameters, {"layer_norm", "batch_norm", "group_norm"}},
 };
 // clang-format on
 
@@ -65,6 +68,8 @@ bool has_native_products(c10::ScalarType dtype) {
   };
   static const bool of_brain = has("avx512_bf16") || has("amx_bf16") || has("bf16");
   static const bool of_half = has("avx512_fp16") || has("amx_fp16") || has("fp16_arith");
+  static const bool of_bytes = has("avx512_vnni") || has("amx_int8") || has("i8mm");
+  if (dtype == c10::kChar) return of_bytes;
   return dtype == c10::kHalf ? of_half : of_brain;
 }
 
@@ -86,7 +91,7 @@ void Builder::apply(void (*rule)(Builder& builder)) {
   if (!require(short_floats_ != ShortFloats::Refused && !is_mixed && number("alpha", 1) == 1 &&
                (short_floats_ == ShortFloats::RoundedNumbers ||
                 (!input(0).is_number() && !input(0).is_variable)) &&
-               !has("rounding_mode")))
+               !has("rounding_mode") && (node_.writes.empty() || node_.is(ops::InPlace))))
     return;
   widened_from_ = found;
   const c10::SmallVector<Array, 1> narrow = results_;
@@ -111,7 +116,7 @@ Array Builder::widened(const Array& given) {
   if (given.is_variable) return rounds ? map(rounding_to(*widened_from_), {given}) : given;
   if (given.dtype != widened_from_) {
     // Any other tensor would be rounded first, unless it has a say in the result's type.
-    require(given.item_size() == 1 ||
+    require(given.item_size() == 1 || short_floats_ == ShortFloats::FloatParameters ||
             (given.rank() > 0 && given.dtype == schedule_.graph[node_.outputs[0]].type.dtype));
     return given;
   }

@@ -46,10 +46,11 @@ kernels::LoopNest nest_of(const Kernel& kernel) {
 
 class Layout {
  public:
-  Layout(const Schedule& schedule, const std::vector<Group>& groups, kernels::Isa isa)
+  Layout(const Schedule& schedule, const std::vector<Group>& groups, kernels::Isa isa,
+         std::shared_ptr<runtime::Freezer> freezer)
       : schedule_(schedule),
         groups_(groups),
-        plan_{.isa = isa},
+        plan_{.isa = isa, .freezer = std::move(freezer)},
         registers_(extract_calls(schedule, plan_)),
         homes_(schedule.buffers.size()),
         buffer_of_(schedule.graph.values.size(), kNone),
@@ -319,10 +320,40 @@ class Layout {
     plan_.steps.emplace_back(std::move(band));
   }
 
+  [[nodiscard]] bool is_frozen(const Access& weight) const {
+    if (!plan_.freezer || weight.buffer == kNone) return false;
+    const ir::ValueId value = schedule_.buffers[weight.buffer].value;
+    return value != kNone && schedule_.graph[value].is_weight;
+  }
+
+  // Gives where the packed copy will lie.
+  runtime::Address add_packing(const kernels::Packing& packing, const Access& weight) {
+    const std::vector<ir::ValueId>& inputs = schedule_.graph.inputs;
+    const auto input = std::ranges::find(inputs, schedule_.buffers[weight.buffer].value);
+    const auto base = static_cast<std::int32_t>(plan_.bases++);
+    plan_.steps.emplace_back(runtime::PackStep{
+        packing, static_cast<std::size_t>(input - inputs.begin()), address_of(weight), base});
+    return {.base = base};
+  }
+
+  void add_convolution(kernels::ConvolutionShape shape, const Kernel& kernel) {
+    shape.weight_is_frozen = is_frozen(kernel.operands[1]);
+    runtime::ConvolutionStep step{{plan_.isa, shape}};
+    std::ranges::copy(addresses_of<7>(kernel), step.operands.begin());
+    if (step.convolution.packing().pack != nullptr)
+      step.operands.back() = add_packing(step.convolution.packing(), kernel.operands[1]);
+    work_ += step.convolution.multiply_adds();
+    plan_.steps.emplace_back(step);
+  }
+
   void add_kernel(std::span<const Kernel> kernels) {
     const Kernel& kernel = kernels[0];
     if (const auto* product = std::get_if<kernels::MatmulShape>(&kernel.work)) {
-      runtime::ProductStep step{{plan_.isa, *product}, addresses_of<4>(kernel)};
+      kernels::MatmulShape shape = *product;
+      shape.b_is_frozen = is_frozen(kernel.operands[1]);
+      runtime::ProductStep step{{plan_.isa, shape}, addresses_of<4>(kernel)};
+      if (step.matmul.packing().pack != nullptr)
+        step.operands[1] = add_packing(step.matmul.packing(), kernel.operands[1]);
       if (kernels.size() > 1) step.epilogue = bound_loop(kernels[1], 1);
       work_ += kernel.elements * product->k;
       plan_.steps.emplace_back(std::move(step));
@@ -333,9 +364,7 @@ class Layout {
       work_ += 2 * kernel.elements * attention->keys;
       plan_.steps.emplace_back(runtime::AttentionStep{*attention, addresses_of<5>(kernel)});
     } else if (const auto* windows = std::get_if<kernels::ConvolutionShape>(&kernel.work)) {
-      const runtime::ConvolutionStep step{{plan_.isa, *windows}, addresses_of<7>(kernel)};
-      work_ += step.convolution.multiply_adds();
-      plan_.steps.emplace_back(step);
+      add_convolution(*windows, kernel);
     } else {
       runtime::RoutineStep step{std::get<kernels::Routine>(kernel.work)};
       for (const Access& access : kernel.operands) step.operands.push_back(address_of(access));
@@ -361,9 +390,9 @@ class Layout {
 
 }  // namespace
 
-runtime::Plan lay_out(const Schedule& schedule, const std::vector<Group>& groups,
-                      kernels::Isa isa) {
-  return Layout(schedule, groups, isa).run();
+runtime::Plan lay_out(const Schedule& schedule, const std::vector<Group>& groups, kernels::Isa isa,
+                      std::shared_ptr<runtime::Freezer> freezer) {
+  return Layout(schedule, groups, isa, std::move(freezer)).run();
 }
 
 }  // namespace slipstream::compile

@@ -9,17 +9,40 @@ namespace {
 
 using kernels::Format;
 
-// Whether it fills a whole buffer with floats, from as many adjacent numbers of fewer bits.
+// Whether it fills a whole buffer from as many adjacent numbers of fewer bits, and changes none.
 bool is_widening(const Schedule& schedule, const Kernel& kernel) {
   const auto* work = std::get_if<PointwiseWork>(&kernel.work);
   if (work == nullptr || work->op != kernels::Op::Load) return false;
   const Access& from = kernel.operands[0];
   const Access& to = kernel.operands[1];
-  return (from.format == Format::BFloat16 || from.format == Format::Half ||
-          from.format == Format::Int8) &&
-         from.buffer != kNone && kernel.elements > 1 && from.is_adjacent() && to.offset == 0 &&
-         to.is_adjacent_floats() &&
-         kernel.elements * kFloatBytes == schedule.buffers[to.buffer].bytes;
+  const auto is_short = [](Format format) {
+    return format == Format::BFloat16 || format == Format::Half;
+  };
+  const bool is_exact = to.format == Format::Float
+                            ? is_short(from.format) || from.format == Format::Int8
+                            : is_short(to.format) && from.format == Format::Int8;
+  return is_exact && from.buffer != kNone && kernel.elements > 1 && from.is_adjacent() &&
+         to.offset == 0 && to.is_adjacent() &&
+         kernel.elements * info(to.format).size == schedule.buffers[to.buffer].bytes;
+}
+
+// Points the product's weight at what it was widened from, if that is still as it was.
+bool look_through(Schedule& schedule, Kernel& product, const std::vector<int>& last_writer) {
+  Access& weight = product.operands[1];
+  const int writer = last_writer[schedule.storage_of(weight)];
+  if (writer == kNone || !is_widening(schedule, schedule.kernels[writer])) return false;
+  const Access& narrow = schedule.kernels[writer].operands[0];
+  const Access& wide = schedule.kernels[writer].operands[1];
+  const std::int32_t source = schedule.storage_of(narrow);
+  if (wide.buffer != weight.buffer || wide.format != weight.format ||
+      last_writer[source] >= writer || source == schedule.storage_of(product.operands.back()))
+    return false;
+  const std::int64_t times = info(wide.format).size / info(narrow.format).size;
+  weight.buffer = narrow.buffer;
+  weight.format = narrow.format;
+  weight.offset = narrow.offset + weight.offset / times;
+  for (Extent& extent : weight.extents) extent.stride /= times;
+  return true;
 }
 
 }  // namespace
@@ -34,20 +57,8 @@ void read_narrow_weights(Schedule& schedule) {
     Kernel& kernel = all[index];
     auto* shape = std::get_if<kernels::MatmulShape>(&kernel.work);
     if (shape != nullptr && shape->a.column == 1 && (shape->b.row == 1 || shape->b.column == 1)) {
-      Access& weight = kernel.operands[1];
-      const int writer = last_writer[schedule.storage_of(weight)];
-      if (writer != kNone && is_widening(schedule, all[writer]) &&
-          all[writer].operands[1].buffer == weight.buffer) {
-        const Access& narrow = all[writer].operands[0];
-        const std::int32_t source = schedule.storage_of(narrow);
-        if (last_writer[source] < writer && source != schedule.storage_of(kernel.operands.back())) {
-          const std::int64_t times = kFloatBytes / info(narrow.format).size;
-          weight.buffer = narrow.buffer;
-          weight.format = shape->b_format = narrow.format;
-          weight.offset = narrow.offset + weight.offset / times;
-          for (Extent& extent : weight.extents) extent.stride /= times;
-        }
-      }
+      while (look_through(schedule, kernel, last_writer))
+        shape->b_format = kernel.operands[1].format;
     }
     schedule.for_each_storage(kernel, [&](std::int32_t storage, bool written) {
       if (written) last_writer[storage] = index;

@@ -4,6 +4,7 @@
 
 #include "kernels/scratch.h"
 #include "kernels/simd/dots.h"
+#include "kernels/simd/narrow.h"
 #include "kernels/simd/panels.h"
 #include "kernels/simd/tile.h"
 #include "kernels/simd/transpose.h"
@@ -224,6 +225,19 @@ struct Block {
   bool prefetched;
 };
 
+struct Rectangle {
+  int64_t k;
+  int64_t depth;
+  int64_t column;
+  int64_t columns;
+
+  // The terms that are summed in one go, and the steps that a prefetcher gets.
+  [[nodiscard]] int64_t piece() const { return even_piece(depth, 2 * kSummedDepth, 16); }
+  [[nodiscard]] int64_t steps(int64_t rows) const {
+    return Prefetcher::kInterval * divide_up(depth, piece()) * tile_count(rows, columns);
+  }
+};
+
 Block block_for(const MatmulShape& shape, int64_t rows) {
   // A deep A would leave the cache between narrow blocks, so it meets whole rows of B.
   if (shape.b.column == 1 && shape.k > 1536) return {kSummedDepth, 768, false};
@@ -234,10 +248,35 @@ Block block_for(const MatmulShape& shape, int64_t rows) {
   return {768, 64, true};
 }
 
+// The `depth` terms from `k` on, for the `columns` from `column` on, which `panels` hold.
+template <class E>
+void multiply_block(const MatmulShape& shape, const Corner<E>& at, const MatmulBlock& part,
+                    const float* panels, Rectangle block, Prefetcher& ahead,
+                    const MatmulEpilogue& epilogue) {
+  constexpr int64_t kBand = 120;  // rows that go to the epilogue together
+  const auto [k, depth, column, columns] = block;
+  const Destination to = destination(shape, at, k, column);
+  for (int64_t row = 0, rows = 0; row < part.rows; row += rows) {
+    rows = part.rows - row < kBand + kBand / 2 ? part.rows - row : kBand;
+    const Tile tile{at.a + row * shape.a.row + k,
+                    shape.a.row,
+                    1,
+                    panels,
+                    kPanelColumns,
+                    depth,
+                    to.addend == nullptr ? nullptr : to.addend + row * to.addend_row,
+                    to.addend_row,
+                    to.out + row * to.out_row,
+                    to.out_row};
+    multiply_across(tile, rows, columns, block.piece(), ahead);
+    if (k + depth < shape.k) continue;
+    finish(epilogue, {part.batch, part.row + row, rows, part.column}, column, columns);
+  }
+}
+
 template <class E = float>
 void multiply_packed(const MatmulShape& shape, const MatmulOperands& operands,
                      const MatmulBlock& part, const MatmulEpilogue& epilogue) {
-  constexpr int64_t kBand = 120;  // rows that go to the epilogue together
   const Block block = block_for(shape, part.rows);
   const int64_t slab = even_piece(shape.k, block.depth, 16);
   const int64_t width = even_piece(part.columns, block.width, kPanelColumns);
@@ -247,38 +286,61 @@ void multiply_packed(const MatmulShape& shape, const MatmulOperands& operands,
   for (int64_t column = 0; column < part.columns; column += width) {
     const int64_t columns = min(width, part.columns - column);
     for (int64_t k = 0; k < shape.k; k += slab) {
-      const int64_t depth = min(slab, shape.k - k);
-      const int64_t piece = even_piece(depth, 2 * kSummedDepth, 16);
-      pack_panels(at.b + k * shape.b.row + column * shape.b.column, shape.b, depth, columns,
+      const Rectangle now{k, min(slab, shape.k - k), column, columns};
+      pack_panels(at.b + k * shape.b.row + column * shape.b.column, shape.b, now.depth, columns,
                   panels);
-      const int64_t next_k = k + depth < shape.k ? k + depth : 0;
+      const int64_t next_k = k + slab < shape.k ? k + slab : 0;
       const int64_t next_column = next_k > 0 ? column : column + columns;
       if (block.prefetched && next_column < part.columns) {
         const E* next = at.b + next_k * shape.b.row + next_column * shape.b.column;
         const int64_t down = min(slab, shape.k - next_k);
         const int64_t across = min(width, part.columns - next_column);
-        const int64_t steps =
-            Prefetcher::kInterval * divide_up(depth, piece) * tile_count(part.rows, columns);
-        shape.b.column == 1 ? ahead.aim(next, down, across, shape.b.row, steps)
-                            : ahead.aim(next, across, down, shape.b.column, steps);
+        shape.b.column == 1 ? ahead.aim(next, down, across, shape.b.row, now.steps(part.rows))
+                            : ahead.aim(next, across, down, shape.b.column, now.steps(part.rows));
       }
-      const Destination to = destination(shape, at, k, column);
-      for (int64_t row = 0, rows = 0; row < part.rows; row += rows) {
-        rows = part.rows - row < kBand + kBand / 2 ? part.rows - row : kBand;
-        const Tile tile{at.a + row * shape.a.row + k,
-                        shape.a.row,
-                        1,
-                        panels,
-                        kPanelColumns,
-                        depth,
-                        to.addend == nullptr ? nullptr : to.addend + row * to.addend_row,
-                        to.addend_row,
-                        to.out + row * to.out_row,
-                        to.out_row};
-        multiply_across(tile, rows, columns, piece, ahead);
-        if (k + depth < shape.k) continue;
-        finish(epilogue, {part.batch, part.row + row, rows, part.column}, column, columns);
-      }
+      multiply_block(shape, at, part, panels, now, ahead, epilogue);
+    }
+  }
+}
+
+// ---- The same, for a B whose blocks have all been packed, in the order in which they are read
+// ----
+
+constexpr int64_t kFrozenWidth = 64;
+
+int64_t frozen_slab(int64_t terms) { return even_piece(terms, 768, 16); }
+
+void pack_blocks(const Packing::Sizes& sizes, const float* b, float* to) {
+  const int64_t terms = sizes[0];
+  const int64_t n = sizes[1];
+  const MatrixStrides strides{sizes[2], sizes[3]};
+  const int64_t slab = frozen_slab(terms);
+  for (int64_t column = 0; column < n; column += kFrozenWidth) {
+    const int64_t columns = min(kFrozenWidth, n - column);
+    for (int64_t k = 0; k < terms; k += slab) {
+      const int64_t depth = min(slab, terms - k);
+      pack_panels(b + k * strides.row + column * strides.column, strides, depth, columns, to);
+      to += depth * round_up(columns, kLanes);
+    }
+  }
+}
+
+void multiply_frozen(const MatmulShape& shape, const MatmulOperands& operands,
+                     const MatmulBlock& part, const MatmulEpilogue& epilogue) {
+  const int64_t slab = frozen_slab(shape.k);
+  const Corner<> at = corner(shape, operands, part);
+  const float* panels = static_cast<const float*>(operands.b) + part.column * shape.k;
+  const float* end = panels + round_up(part.columns, kLanes) * shape.k;
+  Prefetcher ahead;
+  for (int64_t column = 0; column < part.columns; column += kFrozenWidth) {
+    for (int64_t k = 0; k < shape.k; k += slab) {
+      const Rectangle now{k, min(slab, shape.k - k), column,
+                          min(kFrozenWidth, part.columns - column)};
+      const float* next = panels + now.depth * round_up(now.columns, kLanes);
+      const int64_t length = min<int64_t>(slab * kFrozenWidth, end - next);
+      if (length > 0) ahead.aim(next, 1, length, length, now.steps(part.rows));
+      multiply_block(shape, at, part, panels, now, ahead, epilogue);
+      panels = next;
     }
   }
 }
@@ -307,6 +369,18 @@ int64_t rows_left_over(const MatmulShape& shape, int64_t rows) {
                                                                                             : 0;
 }
 
+// Copies `count` columns of a B in fewer bits, each with `depth` adjacent terms, to dense floats.
+template <class E>
+void widen_strip(const E* b, int64_t stride, int64_t count, int64_t depth, float* to) {
+  const int64_t whole = depth / kLanes * kLanes;
+  for (int64_t column = 0; column < count; ++column, b += stride, to += round_up(depth, kLanes)) {
+#pragma GCC unroll 4
+    for (int64_t k = 0; k < whole; k += kLanes) store(to + k, widen(b + k));
+    if (whole < depth) store(to + whole, widen_first(b + whole, static_cast<int>(depth - whole)));
+  }
+}
+
+template <class E = float>
 void multiply_along_m(const MatmulShape& shape, const MatmulOperands& operands,
                       const MatmulBlock& part, const MatmulEpilogue& epilogue) {
   const int64_t by_lanes = part.rows - rows_left_over(shape, part.rows);
@@ -315,9 +389,11 @@ void multiply_along_m(const MatmulShape& shape, const MatmulOperands& operands,
   // One panel gains nothing from a strip of several tiles, and a narrow one starts sooner.
   const int64_t strip = prefetch && rows <= kPanelColumns ? tile_rows(rows) : kStripColumns;
   const int64_t slab_depth = even_piece(shape.k, rows <= 32 ? kFewRowsDepth : kManyRowsDepth, 16);
-  float* sums = scratch_floats((kGroupColumns + slab_depth) * rows);
+  const int64_t widened_floats =
+      std::is_same_v<E, float> ? 0 : strip * round_up(slab_depth, kLanes);
+  float* sums = scratch_floats((kGroupColumns + slab_depth) * rows + widened_floats);
   float* transposed = sums + kGroupColumns * rows;
-  const Corner<> at = corner(shape, operands, part);
+  const Corner<E> at = corner<E>(shape, operands, part);
   Prefetcher ahead;
 
   for (int64_t k = 0; k < shape.k; k += slab_depth) {
@@ -327,7 +403,7 @@ void multiply_along_m(const MatmulShape& shape, const MatmulOperands& operands,
                    min<int64_t>(kPanelColumns, by_lanes - row), panels.depth,
                    transposed + row * panels.depth);
     }
-    const float* b = at.b + k * shape.b.row;
+    const E* b = at.b + k * shape.b.row;
     int64_t finished = 0;
     for (int64_t group = 0; group < part.columns; group += kGroupColumns) {
       const int64_t end = min(group + kGroupColumns, part.columns);
@@ -337,16 +413,24 @@ void multiply_along_m(const MatmulShape& shape, const MatmulOperands& operands,
           ahead.aim(b + next * shape.b.column, min(strip, part.columns - next), panels.depth,
                     shape.b.column, panels.depth * tile_count(strip, rows));
         }
-        multiply_strip(panels, b + column * shape.b.column, shape.b, next - column,
-                       sums + (column - group) * rows, ahead);
+        const E* own = b + column * shape.b.column;
+        float* to = sums + (column - group) * rows;
+        if constexpr (std::is_same_v<E, float>) {
+          multiply_strip(panels, own, shape.b, next - column, to, ahead);
+        } else {
+          float* widened = transposed + slab_depth * rows;
+          widen_strip(own, shape.b.column, next - column, panels.depth, widened);
+          multiply_strip(panels, widened, {1, round_up(panels.depth, kLanes)}, next - column, to,
+                         ahead);
+        }
       }
       if (by_lanes < part.rows) {
         const Destination to = destination(shape, at, k, group);
-        multiply_dots<float>({at.a + by_lanes * shape.a.row + k, shape.a.row,
-                              b + group * shape.b.column, shape.b.column, panels.depth,
-                              to.addend == nullptr ? nullptr : to.addend + by_lanes * to.addend_row,
-                              to.addend_row, to.out + by_lanes * to.out_row, to.out_row},
-                             part.rows - by_lanes, end - group);
+        multiply_dots<E>({at.a + by_lanes * shape.a.row + k, shape.a.row,
+                          b + group * shape.b.column, shape.b.column, panels.depth,
+                          to.addend == nullptr ? nullptr : to.addend + by_lanes * to.addend_row,
+                          to.addend_row, to.out + by_lanes * to.out_row, to.out_row},
+                         part.rows - by_lanes, end - group);
       }
       transpose_out(sums, by_lanes, end - group, destination(shape, at, k, group));
       const bool enough = end == part.columns || (end - finished) * rows >= kBlockElements;
@@ -384,12 +468,34 @@ MatmulMethod packed_for(const MatmulShape& shape) {
           max(32, kPanelColumns)};
 }
 
-// Dot products widen B again for each few rows, and packing widens it once.
+template <class E = float>
+MatmulMethod along_m_for(const MatmulShape& shape) {
+  return {multiply_along_m<E>, even_piece(shape.m, kAlongMRows, kLanes), kGroupColumns};
+}
+
+// The vectors that the rows of A come to, if they lie along the lanes.
+double row_vectors(const MatmulShape& shape) {
+  const int64_t rest = rows_left_over(shape, shape.m);
+  return static_cast<double>(divide_up(shape.m - rest, kLanes)) +
+         kCostOfRest * static_cast<double>(rest) / kLanes;
+}
+
+// Dot products widen B again for each few rows. The others widen it once, and packing turns it too.
 template <class E>
 MatmulMethod narrow_method(const MatmulShape& shape) {
-  constexpr int64_t kMostRowsOfDots = 6;
-  const bool is_slim = shape.m <= kMostRowsOfDots || shape.n < kLanes;
-  return shape.b.row == 1 && is_slim ? along_k_for<E>(shape) : packed_for<E>(shape);
+  constexpr int64_t kMostRowsOfDots = kLanes / 2;
+  if (shape.b.row != 1) return packed_for<E>(shape);
+  if (shape.m <= kMostRowsOfDots || shape.n < kLanes) return along_k_for<E>(shape);
+  const double packed = (0.95 * static_cast<double>(shape.m) + 5) / kLanes;
+  const double turning = 6 / static_cast<double>(shape.k) + 6 / static_cast<double>(shape.n);
+  return row_vectors(shape) * (1 + turning) < packed ? along_m_for<E>(shape) : packed_for<E>(shape);
+}
+
+// Fewer rows take no longer than reading B does, wherever it lies.
+bool gains_by_freezing(const MatmulShape& shape) {
+  return shape.b_is_frozen && shape.m >= 4 && shape.n >= 2 * kPanelColumns && shape.a.column == 1 &&
+         shape.outer.b_stride == 0 && shape.inner.b_stride == 0 &&
+         (shape.b.column != 1 || shape.k * shape.n > kSmallMatrix);
 }
 
 }  // namespace
@@ -401,9 +507,15 @@ MatmulMethod choose_matmul_method(const MatmulShape& shape) {
   const bool small = shape.k <= kSummedDepth && shape.k * shape.n <= kSmallMatrix;
   const MatmulMethod along_n{small ? multiply_small : multiply_along_n, even_piece(shape.m, 256, 2),
                              64};
-  const MatmulMethod along_m{multiply_along_m, even_piece(shape.m, kAlongMRows, kLanes),
-                             kGroupColumns};
   if (shape.k == 0) return along_n;
+  if (gains_by_freezing(shape)) {
+    return {multiply_frozen,
+            packed_for(shape).cell_rows,
+            kFrozenWidth,
+            {pack_blocks,
+             {shape.k, shape.n, shape.b.row, shape.b.column},
+             shape.k * round_up(shape.n, kLanes)}};
+  }
   const bool both_along_k = shape.a.column == 1 && shape.b.row == 1;
   if (shape.n == 1 && shape.c_row_stride == 1 && (both_along_k || shape.a.row == 1)) {
     return {multiply_column, even_piece(shape.m, both_along_k ? 256 : 1024, 16), 1};
@@ -414,11 +526,8 @@ MatmulMethod choose_matmul_method(const MatmulShape& shape) {
   const auto n = static_cast<double>(shape.n);
   const auto k = static_cast<double>(shape.k);
   const auto vectors = [](int64_t size) { return static_cast<double>(divide_up(size, kLanes)); };
-  MatmulMethod best = along_m;
-  const int64_t rest = rows_left_over(shape, shape.m);
-  const double row_vectors =
-      vectors(shape.m - rest) + kCostOfRest * static_cast<double>(rest) / kLanes;
-  double least = row_vectors * (n * k * (shape.b.row == 1 ? 1 : 2) + 6 * (n + k)) + 100;
+  MatmulMethod best = along_m_for(shape);
+  double least = row_vectors(shape) * (n * k * (shape.b.row == 1 ? 1 : 2) + 6 * (n + k)) + 100;
   const auto consider = [&](const MatmulMethod& method, double cost) {
     if (cost >= least) return;
     best = method;

@@ -133,6 +133,20 @@ void pack(const ConvolutionShape& shape, const float* weight, int64_t first, int
   }
 }
 
+// The floats of a frozen weight that each strip of a group has.
+int64_t strip_floats(const ConvolutionShape& shape) {
+  return shape.inputs * taps_of(shape) * min(kStrip, round_up(shape.outputs, kLanes));
+}
+
+void pack_strips(const Packing::Sizes& sizes, const float* weight, float* to) {
+  const ConvolutionShape shape = shape_of_weight(sizes);
+  for (int64_t group = 0; group < shape.groups; ++group) {
+    for (int64_t first = 0; first < shape.outputs; first += kStrip, to += strip_floats(shape))
+      pack(shape, weight, first, min(kStrip, shape.outputs - first), to);
+    weight += shape.outputs * shape.inputs * taps_of(shape);
+  }
+}
+
 // From sums[pixel][channel] to a result with a plane for each channel.
 template <int64_t Width = kStrip>
 [[gnu::noinline]] void write_planes(const ConvolutionOperands& operands,
@@ -208,13 +222,15 @@ bool convolve(const ConvolutionShape& shape, const ConvolutionOperands& operands
     const int64_t first = strip % grid.group_strips * kStrip;
     const int64_t channels = min(kStrip, shape.outputs - first);
     float* own = weights + slot * grid.depth * kStrip;
-    if (packed[slot] != strip) {
+    if (operands.packed == nullptr && packed[slot] != strip) {
       pack(shape, operands.weight + group * shape.outputs * grid.depth, first, channels, own);
       packed[slot] = strip;
     }
     const int64_t channel = group * shape.outputs + first;
     Prefetcher ahead;
-    PatchProduct product{shape, patch, own, sums, box.first_pixel, channel, channels, ahead};
+    const float* filters =
+        operands.packed != nullptr ? operands.packed + strip * strip_floats(shape) : own;
+    PatchProduct product{shape, patch, filters, sums, box.first_pixel, channel, channels, ahead};
     if (shape.channels_last) {
       for (int64_t c = 0; c < channels; c += kLanes) {
         product.finishes[c / kLanes] = Finish(shape, operands, channel + c,
@@ -256,10 +272,13 @@ ConvolutionMethod packed_method(const ConvolutionShape& shape) {
       grid.boxes.count() == 1 ? 1 : grid.boxes.count() * divide_up(grid.group_strips, grid.batch);
   const double terms = taps * static_cast<double>(shape.inputs);
   const double cost =
-      vectors * (pixels * (terms + (shape.channels_last ? 8 : 12)) + 16 * depth) +
+      vectors * (pixels * (terms + (shape.channels_last ? 8 : 12)) +
+                 (shape.weight_is_frozen ? 4 : 16) * depth) +
       (takes_dots(shape) ? 30 : 4) * pixels +
       (patch.is_copied() ? copying * static_cast<double>(copies * patch.floats()) : 0);
-  return {"packed", convolve, grid.batches * grid.boxes.count() * grid.batch, cost};
+  const Packing packing{pack_strips, sizes_of_weight(shape), grid.strips * strip_floats(shape)};
+  return {"packed", convolve, grid.batches * grid.boxes.count() * grid.batch, cost,
+          shape.weight_is_frozen ? packing : Packing()};
 }
 
 }  // namespace slipstream::kernels::SLIPSTREAM_ISA

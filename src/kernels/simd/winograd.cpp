@@ -156,6 +156,33 @@ void transform_weights(const ConvolutionShape& shape, const float* weights, int6
   }
 }
 
+// Weights are transformed together only within a run of terms whose taps lie alike.
+int64_t run_of(const ConvolutionShape& shape) {
+  return shape.inputs * (shape.weight_channels_last ? 1 : shape.depth.window);
+}
+
+constexpr int64_t kWeightBlock = kPoints * kWeightPoint;
+
+// Of a frozen weight, which has a block for each strip and each few terms.
+int64_t strip_floats(const ConvolutionShape& shape) {
+  const int64_t run = run_of(shape);
+  return shape.inputs * shape.depth.window / run * divide_up(run, kDepth) * kWeightBlock;
+}
+
+void transform_all_weights(const Packing::Sizes& sizes, const float* weight, float* to) {
+  const ConvolutionShape shape = shape_of_weight(sizes);
+  const int64_t terms = shape.inputs * shape.depth.window;
+  const int64_t run = run_of(shape);
+  for (int64_t channel = 0, channels = 0; channel < shape.groups * shape.outputs;
+       channel += channels) {
+    channels = min(kStrip, shape.outputs - channel % shape.outputs);
+    for (int64_t k = 0, depth = 0; k < terms; k += depth, to += kWeightBlock) {
+      depth = min(kDepth, run - k % run);
+      transform_weights(shape, weight + channel * 9 * terms, channels, k, depth, to);
+    }
+  }
+}
+
 // Stores a[0], b[0], a[1], b[1] and so on.
 SLIPSTREAM_INLINE void store_interleaved(float* to, Vec a, Vec b) {
 #define SLIPSTREAM_LOW(i) (i) / 2, (i) / 2 + kLanes, (i) / 2 + 1, (i) / 2 + 1 + kLanes
@@ -217,8 +244,7 @@ bool convolve(const ConvolutionShape& shape, const ConvolutionOperands& operands
   const Grid grid(squares);
   const int64_t widest = round_up(grid.block, kLanes);
   const int64_t terms = shape.inputs * shape.depth.window;
-  // Weights are transformed together only within a run of terms whose taps lie alike.
-  const int64_t run = shape.weight_channels_last ? shape.inputs : terms;
+  const int64_t run = run_of(shape);
   const int64_t input_point = round_up(terms * widest, 64) + kSkew;
   const int64_t sum_point = kStrip * widest + kSkew;
   float* weights = scratch_floats(kPoints * (kWeightPoint + sum_point + input_point));
@@ -242,13 +268,19 @@ bool convolve(const ConvolutionShape& shape, const ConvolutionOperands& operands
       const int64_t left = shape.outputs - strip * kStrip;
       const int64_t channels = min(kStrip, left);
       const float* filters = operands.weight + channel * filter;
-      for (int64_t k = 0, depth = 0; k < terms; k += depth) {
+      const bool is_frozen = operands.packed != nullptr;
+      const float* block =
+          is_frozen ? operands.packed + (group * grid.strips + strip) * strip_floats(shape)
+                    : weights;
+      for (int64_t k = 0, depth = 0; k < terms; k += depth, block += is_frozen ? kWeightBlock : 0) {
         depth = min(kDepth, run - k % run);
-        transform_weights(shape, filters, channels, k, depth, weights);
+        if (!is_frozen) transform_weights(shape, filters, channels, k, depth, weights);
         const int64_t next = k + depth < terms ? k + depth : 0;
         const int64_t steps = kPoints * depth * tile_count(channels, rows);
         if (next == 0 && channels == left) {
           windows.aim_ahead(ahead, count, group * shape.inputs, shape.inputs, steps);
+        } else if (is_frozen) {
+          ahead.aim(block + kWeightBlock, 1, kWeightBlock, kWeightBlock, steps);
         } else if (!shape.weight_channels_last) {
           ahead.aim(filters + (next > 0 ? 9 * next : channels * filter),
                     next > 0 ? channels : min(kStrip, left - channels),
@@ -256,7 +288,7 @@ bool convolve(const ConvolutionShape& shape, const ConvolutionOperands& operands
         }
         for (int point = 0; point < kPoints; ++point) {
           multiply_terms({inputs + point * input_point, rows, terms}, k, depth,
-                         weights + point * kWeightPoint, {1, kDepth}, channels,
+                         block + point * kWeightPoint, {1, kDepth}, channels,
                          sums + point * sum_point, ahead);
         }
       }
@@ -282,6 +314,9 @@ ConvolutionMethod winograd_method(const ConvolutionShape& shape) {
   const auto inputs = static_cast<double>(terms);
   const auto outputs = static_cast<double>(shape.outputs);
   const auto vectors = [](int64_t lanes) { return static_cast<double>(divide_up(lanes, kLanes)); };
+  // Blocks that are mostly empty would only take up memory.
+  const bool keeps =
+      shape.weight_is_frozen && 2 * run_of(shape) >= kDepth && 2 * shape.outputs >= kStrip;
   // The transformed inputs of a block may not fit the second-level cache.
   const double transform = terms > 128 ? 220 : 80;
   const double cost =
@@ -290,8 +325,11 @@ ConvolutionMethod winograd_method(const ConvolutionShape& shape) {
            (transform + kPoints * gather_cost(squares) * (shape.channel_stride == 1 ? 2.25 : 1.6)) *
                inputs +
            100 * outputs) +
-      80 * static_cast<double>(grid.blocks) * vectors(terms) * outputs;
-  return {"winograd", convolve, shape.groups * grid.blocks * grid.strips, cost};
+      (keeps ? 30 : 80) * static_cast<double>(grid.blocks) * vectors(terms) * outputs;
+  const Packing packing{transform_all_weights, sizes_of_weight(shape),
+                        shape.groups * grid.strips * strip_floats(shape)};
+  return {"winograd", convolve, shape.groups * grid.blocks * grid.strips, cost,
+          keeps ? packing : Packing()};
 }
 
 }  // namespace slipstream::kernels::SLIPSTREAM_ISA

@@ -57,8 +57,8 @@ TypeFunction unary, unary_real, unary_number, unary_float, analytic, analytic_re
     leaky_relu_backward, elu_backward, gelu_backward, silu_backward;
 
 // products.cpp
-TypeFunction dot, mv, mm, bmm, addmv, addmm, baddbmm, matmul, linear, outer, cross, attention,
-    flash_attention, flash_attention_backward, inverse, solve;
+TypeFunction dot, mv, mm, bmm, addmv, addmm, baddbmm, matmul, linear, integer_mm, int8_linear,
+    int4_linear, outer, cross, attention, flash_attention, flash_attention_backward, inverse, solve;
 
 // recurrent.cpp
 TypeFunction lstm_cell, gru_cell, lstm, gru;

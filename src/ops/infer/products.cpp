@@ -47,6 +47,19 @@ void give_added_product(Call& call, int a_rank, int b_rank) {
   call.fresh(self.dtype, sizes);
 }
 
+// Of a linear layer whose weight has so many numbers in each byte.
+bool check_packed(const Call& call, Dtype dtype, std::int64_t per_byte, const Operand& scales) {
+  const Operand& x = call[0];
+  const Operand& weight = call[1];
+  const auto is_dense = [](const Operand& each) {
+    return each.numel() != 0 && is_contiguous(each);
+  };
+  return is_in(x.dtype, kFloats) && x.dtype != c10::kDouble && scales.dtype == x.dtype &&
+         weight.dtype == dtype && x.rank() == 2 && weight.rank() == 2 &&
+         x.sizes[1] == per_byte * weight.sizes[1] && is_dense(x) && is_dense(weight) &&
+         is_dense(scales) && !call.is_differentiated();
+}
+
 Ints batch_of(const Strided& x) {
   return x.sizes.slice(0, std::max<std::int64_t>(x.rank() - 2, 0));
 }
@@ -159,6 +172,33 @@ void linear(Call& call) {
   set_dims(type.sizes, input.sizes);
   type.sizes.back() = weight.sizes[0];
   set_strides(type.strides, type.sizes);
+}
+
+void integer_mm(Call& call) {
+  const Operand& a = call[0];
+  const Operand& b = call[1];
+  if ((a.dtype != c10::kChar && a.dtype != c10::kByte) || b.dtype != c10::kChar || a.rank() != 2 ||
+      b.rank() != 2 || a.numel() == 0 || b.numel() == 0 || a.sizes[1] != b.sizes[0])
+    return call.unknown();
+  call.fresh(c10::kInt, Dims{a.sizes[0], b.sizes[1]});
+}
+
+void int8_linear(Call& call) {
+  const Operand& scales = call[2];
+  if (!check_packed(call, c10::kChar, 1, scales) || !same_dims(scales.sizes, {call[1].sizes[0]}))
+    return call.unknown();
+  call.fresh(call[0].dtype, Dims{call[0].sizes[0], call[1].sizes[0]});
+}
+
+void int4_linear(Call& call) {
+  const Operand& scales = call[3];
+  const std::int64_t group = call.integer(2);
+  if (!check_packed(call, c10::kByte, 2, scales) || call[1].sizes[0] % 16 != 0 ||
+      (group != 32 && group != 64 && group != 128 && group != 256) ||
+      call[0].sizes[1] % group != 0 ||
+      !same_dims(scales.sizes, {call[0].sizes[1] / group, call[1].sizes[0], 2}))
+    return call.unknown();
+  call.fresh(call[0].dtype, Dims{call[0].sizes[0], call[1].sizes[0]});
 }
 
 void cross(Call& call) {

@@ -149,6 +149,24 @@ Coroutine changes_modes(Recorder& r, Args a) {
   return r.refuse(Reason::NoModel, qualified_name(a.callee));
 }
 
+// A task's end would restore the modes.
+Coroutine pop_mode(Recorder& r, Args a) {
+  return r.outliner.in_task() ? changes_modes(r, std::move(a)) : r.pop_mode(a.callee);
+}
+
+Coroutine push_mode(Recorder& r, Args a) {
+  return r.outliner.in_task() ? changes_modes(r, std::move(a)) : r.push_mode(a.callee, a[0]);
+}
+
+Coroutine count_modes(Recorder& r, Args /*a*/) { return r.integer(r.is_device_mode_on() ? 1 : 0); }
+
+Coroutine has_mode(Recorder& r, Args /*a*/) { return r.boolean(r.is_device_mode_on()); }
+
+Coroutine mode_at(Recorder& r, Args a) {
+  return r.is_device_mode_on() && r.index(a[0]) == 0 ? r.device_mode()
+                                                     : changes_modes(r, std::move(a));
+}
+
 // Outside its own handlers, the call sees the exception that its caller is handling.
 Coroutine handled_exception(Recorder& r, Args a) {
   return r.handled == nullptr ? r.query(a.callee, {})
@@ -171,11 +189,16 @@ constexpr Row kStateRows[] = {
     {"torch._C:_xpu_isCurrentStreamCapturing", device_setting, 0},
     {"torch._C:_get_cudnn_enabled", fixed_setting, 0},
     {"torch._C:_get_deterministic_algorithms", fixed_setting, 0},
+    {"torch._C:_get_function_stack_at", mode_at},
     {"torch._C:_get_mkldnn_enabled", fixed_setting, 0},
     {"torch._C:_get_privateuse1_backend_name", fixed_setting, 0},
     {"torch._C:_is_autocast_available", fixed_setting},
+    {"torch._C:_is_torch_function_mode_enabled", has_mode, 0},
+    {"torch._C:_len_torch_function_stack", count_modes, 0},
     {"torch._C:_log_api_usage_once", returns_none},
     {"torch._C:_peek_should_skip_torch_function", fixed_setting, 0},
+    {"torch._C:_pop_torch_function_stack", pop_mode, 0},
+    {"torch._C:_push_on_torch_function_stack", push_mode},
     {"torch._C:_set_grad_enabled", set_grad_enabled},
     {"torch._C:get_num_threads", fixed_setting, 0},
     {"torch._C:is_grad_enabled", is_grad_enabled, 0},
@@ -183,7 +206,6 @@ constexpr Row kStateRows[] = {
     {"torch._C:_are_functorch_transforms_active", fold, 0},
     {"torch._C:_get_tracing_state", fold, 0},
     {"torch._C:_is_any_autocast_enabled", fold, 0},
-    {"torch._C:_is_torch_function_mode_enabled", fold, 0},
     {"torch._C:_is_tracing", fold, 0},
     {"torch._C:_len_torch_dispatch_stack", fold, 0},
     {"torch._C:get_default_dtype", fold, 0},

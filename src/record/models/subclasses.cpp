@@ -33,6 +33,7 @@ bool overrides(Recorder& r, const Value* value) {
 }
 
 Coroutine any_overrides(Recorder& r, Args a) {
+  if (a.size() != 0 && r.is_device_mode_on()) return r.boolean(true);
   return r.boolean(
       std::ranges::any_of(a.positional, [&](const Value* each) { return overrides(r, each); }));
 }
@@ -58,20 +59,40 @@ Coroutine lower_shield(Recorder& r, Args a) {
 
 // ---- Following a handler.
 
+PyObject* real_parameter(const cpython::Event& event, int index) {
+  PyObject* object = event.local(index);
+  return object != nullptr && PyCell_Check(object) ? PyCell_GET(object) : object;
+}
+
 // What C code has passed by position to the function whose first instruction is pending.
 std::vector<PyObject*> real_parameters(const cpython::Event& event) {
   std::vector<PyObject*> given;
-  const auto local = [&](int index) {
-    PyObject* object = event.local(index);
-    return object != nullptr && PyCell_Check(object) ? PyCell_GET(object) : object;
-  };
   const PyCodeObject* code = event.code;
   if (code == nullptr || !event.starts_frame()) return given;
-  for (int index = 0; index < code->co_argcount; ++index) given.push_back(local(index));
+  for (int index = 0; index < code->co_argcount; ++index)
+    given.push_back(real_parameter(event, index));
   if ((code->co_flags & CO_VARARGS) == 0) return given;
-  PyObject* rest = local(code->co_argcount + code->co_kwonlyargcount);
+  PyObject* rest = real_parameter(event, code->co_argcount + code->co_kwonlyargcount);
   given.insert(given.end(), PySequence_Fast_ITEMS(rest),
                PySequence_Fast_ITEMS(rest) + Py_SIZE(rest));
+  return given;
+}
+
+// And by name.
+std::vector<std::pair<PyObject*, PyObject*>> real_keywords(const cpython::Event& event) {
+  std::vector<std::pair<PyObject*, PyObject*>> given;
+  const PyCodeObject* code = event.code;
+  if (code == nullptr || !event.starts_frame()) return given;
+  const int end = code->co_argcount + code->co_kwonlyargcount;
+  for (int index = code->co_argcount; index < end; ++index)
+    given.emplace_back(PyTuple_GET_ITEM(code->co_localsplusnames, index),
+                       real_parameter(event, index));
+  if ((code->co_flags & CO_VARKEYWORDS) == 0) return given;
+  PyObject* rest = real_parameter(event, (code->co_flags & CO_VARARGS) != 0 ? end + 1 : end);
+  PyObject* name = nullptr;
+  PyObject* item = nullptr;
+  for (Py_ssize_t position = 0; PyDict_Next(rest, &position, &name, &item) != 0;)
+    given.emplace_back(name, item);
   return given;
 }
 
@@ -270,13 +291,15 @@ Coroutine follow_dispatch(Recorder& r, const Args& a) {
   }
   // A composite operator or a subscript has put sizes into the operators that it became.
   pin_numbers(r, a);
-  if (r.tape().subclass_operators() > 1 || r.tape().has_untaken() ||
+  if (r.tape().followed_operators() > 1 || r.tape().has_untaken() ||
       name_of(a.callee).ends_with("etitem__"))
     pin_layouts(r, a);
   r.absorb(r.tape().take_all(r.site()), {}, nullptr);
   Args given;
   for (PyObject* real : real_parameters(*event))
     given.positional.push_back(from_dispatcher(r, real));
+  for (const auto& [name, real] : real_keywords(*event))
+    given.keywords.push_back({r.keep(name), from_dispatcher(r, real)});
   if (r.refused()) co_return nullptr;
   co_return co_await call(r, r.load_global(function), std::move(given));
 }

@@ -137,11 +137,19 @@ Coroutine run_binding(Recorder& r, Args a) {
   for_each_leaf(r, a, [&](Value* leaf) {
     has_shell |= !leaf->is_tensor() && r.tape().is_wrapper(leaf->tensor);
   });
+  const int open_functions = r.open_functions;
   r.open_functions += has_shell ? 1 : 0;
-  const std::size_t dispatching = r.tape().subclass_operators();
+  const std::size_t followed = r.tape().followed_operators();
+  const std::size_t composites = r.tape().opened_composites();
+  r.tape().may_open_composite(tail.direct && r.inlines_functions());
   const cpython::Event* event = co_await r.next_event();
-  const bool has_handler = r.tape().subclass_operators() > dispatching;
-  while (r.tape().subclass_operators() > dispatching) {
+  r.tape().may_open_composite(false);
+  const bool has_handler = r.tape().followed_operators() > followed;
+  if (r.tape().opened_composites() > composites) {
+    ++r.open_functions;
+    if (!has_handler) co_return r.refuse(Reason::CustomOperator);
+  }
+  while (r.tape().followed_operators() > followed) {
     co_await follow_dispatch(r, a);
     event = co_await r.next_event();
   }
@@ -177,7 +185,7 @@ Coroutine run_binding(Recorder& r, Args a) {
   if (result == nullptr) co_return nullptr;
   if (work.reshapes_outside)
     for_each_leaf(r, a, [](Value* leaf) { leaf->written |= leaf->is_any_tensor(); });
-  r.open_functions -= has_shell ? 1 : 0;
+  r.open_functions = open_functions;
   r.absorb(work, tail, result);
   co_return result;
 }

@@ -66,7 +66,8 @@ Coroutine metadata(Recorder& r, Args a);
 
 // ---- subclasses.cpp
 
-// The pending event begins Python code that the binding has called for a `__torch_dispatch__`.
+// The pending event begins Python code that the binding has called for a `__torch_dispatch__`, or
+// for a custom operator that is a composite.
 Coroutine follow_dispatch(Recorder& r, const Args& a);
 
 // ---- tensor_calls.cpp

@@ -130,6 +130,7 @@ void Heap::check_thread() {
 void Heap::check_settings() {
   bridge::ThreadState now = bridge::ThreadState::current();
   now.grad_enabled = epoch().state.grad_enabled;  // a replay follows that one
+  if (!settings_.empty()) now.has_default_device = epoch().state.has_default_device;
   const bool is_same = settings_.empty()
                            ? now == epoch().state
                            : now.without_cpu_autocast() == epoch().state.without_cpu_autocast();
@@ -217,6 +218,7 @@ void Heap::begin_epoch(const Values& exposed) {
           .into = value->slot,
           .expected = as_object(value->type)});
   }
+  load_device_mode();
 }
 
 guards::Slot Heap::give_slot(PyObject* object, std::int32_t held, guards::Route route) {

@@ -210,6 +210,16 @@ class Heap {
   // What `difference_update` does at its end, for a Made set.
   void compact(Value* set);
 
+  // ---- The mode of a default device (default_device.cpp).
+
+  // Null if there is none, or if the program has popped it.
+  [[nodiscard]] Value* device_mode() const { return has_popped_mode_ ? nullptr : device_mode_; }
+  [[nodiscard]] bool is_device_mode_on() const { return device_mode() != nullptr; }
+  [[nodiscard]] PyCodeObject* device_handler() const { return device_handler_; }
+  // `pop` and `push` are PyTorch's functions.
+  Value* pop_mode(PyObject* pop);
+  Value* push_mode(PyObject* push, Value* mode);
+
   // ---- What the recording will need.
 
   void emit(guards::Step step);
@@ -259,6 +269,8 @@ class Heap {
   Values exposed_from(Values roots);
   // Refuses unless the tape will see the operators as they run in eager.
   void check_thread();
+  // Once the epoch's first slots are in place.
+  void load_device_mode();
   // Refuses if a setting has changed in this epoch, though the call did nothing to change it.
   void check_settings();
   // The tape lets go of each tensor that other code can reach.
@@ -292,6 +304,7 @@ class Heap {
 
  private:
   Value* loaded(guards::Step step, PyObject* object);
+  void adopt_device_mode(Value* mode);
   // It drops the stores that are undone, so no task may be open.
   Values stored_values();
   // Among the objects that a script would build for these.
@@ -353,6 +366,9 @@ class Heap {
   std::unordered_map<PyObject*, Setting> settings_;  // by their getters
   std::unordered_map<Value*, cpython::Ref> key_markers_;
   std::unordered_map<Value*, cpython::Ref> id_markers_;
+  Value* device_mode_ = nullptr;  // in this epoch
+  bool has_popped_mode_ = false;
+  PyCodeObject* device_handler_ = nullptr;
   Values tensors_;
   std::vector<Store> stores_;
   bool has_stored_ = false;

@@ -85,6 +85,7 @@ Coroutine enter_with(Recorder& r, Frame& frame) {
   enter = co_await bind(r, enter, manager, manager->type);
   exit = co_await bind(r, exit, manager, manager->type);
   frame.push(exit);
+  r.offer(enter, {});
   co_return co_await tail(call(r, enter, args()));
 }
 

@@ -146,6 +146,7 @@ Args Recorder::load_arguments() {
                  ? cpython::text(cpython::as<PyFunctionObject>(function)->func_name)
                  : "self";
   check_thread();
+  load_device_mode();
   for (guards::Slot slot = 0; slot <= (call_.frame != nullptr ? 0 : call_.size()); ++slot) {
     Value* value = arguments_.emplace_back(load({.from = slot}));
     if (slot <= call_.positional) {
@@ -209,7 +210,8 @@ void Recorder::on_instruction(const cpython::Event& event) {
     unwatched_->ran_python = true;
     return look_away(event);
   }
-  if (!set_aside(event) && !tape().claim_python_code() && !is_rule_of_transform(event))
+  if (!set_aside(event) && !tape().claim_python_code() && !is_rule_of_transform(event) &&
+      !is_device_handler(event))
     deliver(event);
   if (paused_) return unwind(event);
   if (refused()) abandon();
@@ -221,6 +223,13 @@ bool Recorder::is_rule_of_transform(const cpython::Event& event) {
   const auto* function = cpython::as<PyFunctionObject>(slipstream_frame_function(event.frame));
   if (!bridge::is_part_of_pytorch(function->func_globals)) return false;
   look_away(event);
+  return true;
+}
+
+// A binding hands its call to the default device's mode, which adds a device and calls it again.
+bool Recorder::is_device_handler(const cpython::Event& event) {
+  if (!is_device_mode_on() || event.code != device_handler() || !event.starts_frame()) return false;
+  look_away(event, true);
   return true;
 }
 

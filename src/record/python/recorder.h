@@ -143,6 +143,7 @@ class Recorder final : public Heap, private cpython::Observer {
   void deliver(const cpython::Event& event);
   // If so, it is left out, with all that it calls.
   bool is_rule_of_transform(const cpython::Event& event);
+  bool is_device_handler(const cpython::Event& event);
   // ---- Signal handlers and finalisers (interruptions.cpp).
   // True if the event begins one. It is then left out, with all that it calls.
   bool set_aside(const cpython::Event& event);

@@ -1,7 +1,7 @@
 // A transform of `torch.func`, or autocast, turns an operator into others and hands those to the
 // dispatcher again. The tape lets such a call pass, and makes nodes of the plain ones inside it.
 // To the recorder, they are all one operator. A subclass's `__torch_dispatch__` does the same in
-// Python code, which the recorder follows.
+// Python code, which the recorder follows, and so does a custom operator that is a composite.
 #include <algorithm>
 #include <exception>
 #include <ranges>
@@ -52,17 +52,17 @@ Changer Tape::State::changer_of(const ops::Operator& op, Arguments arguments) co
 
 void Tape::State::begin_changed(Counted& call, const ops::Operator& op, Arguments arguments) {
   // Its rules may be any Python code.
-  if (!op.is(ops::Builtin)) give_up();
+  if (!op.is(ops::Builtin) && call.changer != Changer::Composite) give_up();
   // Autograd stands above `__torch_dispatch__`, and so has the operator that is not recorded.
   if (call.changer == Changer::Subclass &&
       (!op.written(arguments).empty() ||
        (c10::GradMode::is_enabled() && any_tensor(arguments, wants_gradient))))
     give_up();
   // The recorder must see its code, and take its operators one by one.
-  if (call.changer == Changer::Subclass && (!is_outermost() || listens_to_all)) give_up();
+  if (call.is_followed() && (!is_outermost() || listens_to_all)) give_up();
   note_kernels(op, arguments);
   ++inner_operators;
-  if (call.changer != Changer::Subclass && (is_outermost() || is_autocast(op, arguments)))
+  if (!call.is_followed() && (is_outermost() || is_autocast(op, arguments)))
     call.arguments.assign(arguments.begin(), arguments.end());
   if (is_autocast(op, arguments)) call.op = op;
   call.first_operator = ends.size();
@@ -141,7 +141,7 @@ void Tape::State::end_changed(Counted& call, c10::ArrayRef<c10::IValue> outputs)
     trouble = Trouble::OperatorThrew;
     return bridge::count_exceptions();
   }
-  if (call.changer == Changer::Subclass || !is_outermost() || trouble != Trouble::None) return;
+  if (call.is_followed() || !is_outermost() || trouble != Trouble::None) return;
   if (call.changer == Changer::Transform && reads_integers_above(call)) give_up();
   unfilled.clear();
   // Autocast often has nothing to cast.
@@ -179,7 +179,8 @@ TensorId Tape::State::add_wrapper(const at::Tensor& tensor) {
 }
 
 bool Tape::State::is_beneath_subclass(Arguments arguments) const {
-  return is_changed_by(Changer::Subclass) && any_tensor(arguments, wants_gradient) &&
+  return std::ranges::count(changed, Changer::Subclass, &Counted::changer) != 0 &&
+         any_tensor(arguments, wants_gradient) &&
          c10::impl::tls_is_dispatch_key_excluded(c10::DispatchKey::ADInplaceOrView);
 }
 
@@ -200,9 +201,13 @@ TensorId Tape::add_shell(PyObject* object) {
   return id;
 }
 
-std::size_t Tape::subclass_operators() const {
-  return std::ranges::count(state_->changed, Changer::Subclass, &State::Counted::changer);
+std::size_t Tape::followed_operators() const {
+  return std::ranges::count_if(state_->changed, &State::Counted::is_followed);
 }
+
+void Tape::may_open_composite(bool may) { state_->may_open_composite = may; }
+
+std::size_t Tape::opened_composites() const { return state_->opened_composites; }
 
 TensorId Tape::claim(PyObject* tensor) {
   if (State::is_wrapper(bridge::unwrap(tensor))) state_->claim(bridge::unwrap(tensor));

@@ -94,9 +94,10 @@ std::unique_ptr<at::ObserverContext> Tape::State::on_start(const at::RecordFunct
   if (self->depth == 0 && is_whole) {
     if (!self->changed.empty()) self->declare_operands(op, arguments);
     counted->changer = self->changer_of(op, arguments);
+    if (counted->changer == Counted::Changer::None && self->opens_composite(op, arguments))
+      counted->changer = Counted::Changer::Composite;
   }
-  if (self->depth == 0 && counted->changer != Counted::Changer::Subclass)
-    self->take_warnings(*counted);
+  if (self->depth == 0 && !counted->is_followed()) self->take_warnings(*counted);
   if (counted->changer != Counted::Changer::None) {
     self->begin_changed(*counted, op, arguments);
     self->muted = false;

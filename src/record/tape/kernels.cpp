@@ -42,6 +42,15 @@ bool Tape::State::note_kernels(const ops::Operator& op, c10::DispatchKeySet keys
   return calls.emplace_back(keys, registrations.add(op.handle(), keys)).second;
 }
 
+bool Tape::State::opens_composite(const ops::Operator& op, Arguments arguments) {
+  if (!std::exchange(may_open_composite, false) || op.is(ops::Builtin) || !is_outermost() ||
+      op.schema().hasAnyAliasInfo() ||
+      !registrations.add_python_composite(op.handle(), keys_of(arguments)))
+    return false;
+  ++opened_composites;
+  return true;
+}
+
 Tape::Kernels Tape::take_kernels() {
   State& tape = *state_;
   std::string replaced;

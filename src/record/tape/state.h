@@ -76,6 +76,8 @@ struct Tape::State final : Identities, c10::WarningHandler {
   // False unless the call runs only PyTorch's own kernels.
   bool note_kernels(const ops::Operator& op, Arguments arguments);
   bool note_kernels(const ops::Operator& op, c10::DispatchKeySet keys);
+  // Whether it is a custom operator that is defined by Python code, and is to be seen through.
+  bool opens_composite(const ops::Operator& op, Arguments arguments);
 
   bridge::Registrations registrations;  // of the present epoch, as are the next two
   // For each operator, the dispatch keys that it ran with, and whether the kernels were its own.
@@ -87,7 +89,10 @@ struct Tape::State final : Identities, c10::WarningHandler {
   // A call that is in progress.
   struct Counted : at::ObserverContext {
     // What turns it into other operators, if it is not inside a node. `depth` then leaves it out.
-    enum class Changer : std::uint8_t { None, Transform, Autocast, Subclass };
+    enum class Changer : std::uint8_t { None, Transform, Autocast, Subclass, Composite };
+
+    // Whether Python code does that, which the recorder follows.
+    [[nodiscard]] bool is_followed() const { return changer >= Changer::Subclass; }
 
     Changer changer = Changer::None;
     std::size_t returns = 0;
@@ -124,7 +129,7 @@ struct Tape::State final : Identities, c10::WarningHandler {
   }
   // Whether the recorder is next to learn of an operator that begins now.
   [[nodiscard]] bool is_outermost() const {
-    return changed.empty() || is_changed_by(Counted::Changer::Subclass);
+    return changed.empty() || changed.back()->is_followed();
   }
   // Whether autograd would have had a part in an operator that a `__torch_dispatch__` calls.
   [[nodiscard]] bool is_beneath_subclass(Arguments arguments) const;
@@ -137,6 +142,8 @@ struct Tape::State final : Identities, c10::WarningHandler {
   bool has_wrappers = false;                  // or has had, as with the next
   bool has_shells = false;
   bool listens_to_all = false;
+  bool may_open_composite = false;
+  std::size_t opened_composites = 0;
 
   // These are in autocast.cpp.
   static bool is_autocast(const ops::Operator& op, Arguments arguments);

@@ -116,8 +116,10 @@ TensorId Tape::add_input(PyObject* tensor, std::int32_t held) {
   if (!bridge::tensor_matches(tensor, state_->graph[value].type)) return kNoTensor;
   state_->held_of_tensor[id] = held;
   state_->graph.inputs.push_back(state_->tensors[id].first);
-  if (PyObject_TypeCheck(tensor, bridge::torch_types().parameter))
+  if (PyObject_TypeCheck(tensor, bridge::torch_types().parameter)) {
     state_->graph.values[value].type.dynamic = false;
+    state_->graph.values[value].is_weight = true;
+  }
   return id;
 }
 

@@ -159,8 +159,11 @@ class Tape {
   [[nodiscard]] static bool is_shell(PyObject* tensor);
   // kNoTensor if that method also decides its sizes. `input_type` gives its type.
   TensorId add_shell(PyObject* tensor);
-  // How many operators are under way for such a method.
-  [[nodiscard]] std::size_t subclass_operators() const;
+  // Whether the next operator is to be seen through, if Python code defines it as a composite.
+  void may_open_composite(bool may);
+  [[nodiscard]] std::size_t opened_composites() const;
+  // How many operators are under way in such code, or in a `__torch_dispatch__`.
+  [[nodiscard]] std::size_t followed_operators() const;
   // As `find`, but a wrapper becomes known.
   TensorId claim(PyObject* tensor);
   // Whether a transform is at work on an operator, outside those that it turns it into.

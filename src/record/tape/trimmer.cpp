@@ -18,6 +18,8 @@ constexpr std::size_t kLargeBlock = std::size_t{16} << 10;
 // The holes may come to this, or to a share of the most that has been alive at once.
 constexpr std::size_t kFreeBytes = std::size_t{1} << 20;
 constexpr std::size_t kShare = 8;
+// A recording that keeps coming back for those pages is allowed more.
+constexpr std::size_t kFreeBytesPerTrim = std::size_t{256} << 10;
 
 // Of the process, without the pages of files. Zero where that cannot be read.
 std::int64_t resident_bytes() {
@@ -38,7 +40,7 @@ void Trimmer::note(const c10::Storage& storage) {
 }
 
 void Trimmer::trim() {
-  const std::size_t allowed = std::max(kFreeBytes, peak_ / kShare);
+  const std::size_t allowed = std::max(kFreeBytes, peak_ / kShare) + (trims_ * kFreeBytesPerTrim);
   if (made_ < allowed / 2) return;
   made_ = 0;
   std::size_t alive = 0;
@@ -55,6 +57,7 @@ void Trimmer::trim() {
 #if defined(__GLIBC__)
   malloc_trim(0);
 #endif
+  ++trims_;
   floor_ = resident_bytes() - static_cast<std::int64_t>(alive);
 }
 

@@ -29,6 +29,7 @@ class Trimmer {
   std::size_t made_ = 0;  // bytes, since the last look for dead blocks
   std::size_t dead_ = 0;  // since the last look at what is resident
   std::size_t peak_ = 0;
+  std::size_t trims_ = 0;
   std::optional<std::int64_t> floor_;  // what was resident beside the live blocks, at the last trim
 };
 
