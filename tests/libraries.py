@@ -122,7 +122,6 @@ def pyro_elbo():
     def batch():
         return torch.randn(10, 3), torch.randn(10)
 
-    pyro.enable_validation(False)  # that reads frames, and puts hooks on tensors
     pyro.settings.set(module_local_params=True)
     elbo = Trace_ELBO()(model, AutoNormal(model))
     elbo(*batch())

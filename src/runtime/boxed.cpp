@@ -8,6 +8,7 @@
 
 #include "ir/compute.h"
 #include "runtime/autocast.h"
+#include "runtime/categories.h"
 
 namespace slipstream::runtime {
 namespace {
@@ -38,7 +39,7 @@ class NodeRun {
     if (is_bare) {
       const at::AutoDispatchBelowADInplaceOrView beneath_autograd;
       dispatch(*node_.op, stack);
-    } else {
+    } else if (!draws_categories() || !draw_categories(stack)) {
       dispatch(*node_.op, stack);
     }
     bool fits = true;
@@ -88,6 +89,11 @@ class NodeRun {
   }
 
  private:
+  [[nodiscard]] bool draws_categories() const {
+    static const ops::Operator multinomial = ops::Operator::named("multinomial");
+    return node_.effect == ir::Effect::Draws && node_.op == multinomial && !host_.profiled;
+  }
+
   // Of its first operand.
   [[nodiscard]] bool gives_views() const {
     if (!node_.writes.empty() || node_.inputs.empty() || node_.outputs.empty()) return false;

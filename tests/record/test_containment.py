@@ -7,6 +7,7 @@ import functools
 import itertools
 import operator
 import pickle
+import sys
 import threading
 import weakref
 
@@ -229,3 +230,52 @@ def test_a_lock_is_taken_for_real_and_released_on_every_way_out():
     with pytest.raises(IndexError):
         compiled(x, torch.tensor([5]))
     assert not lock.locked()
+
+
+def test_a_function_asks_where_it_was_called_from():
+    def place():
+        frame = sys._getframe(1)
+        return frame.f_globals["__name__"], frame.f_code.co_filename, frame.f_lineno
+
+    def fn(x):
+        first = place()
+        return x.sin(), first, [place() for _ in range(2)], sys._getframe().f_lineno
+
+    assert_replays_like_eager(fn, lambda: (torch.randn(2),))
+
+
+@pytest.mark.parametrize("then", [torch.relu, torch.relu_])
+@pytest.mark.parametrize("is_whole", [False, True])
+def test_hooks_on_a_result_run_in_order(is_whole, then):
+    def hooked(x, seen):
+        y = x.sin()
+        y.register_hook(lambda gradient: seen.append(gradient) or gradient * 2)
+        y.register_hook(lambda gradient: seen.append(gradient))
+        for _ in range(20):
+            y = then(y).cos()
+        return y.sum()
+
+    def whole(x, seen):
+        hooked(x, seen).backward()
+
+    def run(fn, x):
+        x, seen = x.clone().requires_grad_(), []
+        if (loss := fn(x, seen)) is not None:
+            loss.backward()
+        return x.grad, seen
+
+    compiled = slipstream.compile(whole if is_whole else hooked)
+    for _ in range(6):
+        x = torch.randn(5)
+        assert_same(run(compiled, x), run(whole, x))
+    assert slipstream.stats(compiled).replays >= 3
+
+
+def test_the_longest_zip_fills_in_and_is_rebuilt_half_used():
+    def fn(x, items):
+        rows = itertools.zip_longest(items, reversed(x.shape), "abcd", fillvalue=x)
+        return [next(rows), next(rows)], list(itertools.zip_longest(items, ())), rows
+
+    compiled, x = slipstream.compile(fn, fullgraph=True), torch.randn(2, 3, 4)
+    (*got, rest), (*want, theirs) = warm(compiled, x, [1]), fn(x, [1])
+    assert_same((got, list(rest)), (want, list(theirs)))

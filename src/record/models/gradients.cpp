@@ -1,5 +1,5 @@
 // Backward passes, and the attributes of tensors that belong to autograd. Whatever these models
-// leave out, such as any use of hooks, is a real call.
+// leave out, such as most uses of hooks, is a real call.
 #include <algorithm>
 
 #include "guards/literal.h"
@@ -206,6 +206,26 @@ Coroutine run_backward(Recorder& r, Args a) {
   }
   r.in_backward = r.refused();
   co_return result;
+}
+
+bool can_put_off_hook(Recorder& r, const Args& a) {
+  const Frame& frame = *r.frame();
+  return a.size() == 2 && a.keywords.empty() && a[0]->form == Form::Tensor && a[0]->is_tensor() &&
+         a[0]->origin == Origin::Made && !r.tape().is_wrapper(a[0]->tensor) &&
+         r.tape().requires_grad(a[0]->tensor) && frame.offer.instruction == frame.current &&
+         r.inlines_functions() && (*frame.code)[frame.next].op == cpython::Op::Pop &&
+         !r.outliner.in_task();
+}
+
+Coroutine put_off_hook(Recorder& r, Value* function, Args a) {
+  const Tail tail = co_await OwnTail{};
+  if (!tail.direct) co_return r.unsupported("a hook that a builtin registers", a[0]);
+  co_await r.look_away_until_return();
+  PyObject* handle = r.real_result();
+  if (handle == nullptr) co_return nullptr;
+  r.tape().note_hook(a[0]->tensor);
+  r.store({.operands = {function, a[0], a[1]}, .runs_python = true});
+  co_return r.make(Py_TYPE(handle));
 }
 
 std::optional<Coroutine> set_tensor_attribute(Recorder& r, PyObject* descriptor, Value* tensor,

@@ -57,6 +57,24 @@ Coroutine builtin_zip(Recorder& r, Args a) {
   co_return zip;
 }
 
+PyObject* zip_with_filler(PyObject* /*self*/, PyObject* const* given, Py_ssize_t count) {
+  static PyObject* const longest = resolve("itertools:zip_longest");
+  const Ref keywords = Ref::steal(Py_BuildValue("{sO}", "fillvalue", given[0]));
+  return keywords ? PyObject_VectorcallDict(longest, given + 1, count - 1, keywords.get())
+                  : nullptr;
+}
+
+Coroutine zip_longest(Recorder& r, Args a) {
+  static PyMethodDef definition{"zip_with_filler", _PyCFunction_CAST(zip_with_filler),
+                                METH_FASTCALL, nullptr};
+  static PyObject* const maker = PyCFunction_New(&definition, nullptr);
+  Value* filler = a.find(kAny, SLIPSTREAM_NAME("fillvalue"));
+  Value* zip = co_await adaptor<Form::ZipLongest, 1>(
+      r, std::move(a).after(filler != nullptr ? filler : r.none()));
+  zip->maker = maker;
+  co_return zip;
+}
+
 Coroutine builtin_enumerate(Recorder& r, Args a) {
   Value* start = a.find(1, SLIPSTREAM_NAME("start"));
   const std::optional<Py_ssize_t> count = start != nullptr ? r.index(start) : 0;
@@ -188,6 +206,7 @@ constexpr Row kIteratorRows[] = {
     {"itertools:permutations", arrangements, 1, 2, true},
     {"itertools:product", product, 1, kAny, true},
     {"itertools:repeat", repeat, 2},
+    {"itertools:zip_longest", zip_longest, 0, kAny, true},
     {"types:GeneratorType.__iter__", returns_self},
     {"types:GeneratorType.__next__", generator_send},
     {"types:GeneratorType.send", generator_send, 2},

@@ -35,6 +35,7 @@ std::span<const Row> transform_rows();
 std::span<const Row> autocast_rows();
 std::span<const Row> subclass_rows();
 std::span<const Row> deque_rows();
+std::span<const Row> frame_rows();
 
 // ---- table.cpp
 
@@ -87,6 +88,9 @@ bool is_only_for_backward(PyObject* descriptor, const Value* object);
 
 // PyTorch's `_engine_run_backward`.
 Coroutine run_backward(Recorder& r, Args a);
+// `Tensor.register_hook` is a store, if the call has made the tensor and drops the handle.
+bool can_put_off_hook(Recorder& r, const Args& a);
+Coroutine put_off_hook(Recorder& r, Value* function, Args a);
 // A store through one of the tensor base class's getset descriptors. Nothing if it has no model.
 std::optional<Coroutine> set_tensor_attribute(Recorder& r, PyObject* descriptor, Value* tensor,
                                               Value* value);

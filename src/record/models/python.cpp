@@ -43,6 +43,10 @@ std::optional<Coroutine> python_model(Recorder& r, Value* callee, const Args& a)
   }
   if (is_named(function, "torch.autograd.graph", "_engine_run_backward"))
     return is_pass_of_transform(r, a) ? run_pass_of_transform(r, a) : run_backward(r, a);
+  if (is_named(function, "torch._tensor", "Tensor.register_hook")) {
+    if (can_put_off_hook(r, a)) return put_off_hook(r, callee, a);
+    if (r.has_offer()) return r.refuse(Reason::NoModel, "registering a hook");
+  }
   if (is_disabled_by_user(r, function) && r.has_offer()) {
     return r.refuse(Reason::Disabled, qualified_name(callee->real));
   }

@@ -152,7 +152,7 @@ bool load_models(const Wrappers& own) {
   for (const std::span<const Row> table :
        {builtin_rows(), object_rows(), iterator_rows(), sequence_rows(), dict_rows(), set_rows(),
         state_rows(), task_rows(), autograd_rows(), gradient_rows(), transform_rows(),
-        autocast_rows(), subclass_rows(), deque_rows()}) {
+        autocast_rows(), subclass_rows(), deque_rows(), frame_rows()}) {
     for (const Row& row : table) add(resolve(row.path), row);
   }
   PyObject* call_name = SLIPSTREAM_NAME("__call__");

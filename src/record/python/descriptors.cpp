@@ -88,6 +88,7 @@ Coroutine read_getset(Recorder& r, Value* descriptor, Value* object) {
   if (object->is_class()) return class_property(r, descriptor, object);
   if (PyDescr_NAME(real) == SLIPSTREAM_NAME("__dict__")) return r.instance_dict(object);
   if (owner == bridge::torch_types().tensor_base) return tensor_attribute(r, real, object);
+  if (owner == &PyFrame_Type && has_model(real)) return call_model(r, descriptor, args(object));
   if (object->origin == Origin::Constant || r.is_literal(object)) {
     return fold_descriptor(r, real, object);
   }

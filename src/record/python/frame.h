@@ -40,6 +40,7 @@ struct Frame {
   cpython::FrameId real = nullptr;  // tells the real frame from others that run this code
 
   Offer offer;
+  std::size_t serial = 0;  // frames are numbered as they first run, from one
 
   bool stands_alone = false;  // it could have traces of its own, or is the outermost of this one
   bool has_cuts = false;

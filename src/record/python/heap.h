@@ -35,6 +35,7 @@ struct Store {
   Item item = Item::None;
   Value* replaced = nullptr;    // if the item is known to have been there
   PyObject* setting = nullptr;  // it changes what this function gives
+  bool runs_python = false;     // so other threads may run, and it must come after the rest
 };
 
 class Heap {

@@ -139,6 +139,20 @@ Coroutine next_of_each(Recorder& r, Value* iterator, std::size_t first) {
   co_return items.empty() ? r.nothing() : r.make_tuple(std::move(items));
 }
 
+// Its parts are the filler and the iterators. An empty tuple stands for each that has ended.
+Coroutine next_of_any(Recorder& r, Value* iterator) {
+  Values items;
+  bool has_any = false;
+  for (std::size_t index = 1; index < iterator->parts.size(); ++index) {
+    Value* item = r.nothing();
+    if (!iterator->parts[index]->is_tuple()) item = co_await next_item(r, iterator->parts[index]);
+    if (item == r.nothing()) iterator->parts[index] = r.make_tuple({});
+    has_any |= item != r.nothing();
+    items.push_back(item != r.nothing() ? item : iterator->parts[0]);
+  }
+  co_return has_any ? r.make_tuple(std::move(items)) : r.nothing();
+}
+
 Coroutine next_mapped(Recorder& r, Value* iterator) {
   Value* items = co_await next_of_each(r, iterator, 1);
   if (items == r.nothing()) co_return items;
@@ -293,6 +307,7 @@ Coroutine next_item(Recorder& r, Value* iterator) {
     case Form::Zip: return next_of_each(r, iterator, 0);
     case Form::Map: return next_mapped(r, iterator);
     case Form::Filter: return next_filtered(r, iterator);
+    case Form::ZipLongest: return next_of_any(r, iterator);
     case Form::Chain: return next_chained(r, iterator);
     case Form::Accumulate: return next_accumulated(r, iterator);
     case Form::Slice: return next_sliced(r, iterator);

@@ -88,10 +88,10 @@ Watched Recorder::watch() {
     watched.recording = std::move(recording_);
     return watched;
   }
-  const bool in_function =
-      open_functions != 0 && info(refusal_->reason).permanence != Permanence::OneOff;
+  const bool in_function = (open_functions != 0 || tape().has_hooks()) &&
+                           info(refusal_->reason).permanence != Permanence::OneOff;
   if (in_function)
-    refusal_ = {Reason::FirstUse, "how to call an autograd.Function or a subclass",
+    refusal_ = {Reason::FirstUse, "how to call an autograd.Function, a subclass or a hook",
                 refusal_->place};
   const bool in_pass = in_backward && watched.result != nullptr;
   if (in_pass) refusal_ = {Reason::FirstUse, "how to run a backward pass", refusal_->place};
@@ -386,6 +386,7 @@ const cpython::Bytecode& Recorder::decode(PyCodeObject* code) {
 
 void Recorder::enter(Frame& frame) {
   frames_.push_back(&frame);
+  if (frame.serial == 0) frame.serial = ++frames_begun_;
   outliner.enter(frame);
   if (frames_.size() > kMaxFrames) {
     refuse(Reason::TooDeep, "over " + std::to_string(kMaxFrames) + " frames");

@@ -63,6 +63,10 @@ class Recorder final : public Heap, private cpython::Observer {
 
   const cpython::Bytecode& decode(PyCodeObject* code);
   [[nodiscard]] Frame* frame() const { return frames_.empty() ? nullptr : frames_.back(); }
+  // The one that lies so far outward from the innermost, or null.
+  [[nodiscard]] const Frame* frame_at(std::size_t depth) const {
+    return depth < frames_.size() ? frames_[frames_.size() - 1 - depth] : nullptr;
+  }
   void enter(Frame& frame);
   void leave();
 
@@ -208,6 +212,7 @@ class Recorder final : public Heap, private cpython::Observer {
   const cpython::Event* event_ = nullptr;
   PyObject* call_result_ = nullptr;
   std::vector<Frame*> frames_;
+  std::size_t frames_begun_ = 0;
   std::unordered_map<PyCodeObject*, cpython::Bytecode> decoded_;
   std::unordered_set<PyCodeObject*> entered_;
   const bool began_in_collector_;

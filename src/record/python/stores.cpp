@@ -1,4 +1,5 @@
 // The stores that wait for the next commit.
+#include <algorithm>
 #include <map>
 
 #include "guards/literal.h"
@@ -42,6 +43,7 @@ std::vector<Store> Heap::take_stores() {
     }
   }
   std::erase_if(stores, [](const Store& store) { return store.operands.empty(); });
+  std::ranges::stable_partition(stores, [](const Store& store) { return !store.runs_python; });
   return stores;
 }
 

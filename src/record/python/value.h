@@ -48,6 +48,7 @@ enum class Form : std::uint8_t {
   ReversedEntries,
   Enumerate,
   Zip,
+  ZipLongest,
   Map,
   Filter,
   Chain,

@@ -236,6 +236,12 @@ bool Tape::required_grad(TensorId tensor) const {
   return state_->graph[state_->tensors[tensor].first].type.requires_grad;
 }
 
+void Tape::note_hook(TensorId tensor) {
+  state_->hooked.insert(state_->graph[state_->tensors[tensor].latest].storage);
+}
+
+bool Tape::has_hooks() const { return !state_->hooked.empty(); }
+
 void Tape::add_requires_grad(TensorId tensor) {
   State& tape = *state_;
   const ValueId before = tape.tensors[tensor].latest;
@@ -255,7 +261,7 @@ std::optional<std::vector<TensorId>> Tape::leaves_under(std::span<const TensorId
   const ir::History history(graph, nodes);
   const ir::Families families = history.ancestors(values);
 
-  bool is_known = true;
+  bool is_known = tape.hooked.empty();
   std::unordered_set<ValueId> defined;
   std::vector<TensorId> leaves;
   std::unordered_set<TensorId> listed;

@@ -90,6 +90,9 @@ void Tape::State::begin(const ops::Operator& op, Arguments arguments) {
   for (const c10::IValue& value : arguments) running.inputs.push_back(argument(value));
   first_new_tensor = static_cast<TensorId>(tensors.size());
   note_writes(running, arguments);
+  for (const ValueId id : running.writes) {
+    if (hooked.contains(graph[id].storage)) give_up();
+  }
   note_effects(op, arguments);
 }
 

@@ -234,6 +234,7 @@ void Tape::close_barrier(bool begins_epoch) {
   if (!begins_epoch) return;
   state_->epoch_start = taken_nodes();
   state_->owns_casts = false;
+  state_->hooked.clear();
 }
 
 std::shared_ptr<const ir::TensorWork> Tape::take_work() {

@@ -181,6 +181,10 @@ class Tape {
   [[nodiscard]] bool requires_grad(TensorId tensor) const;
   // When the tape first met it.
   [[nodiscard]] bool required_grad(TensorId tensor) const;
+  // It gets a hook at the next commit. So no backward pass of this epoch can be recorded, and nor
+  // can a write to it, which would leave the hook with another history.
+  void note_hook(TensorId tensor);
+  [[nodiscard]] bool has_hooks() const;
   // Records `tensor.requires_grad_()`, which the dispatcher does not see.
   void add_requires_grad(TensorId tensor);
 
