@@ -1,10 +1,13 @@
 #include "runtime/freezer.h"
 
+#include <ATen/ops/from_blob.h>
 #include <c10/util/SmallVector.h>
 #include <pthread.h>
+#include <sys/mman.h>
 
 #include <algorithm>
 #include <mutex>
+#include <new>
 #include <numeric>
 #include <utility>
 
@@ -99,6 +102,17 @@ at::Tensor Freezer::recall(Recipe recipe, std::span<const at::Tensor* const> wei
     each = entries_.erase(each);
   }
   return made;
+}
+
+at::Tensor room_for_packing(std::int64_t floats) {
+  constexpr std::size_t kHugePage = std::size_t{2} << 20;
+  constexpr std::size_t kCacheLine = 64;
+  const std::size_t bytes = floats * sizeof(float);
+  const std::align_val_t alignment{bytes >= kHugePage ? kHugePage : kCacheLine};
+  void* data = operator new(bytes, alignment);
+  if (bytes >= kHugePage) madvise(data, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
+  return at::from_blob(
+      data, {floats}, [alignment](void* each) { operator delete(each, alignment); }, at::kFloat);
 }
 
 std::unique_ptr<Program> make_folded(std::vector<Fold> folds, std::unique_ptr<Program> rest,

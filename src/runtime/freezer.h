@@ -40,6 +40,9 @@ class Freezer {
   std::unordered_map<Words, Entry, Hash> entries_;
 };
 
+// So many floats, in huge pages as far as they fill any.
+at::Tensor room_for_packing(std::int64_t floats);
+
 // Work on weights alone, which gives one tensor.
 struct Fold {
   std::unique_ptr<Program> program;

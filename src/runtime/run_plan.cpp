@@ -1,6 +1,5 @@
 #include "runtime/run_plan.h"
 
-#include <ATen/EmptyTensor.h>
 #include <c10/core/CPUAllocator.h>
 #include <c10/util/SmallVector.h>
 
@@ -109,7 +108,7 @@ class Run {
                                               step.weight.offset};
     recipe.append(packing.sizes.begin(), packing.sizes.end());
     const at::Tensor packed = plan_.freezer->recall(recipe, {inputs_ + step.input, 1}, [&] {
-      at::Tensor copy = at::detail::empty_cpu({packing.floats}, at::kFloat);
+      at::Tensor copy = room_for_packing(packing.floats);
       const std::byte* weight = bases_[step.weight.base] + step.weight.offset;
       packing.pack(packing.sizes, reinterpret_cast<const float*>(weight), copy.data_ptr<float>());
       return copy;

@@ -421,3 +421,17 @@ def test_membership_of_a_few_numbers_is_a_loop(dtype):
         return torch.randint(9, (5, 40)).to(dtype), torch.randint(9, (3,)).to(dtype)
 
     assert boxed_calls(assert_replays_like_eager(fn, make_args)) == []
+
+
+@pytest.mark.usefixtures("one_thread")
+@pytest.mark.parametrize("width", [1, 32])
+def test_a_loop_after_a_scatter_sees_all_of_it(width):
+    def fn(x, order):
+        places = order[:, None].expand_as(x)
+        return x.scatter(0, places, x) * x, x.index_add(0, order, x + 1).relu()
+
+    assert_replays_like_eager(fn, lambda: (torch.randn(20_000, width), torch.randperm(20_000)))
+
+
+def test_a_power_too_small_for_a_float_is_not_zero():
+    assert_replays_like_eager(lambda x: x**1e-46, lambda: (torch.arange(3.0),))

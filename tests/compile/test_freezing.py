@@ -41,7 +41,7 @@ def folds(compiled):
     return "folded from weights" in _core.describe(compiled)
 
 
-@pytest.mark.parametrize("rows", [4, 13, 200])
+@pytest.mark.parametrize("rows", [5, 13, 200])
 @pytest.mark.parametrize(("depth", "width"), [(5, 128), (200, 131), (1700, 200)])
 @pytest.mark.parametrize("is_turned", [False, True])
 def test_a_product_reads_a_packed_weight(is_turned, depth, width, rows):

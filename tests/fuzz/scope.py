@@ -56,6 +56,11 @@ def pull_back(function, x):
     return back(result)[0]
 
 
+def mixed(x, dim):
+    """Each position once."""
+    return torch.arange(x.shape[dim]).flip(0).roll(2)
+
+
 def indices(x, dim):
     return (torch.arange(3) * 5 + 1) % max(x.shape[dim], 1)
 
@@ -113,5 +118,5 @@ def new_scope(grad):
         return getattr(torch, kind)(x, state, weights, True, 1, 0.0, train, both, batch_first)[0]
 
     scope = {"torch": torch, "F": F, "INF": INF, "NAN": NAN, "W": W, "V": Weights(positive=True)}
-    named = (indices, conv, deconv, attend, recur, pull_back, Tagged, Halved)
+    named = (indices, mixed, conv, deconv, attend, recur, pull_back, Tagged, Halved)
     return scope | {each.__name__: each for each in named}

@@ -143,6 +143,7 @@ $x @ $x.mT / 8 if $x.shape[-2] < 300 else $x; torch.cat([$x, $y], $d)
 torch.cat($x.chunk(2, $d)[::-1], $d); torch.stack([$x, $y], $d); $x.<triu|tril>($z)
 F.pad($x, (1, 1))[..., <2:|:-2>]; $x.contiguous(); $x.mT.reshape($x.shape); $x.maximum($y)
 $x.masked_fill($m, $k); torch.<zeros|ones>_like($x)
+$x.scatter($d, $x.argsort(dim=$d, stable=True), $x); $x.<index_add|index_copy>($d, mixed($x, $d), $x)
 $x.index_select($d, torch.arange($x.shape[$d]).flip(0)); $x.<float|long|double>(); $x.sort($d)[0]
 $x.mT; $x.transpose($d, $e); $x.chunk(2, $d)[<0|1>]; $x.chunk(2, $d)[<0|1>]; $x[..., <0|1>::2]
 $x[<0|1>::2]; $x[<1:|:-1>]; $x[..., <1:|:-1>]; $x.view($x.shape[::-1]); $x.view(-1)

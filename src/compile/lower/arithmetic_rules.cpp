@@ -36,6 +36,8 @@ void power(Builder& b) {
   const Array exponent = b.input("exponent");
   // ATen chooses its formula by the value of a number.
   b.require(!exponent.is_variable && b.result().dtype == b.domain());
+  // It takes some elements to the exact power, and others to the rounded one.
+  b.require(exponent.number == 0 || static_cast<float>(exponent.number) != 0);
   b.require(!b.widened_from() ||
             (exponent.is_number() && (exponent.number == 2 || exponent.number == 3)));
   b.finish(exponent.is_number() ? raised(b, x, exponent.number) : b.map(Pow, {x, exponent}));

@@ -60,7 +60,9 @@ std::int64_t rows_with_last(const Schedule& schedule, std::span<const Kernel> ba
       for (const Access& access : user.operands) {
         if (schedule.storage_of(access) != schedule.storage_of(written)) continue;
         const Buffer& buffer = schedule.buffers[access.buffer];
-        rows = access.buffer == written.buffer ? std::gcd(rows, most_slabs(access, buffer)) : 1;
+        const std::int64_t slabs =
+            std::gcd(most_slabs(access, buffer), most_slabs(written, buffer));
+        rows = access.buffer == written.buffer ? std::gcd(rows, slabs) : 1;
       }
     }
   };

@@ -307,6 +307,7 @@ void multiply_packed(const MatmulShape& shape, const MatmulOperands& operands,
 // ----
 
 constexpr int64_t kFrozenWidth = 64;
+constexpr int64_t kFewFrozenRows = 36;
 
 int64_t frozen_slab(int64_t terms) { return even_piece(terms, 768, 16); }
 
@@ -325,9 +326,27 @@ void pack_blocks(const Packing::Sizes& sizes, const float* b, float* to) {
   }
 }
 
+// With few rows memory is near its limit, so it is asked for evenly, from within the tiles.
+void multiply_panel_by_panel(const MatmulShape& shape, const Corner<>& at, int64_t rows,
+                             const float* panel, Rectangle block, Prefetcher& ahead) {
+  const int64_t piece = block.piece();
+  for (int64_t column = 0; column < block.columns; column += kPanelColumns) {
+    const int64_t columns = min<int64_t>(kPanelColumns, block.columns - column);
+    const int64_t width = round_up(columns, kLanes);
+    for (int64_t k = 0; k < block.depth; k += piece) {
+      const Destination to = destination(shape, at, block.k + k, block.column + column);
+      multiply_tiles({at.a + block.k + k, shape.a.row, 1, panel + k * width, width,
+                      min(piece, block.depth - k), to.addend, to.addend_row, to.out, to.out_row},
+                     rows, columns, ahead);
+    }
+    panel += block.depth * width;
+  }
+}
+
 void multiply_frozen(const MatmulShape& shape, const MatmulOperands& operands,
                      const MatmulBlock& part, const MatmulEpilogue& epilogue) {
   const int64_t slab = frozen_slab(shape.k);
+  const bool is_low = shape.m <= kFewFrozenRows;
   const Corner<> at = corner(shape, operands, part);
   const float* panels = static_cast<const float*>(operands.b) + part.column * shape.k;
   const float* end = panels + round_up(part.columns, kLanes) * shape.k;
@@ -338,11 +357,19 @@ void multiply_frozen(const MatmulShape& shape, const MatmulOperands& operands,
                           min(kFrozenWidth, part.columns - column)};
       const float* next = panels + now.depth * round_up(now.columns, kLanes);
       const int64_t length = min<int64_t>(slab * kFrozenWidth, end - next);
-      if (length > 0) ahead.aim(next, 1, length, length, now.steps(part.rows));
-      multiply_block(shape, at, part, panels, now, ahead, epilogue);
+      const int64_t steps = is_low ? now.depth * divide_up(part.rows, tile_rows(kPanelColumns)) *
+                                         divide_up(now.columns, kPanelColumns)
+                                   : now.steps(part.rows);
+      if (length > 0) ahead.aim(next, 1, length, length, steps);
+      if (is_low) {
+        multiply_panel_by_panel(shape, at, part.rows, panels, now, ahead);
+      } else {
+        multiply_block(shape, at, part, panels, now, ahead, epilogue);
+      }
       panels = next;
     }
   }
+  if (is_low) finish(epilogue, part, 0, part.columns);
 }
 
 // ---- Vectors along m: for a B stored as [n, k], or in any other way ----
@@ -493,7 +520,7 @@ MatmulMethod narrow_method(const MatmulShape& shape) {
 
 // Fewer rows take no longer than reading B does, wherever it lies.
 bool gains_by_freezing(const MatmulShape& shape) {
-  return shape.b_is_frozen && shape.m >= 4 && shape.n >= 2 * kPanelColumns && shape.a.column == 1 &&
+  return shape.b_is_frozen && shape.m >= 5 && shape.n >= 2 * kPanelColumns && shape.a.column == 1 &&
          shape.outer.b_stride == 0 && shape.inner.b_stride == 0 &&
          (shape.b.column != 1 || shape.k * shape.n > kSmallMatrix);
 }
