@@ -33,6 +33,7 @@ PATTERNS = {
         r"^exception.*None but eager.*can't allocate",
         "",
     ),
+    "the offset of a tangent": (r"^offsets", r"func\.(jvp|jacfwd|hessian)"),
     "gelu of infinity": (r"^non-finite.*: inf but eager nan,", r"(?s)gelu\(.*'wild'"),
     "the bits of a NaN": (
         rf"^values.*: {NAN_BITS} but eager {NAN_BITS},",

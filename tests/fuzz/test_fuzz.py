@@ -74,6 +74,13 @@ def test_eager_gives_infinity_or_nan_by_the_order_of_a_sum():
     assert {terms.roll(by).sum().isinf().item() for by in range(3)} == {True, False}
 
 
+def test_eager_lays_a_tangent_out_by_where_its_primal_lies():
+    primals = torch.zeros(6)[:3], torch.zeros(6)[3:]
+    tangents = [torch.func.jvp(lambda x: x[1:], (x,), (torch.ones(3),))[1] for x in primals]
+    assert tangents[0].equal(tangents[1])
+    assert tangents[0].storage_offset() != tangents[1].storage_offset()
+
+
 def test_eager_gives_zero_or_nan_for_a_norm_whose_variance_overflows():
     rows = [F.pad(torch.tensor([1e20]), (0, length - 1)) for length in (4, 64)]
     assert {str(F.layer_norm(row, row.shape)[0].item()) for row in rows} == {"nan", "0.0"}
