@@ -24,7 +24,7 @@ layer(compile ops ir kernels runtime)
 # No layer above this line knows Python.
 layer(cpython)
 layer(bridge ops ir runtime cpython)
-layer(guards ir cpython bridge)
+layer(guards ir runtime cpython bridge)
 layer(trace ir cpython guards)
 layer(record ops ir runtime cpython bridge guards trace)
 layer(backends ir runtime compile cpython bridge)

@@ -6,13 +6,16 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeVar, cast, overload
 
 from torch import nn
+from torch.optim import Optimizer
 
 from slipstream import _core
 from slipstream._backend import NATIVE, Backend, graph_maker
 from slipstream._function import AnyCallable, Reduced, Treatment, Uncompiled, binds, wrap_function
 from slipstream._module import link_of, wrap_module
+from slipstream._optimizer import wrap_optimizer
 
 _Target = TypeVar("_Target", bound=AnyCallable)
+_Compilable = TypeVar("_Compilable", bound=AnyCallable | Optimizer)
 
 _MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 _OPTIONS = ("freezing",)
@@ -23,7 +26,7 @@ os.register_at_fork(after_in_child=_core.after_fork)
 
 @overload
 def compile(
-    model: _Target,
+    model: _Compilable,
     *,
     fullgraph: bool = False,
     dynamic: bool | None = None,
@@ -31,7 +34,7 @@ def compile(
     mode: str | None = None,
     options: Mapping[str, object] | None = None,
     disable: bool = False,
-) -> _Target: ...
+) -> _Compilable: ...
 
 
 @overload
@@ -48,7 +51,7 @@ def compile(
 
 
 def compile(
-    model: AnyCallable | None = None,
+    model: AnyCallable | Optimizer | None = None,
     *,
     fullgraph: bool = False,
     dynamic: bool | None = None,
@@ -56,14 +59,14 @@ def compile(
     mode: str | None = None,
     options: Mapping[str, object] | None = None,
     disable: bool = False,
-) -> AnyCallable:
-    """Compiles a function, method or module. Use it as a call or as a decorator.
+) -> AnyCallable | Optimizer:
+    """Compiles a function, method, module or optimiser. Use it as a call or as a decorator.
 
     The first call runs in CPython and is recorded. Later calls replay natively for as long as
     nothing that it read has changed.
 
     Args:
-        model: What to compile. It is left as it is.
+        model: What to compile. It is left as it is, unless it is an optimiser.
         fullgraph: Raise `NotCaptured` after a call that could not be captured as one trace.
         dynamic: When a trace takes sizes and Python numbers as inputs: once they have been seen to
             change (None), from the first call (True), or never (False).
@@ -75,6 +78,7 @@ def compile(
 
     Returns:
         A callable that stands in for `model`. A module's stand-in shares all its state.
+        An optimiser is returned itself, with `step` and `zero_grad` compiled.
 
     Raises:
         TypeError: `model` is not callable, or another argument has the wrong type.
@@ -102,6 +106,8 @@ def compile(
     def decorate(model: AnyCallable) -> AnyCallable:
         return cast(AnyCallable, _wrap(model, treatment))
 
+    if isinstance(model, Optimizer):
+        return wrap_optimizer(model, treatment)
     return decorate if model is None else decorate(model)
 
 

@@ -5,9 +5,12 @@ from dataclasses import dataclass
 from types import MethodType
 from typing import TYPE_CHECKING
 
+from torch.optim import Optimizer
+
 from slipstream import _core
 from slipstream._function import Uncompiled
 from slipstream._module import link_of
+from slipstream._optimizer import entries_of_optimizer
 
 if TYPE_CHECKING:
     from slipstream._core import _Counts
@@ -31,7 +34,7 @@ class Stats:
     """C++ exceptions that operators threw in replays and recordings, on any thread."""
 
 
-def stats(compiled: Callable[..., object] | None = None) -> Stats:
+def stats(compiled: Callable[..., object] | Optimizer | None = None) -> Stats:
     """Counts the calls of one compiled function, method or module, or of the whole process."""
     return total(map(_core.counts, [None] if compiled is None else entries_of(compiled)))
 
@@ -53,6 +56,8 @@ def entries_of(compiled: object) -> list[_core.Compiled]:
     """The native callables behind something that `compile` or `disable` returned."""
     if link := link_of(compiled):
         return [each for entry in link.entries() for each in entries_of(entry)]
+    if methods := entries_of_optimizer(compiled):
+        return [each for method in methods for each in entries_of(method)]
     if isinstance(compiled, MethodType):
         return entries_of(compiled.__func__)
     if isinstance(compiled, _core.Compiled):

@@ -9,10 +9,10 @@
 #include <typeinfo>
 
 #include "bridge/exceptions.h"
-#include "bridge/registrations.h"
 #include "cpython/ref.h"
 #include "ir/graph.h"
 #include "runtime/autograd.h"
+#include "runtime/registrations.h"
 
 // Its header, jit/python/pybind_utils.h, would include most of TorchScript.
 namespace torch::jit {
@@ -68,7 +68,7 @@ bool load_torch_types() {
   types.device_mode =
       cpython::as<PyTypeObject>(PyObject_GetAttrString(modes.get(), "DeviceContext"));
   if (types.device_mode == nullptr) return false;
-  Registrations::listen();
+  runtime::Registrations::listen();
   types.tensor_base = types.tensor->tp_base;
   types.parameter = cpython::as<PyTypeObject>(ParameterClass);
   return true;

@@ -34,6 +34,10 @@ std::vector<runtime::Fold> fold_weights(ir::Graph& graph);
 // Replaces each of PyTorch's own fused operators by those that it stands for.
 void expand_fused(ir::Graph& graph);
 
+// Takes the operators that have derivatives away from autograd. Their results get nodes whose
+// backward passes are fused. So does any operator whose gradient nothing can ask for.
+void fuse_histories(ir::Graph& graph, kernels::Isa isa);
+
 // Computes now what depends on no input, and merges nodes that compute the same.
 void simplify(ir::Graph& graph, const Storages& storages);
 

@@ -12,10 +12,10 @@ namespace {
 
 enum class Writes : std::uint8_t { ToOwnMemory, ToInputs };
 
-Planned run_passes(ir::Graph graph, Writes writes, kernels::Isa isa,
-                   const std::shared_ptr<runtime::Freezer>& freezer = nullptr) {
+Planned run_passes(ir::Graph graph, Writes writes, const Tuning& tuning) {
   unroll_foreach(graph);
   expand_fused(graph);
+  if (tuning.fuses_histories) fuse_histories(graph, tuning.isa);
   Storages storages = study_storages(graph);
   simplify(graph, storages);
   Schedule schedule = lower(std::move(graph), std::move(storages));
@@ -30,30 +30,30 @@ Planned run_passes(ir::Graph graph, Writes writes, kernels::Isa isa,
   fuse(schedule);
   remap(schedule);
   displace(schedule);
-  return {runtime::make_program(lay_out(schedule, group(schedule), isa, freezer))};
+  return {runtime::make_program(lay_out(schedule, group(schedule), tuning.isa, tuning.freezer))};
 }
 
 }  // namespace
 
-std::unique_ptr<runtime::Program> plan_stretch(ir::Graph graph, kernels::Isa isa,
-                                               const std::shared_ptr<runtime::Freezer>& freezer) {
+std::unique_ptr<runtime::Program> plan_stretch(ir::Graph graph, const Tuning& tuning) {
   if (graph.intercepted) return runtime::make_boxed(std::move(graph), false);
   const std::size_t inputs = graph.inputs.size();
-  std::vector<runtime::Fold> folds = freezer ? fold_weights(graph) : std::vector<runtime::Fold>();
+  std::vector<runtime::Fold> folds =
+      tuning.freezer ? fold_weights(graph) : std::vector<runtime::Fold>();
   narrow_to_what_is_read(graph);
-  const auto planner = [isa, freezer](ir::Graph fixed) {
-    return run_passes(std::move(fixed), Writes::ToOwnMemory, isa, freezer).program;
+  const auto planner = [tuning](ir::Graph fixed) {
+    return run_passes(std::move(fixed), Writes::ToOwnMemory, tuning).program;
   };
   auto program = ir::is_dynamic(graph) ? plan_dynamic(graph, planner, runtime::Foresight::Derive)
                                        : planner(std::move(graph));
-  return runtime::make_folded(std::move(folds), std::move(program), inputs, freezer);
+  return runtime::make_folded(std::move(folds), std::move(program), inputs, tuning.freezer);
 }
 
 Planned plan_transaction(ir::Graph graph) {
   const bool draws = std::ranges::count(graph.nodes, ir::Effect::Draws, &ir::Node::effect) != 0;
   std::vector<ir::Node> obstacles = admit_generators(graph);
   std::vector<runtime::TransactionInput> inputs = study_inputs(graph);
-  Planned planned = run_passes(std::move(graph), Writes::ToInputs, kernels::best_isa());
+  Planned planned = run_passes(std::move(graph), Writes::ToInputs, {});
   obstacles.insert(obstacles.end(), planned.obstacles.begin(), planned.obstacles.end());
   if (!obstacles.empty()) return {.obstacles = std::move(obstacles)};
   return {runtime::make_transaction(std::move(planned.program), std::move(inputs), draws)};

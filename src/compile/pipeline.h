@@ -18,10 +18,17 @@ namespace slipstream::compile {
 // to storage that the graph itself made.
 using Planner = std::function<std::unique_ptr<runtime::Program>(ir::Graph)>;
 
-// The planner for our own kernels. It has a freezer if weights are promised to keep their values.
-std::unique_ptr<runtime::Program> plan_stretch(
-    ir::Graph graph, kernels::Isa isa = kernels::best_isa(),
-    const std::shared_ptr<runtime::Freezer>& freezer = nullptr);
+struct Tuning {
+  kernels::Isa isa = kernels::best_isa();
+  std::shared_ptr<runtime::Freezer> freezer;  // if weights are promised to keep their values
+  bool fuses_histories = false;               // or else autograd gets a node for each operator
+};
+
+// The planner for our own kernels.
+std::unique_ptr<runtime::Program> plan_stretch(ir::Graph graph, const Tuning& tuning = {});
+
+// Whether its gradient can be a part of a fused pass.
+bool has_derivative(const ir::Node& node);
 
 // For a dynamic graph. The planner is given its pieces, with the sizes of a call.
 std::unique_ptr<runtime::Program> plan_dynamic(const ir::Graph& graph, const Planner& planner,

@@ -11,10 +11,10 @@
 #include <string>
 #include <vector>
 
-#include "bridge/registrations.h"
 #include "bridge/thread_state.h"
 #include "bridge/torch_objects.h"
 #include "cpython/paused_frame.h"
+#include "runtime/registrations.h"
 
 namespace slipstream::guards {
 
@@ -83,7 +83,7 @@ struct Detail {
   std::shared_ptr<const ir::TensorType> tensor;
   bridge::ThreadState state;
   std::vector<Slot> slots;
-  bridge::Registrations registrations;
+  runtime::Registrations registrations;
 };
 
 // Its Python objects are borrowed from the recording's list of constants.

@@ -21,6 +21,20 @@ ValueId Graph::add_constant(c10::IValue constant) {
   return add({.kind = ValueKind::Constant, .constant = std::move(constant)});
 }
 
+ValueId argument(const Node& node, std::string_view name) {
+  return node.inputs[node.op.value().schema().argumentIndexWithName(name).value()];
+}
+
+bool gives_view(const Graph& graph, const Node& node) {
+  bool shares = false;
+  for_each_result(graph, node, [&](ValueId result) {
+    node.for_each_read(graph, [&](ValueId id) {
+      shares |= graph[id].kind == ValueKind::Tensor && graph[id].storage == graph[result].storage;
+    });
+  });
+  return shares;
+}
+
 bool is_differentiated(const Graph& graph, const Node& node) {
   bool any = false;
   for_each_result(graph, node, [&](ValueId id) { any |= graph[id].type.requires_grad; });

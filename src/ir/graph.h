@@ -8,6 +8,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "ir/ids.h"
@@ -114,6 +115,12 @@ template <class Visit>
 void for_each_result(const Graph& graph, const Node& node, Visit visit) {
   for (const ValueId id : node.outputs) graph.for_each_leaf(id, visit);
 }
+
+// The operand of a Call that has this name in its schema, which it must have.
+ValueId argument(const Node& node, std::string_view name);
+
+// Whether a result lies in the memory of an operand.
+bool gives_view(const Graph& graph, const Node& node);
 
 // Whether autograd notes the node, for a backward pass.
 bool is_differentiated(const Graph& graph, const Node& node);

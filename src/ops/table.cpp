@@ -507,6 +507,7 @@ constexpr Row kRows[] = {
 
     // Our own.
     {"slipstream::cached_cast", Pure, infer::to, Custom},
+    {"slipstream::give_history", Pure, nullptr, Custom},
     {"slipstream::sigtrap", Pure, nullptr, Custom},
 };
 // clang-format on

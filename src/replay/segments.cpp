@@ -38,7 +38,8 @@ class SegmentBuilder {
     for (Barrier& barrier : trace_.recording_.barriers) for_each_operand(barrier, to_register);
     for_each_operand(trace_.recording_.result, to_register);
     trace_.prelude_ = make_prelude();
-    if (!tier_.boxed && tier_.backend == nullptr) find_transactions(trace_, work_);
+    if (!tier_.boxed && tier_.backend == nullptr)
+      find_transactions(trace_, work_, tier_.tuning.fuses_histories);
     drop_unused_held();
   }
 
@@ -138,7 +139,7 @@ class SegmentBuilder {
     }
     if (range.barrier != nullptr) epoch_ = std::max(epoch_, range.barrier->epoch);
     compile::Planner planner = [&](ir::Graph part) {
-      return compile::plan_stretch(std::move(part), kernels::best_isa(), tier_.freezer);
+      return compile::plan_stretch(std::move(part), tier_.tuning);
     };
     if (tier_.backend != nullptr) planner = tier_.backend->planner(state());
     if (tier_.boxed || range.barrier != nullptr || slicer.reshapes_in_place) {

@@ -5,6 +5,7 @@
 #include <memory>
 #include <vector>
 
+#include "compile/pipeline.h"
 #include "compile/strip_autograd.h"
 #include "replay/script_run.h"
 #include "replay/trace.h"
@@ -50,7 +51,7 @@ struct Segment {
 struct Tier {
   bool boxed = false;                    // all of it is dispatcher calls
   backends::Backend* backend = nullptr;  // null for our own kernels
-  std::shared_ptr<runtime::Freezer> freezer;
+  compile::Tuning tuning;
 };
 
 // Cuts the work at its barriers, makes a program of each part, and gives registers to the tensors

@@ -36,7 +36,10 @@ void Trace::compile(backends::Backend* backend, std::shared_ptr<runtime::Freezer
   ir::insist_on_soundness(work->graph);
   const runtime::WithoutAutocast as_nodes;
   Tier tier = choose_tier(recording_, work->graph, backend);
-  tier.freezer = std::move(freezer);
+  // A recorded pass is fused with its forward, or else must find the graph that it was recorded on.
+  tier.tuning = {.freezer = std::move(freezer),
+                 .fuses_histories = std::ranges::count(work->graph.nodes, ir::Effect::Backward,
+                                                       &ir::Node::effect) == 0};
   build_segments(*this, *work, tier);
   if (tier.backend != nullptr) tier.backend->compile_waiting(*work);
   trees_.resize(recording_.epochs.size());
@@ -88,8 +91,9 @@ void Trace::list_operators(const ir::TensorWork& work) {
       transaction_end = segment.transaction->end_segment;
     for (std::size_t at = segment.first_node; at < segment.end_node; ++at) {
       const ir::Node& node = work.graph.nodes[at];
-      const bool differentiated =
-          index >= transaction_end && ir::is_differentiated(work.graph, node);
+      const bool differentiated = index >= transaction_end &&
+                                  ir::is_differentiated(work.graph, node) &&
+                                  !compile::has_derivative(node);
       if (node.op)
         operators_.push_back({node.op->name(), node.site, differentiated, node.derivable});
       if (node.effect != ir::Effect::Backward) continue;

@@ -24,9 +24,10 @@ using Obstacles = std::set<std::size_t>;  // segments
 
 class TransactionFinder {
  public:
-  TransactionFinder(Trace& trace, const ir::TensorWork& work)
+  TransactionFinder(Trace& trace, const ir::TensorWork& work, bool fuses_histories)
       : trace_(trace),
         work_(work),
+        fuses_histories_(fuses_histories),
         segments_(trace.segments_),
         last_read_(trace.tensor_of_register_.size()) {}
 
@@ -152,6 +153,16 @@ class TransactionFinder {
                 return node.effect == ir::Effect::Writes || node.effect == ir::Effect::Backward;
               }));
     };
+    // A transaction would leave those operators to autograd, one by one.
+    const auto has_history = [&](const ir::Node& node) {
+      return ir::is_differentiated(work_.graph, node) && compile::has_derivative(node);
+    };
+    const auto resumes = [](const Segment& segment) {
+      return segment.barrier == nullptr || segment.barrier->resumes;
+    };
+    if (fuses_histories_ && std::ranges::any_of(nodes_of(first, end), has_history) &&
+        std::ranges::all_of(segments_.subspan(first, end - first), resumes))
+      return;
     if (attempts == kMaxAttempts ||
         std::ranges::none_of(segments_.subspan(first, end - first), gains)) {
       return;
@@ -219,14 +230,15 @@ class TransactionFinder {
 
   Trace& trace_;
   const ir::TensorWork& work_;
+  bool fuses_histories_;
   std::span<Segment> segments_;
   std::map<std::size_t, Obstacle> causes_;  // of some of the segments that are obstacles
   std::vector<std::size_t>
       last_read_;  // for each register, a segment; one past the last for the result
 };
 
-void find_transactions(Trace& trace, const ir::TensorWork& work) {
-  if (!trace.recording().barriers.empty()) TransactionFinder(trace, work).run();
+void find_transactions(Trace& trace, const ir::TensorWork& work, bool fuses_histories) {
+  if (!trace.recording().barriers.empty()) TransactionFinder(trace, work, fuses_histories).run();
 }
 
 }  // namespace slipstream::replay

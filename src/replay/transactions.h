@@ -8,6 +8,6 @@
 namespace slipstream::replay {
 
 // The trace's segments must be lowered, and its Tensor operands be registers.
-void find_transactions(Trace& trace, const ir::TensorWork& work);
+void find_transactions(Trace& trace, const ir::TensorWork& work, bool fuses_histories);
 
 }  // namespace slipstream::replay

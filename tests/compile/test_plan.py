@@ -230,7 +230,7 @@ def test_autograd_saves_what_kernels_made():
         losses = [compiled(x) for x in xs]
     for x, loss in zip(xs, losses, strict=True):
         assert_same(torch.autograd.grad(loss, weight), torch.autograd.grad(fn(x), weight))
-    assert boxed_calls(compiled) == ["mul", "mul", "sum"]
+    assert boxed_calls(compiled) == ["give_history"]
 
 
 def test_a_write_to_a_saved_tensor_still_fails_backward():

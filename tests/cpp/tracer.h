@@ -76,7 +76,7 @@ class Tracer {
   // Plans the graph so far and runs it on the inputs. Fails the test if the plan gives up, or if
   // its outputs differ from eager's in type or in which of them share memory.
   [[nodiscard]] Replay replay(kernels::Isa isa, const std::vector<at::Tensor>& expected) const {
-    const auto plan = compile::plan_stretch(graph(expected), isa);
+    const auto plan = compile::plan_stretch(graph(expected), {.isa = isa});
     std::vector<const at::Tensor*> inputs;
     inputs.reserve(inputs_.size());
     for (const at::Tensor& tensor : inputs_) inputs.push_back(&tensor);

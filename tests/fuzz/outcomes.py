@@ -21,8 +21,10 @@ class Difference(NamedTuple):
 
 
 def summary_of(error):
-    """Without version numbers, which a replay need not raise on tensors that it made."""
-    return re.sub(r"version \d+", "version N", f"{type(error).__name__}: {str(error)[:200]}")
+    """Without the version and the node of a tensor that was changed, which a replay may have made."""
+    return re.sub(
+        r"(?s)(inplace operation):.*", r"\1", f"{type(error).__name__}: {str(error)[:200]}"
+    )
 
 
 def relations(named):

@@ -16,7 +16,6 @@ LEAVES = "leaves = [t for t in [{names}] if t.requires_grad]"
 # How a program ends, for each way of taking gradients.
 ENDINGS = {
     "": [],
-    "outside": [],
     "inside": [LOSS, "loss.backward()", DETACH],
     "twice": [LOSS, "loss.backward(retain_graph=True)", "loss.backward()", DETACH],
     "grad": [LOSS, LEAVES, "out = torch.autograd.grad(loss, leaves, allow_unused=True)"],
@@ -30,6 +29,51 @@ ENDINGS = {
 }
 
 
+def loss_of(out):
+    return sum((t * t.detach().cos()).sum() for t in out if t.requires_grad)
+
+
+def twice(out, leaves):
+    loss_of(out).backward(retain_graph=True)
+    loss_of(out[:1]).backward()
+    loss_of(out).backward()
+
+
+def one_at_a_time(out, leaves):
+    for leaf in leaves[:3]:
+        loss_of(out).backward(inputs=[leaf])
+
+
+def hooked(out, leaves):
+    hook = lambda gradient: None if gradient is None else gradient * 2 + 1
+    targets = [t for t in out if t.grad_fn] + leaves
+    handles = [t.register_hook(hook) for t in targets]
+    found = torch.autograd.grad(loss_of(out[:1]), targets, allow_unused=True)
+    for handle in handles:
+        handle.remove()
+    return found
+
+
+def second_order(out, leaves):
+    found = torch.autograd.grad(loss_of(out), leaves, allow_unused=True, create_graph=True)
+    sum(g.square().sum() for g in found if g is not None).backward()
+
+
+def after_a_write(out, leaves):
+    loss = loss_of([t * 1 for t in out])
+    with torch.no_grad():
+        (out + leaves)[len(out[0].shape) % (len(out) + 1)].mul_(1)
+    loss.backward()
+
+
+# The ways in which a caller takes gradients. One may give further tensors to compare.
+OUTSIDE = {
+    "a sum's backward": lambda out, leaves: sum(t.sum() for t in out if t.requires_grad).backward(),
+    "the first result's backward": lambda out, leaves: loss_of(out[:1]).backward(),
+    **{way.__name__: way for way in (twice, one_at_a_time, hooked, second_order, after_a_write)},
+}
+
+
 def renamed(texts, old, new):
     return [re.sub(rf"\b{old}\b", new, each) for each in texts]
 
@@ -40,20 +84,20 @@ class Program:
     lines: list
     results: list
     calls: list
-    backward: str  # a key of ENDINGS
+    backward: str  # a key of ENDINGS or of OUTSIDE
     weights: list  # (name, shape) of those that the first call needs
 
     floor = 0  # differences below this are rounding
 
     def source(self):
         names = ", ".join(spec.name for spec in self.inputs)
-        ending = [line.format(names=names) for line in ENDINGS[self.backward]]
+        ending = [line.format(names=names) for line in ENDINGS.get(self.backward, [])]
         lines = [*self.lines, f"out = [{', '.join(self.results)}]", *ending, "return out"]
         return f"def program({names}, n, k):\n" + "".join(f"    {line}\n" for line in lines)
 
     def describe(self, call):
         near = [f"call {at}: {self.calls[at]}" for at in sorted({0, max(call - 1, 0), call})]
-        notes = [*self.inputs, *near] + ["and then backward()"] * (self.backward == "outside")
+        notes = [*self.inputs, *near] + [f"and then {self.backward}"] * (self.backward in OUTSIDE)
         return self.source() + "\n".join(f"#   {each}" for each in notes)
 
     def leading_to(self, call):
@@ -88,17 +132,21 @@ class Program:
         for call in self.calls:
             tensors, bases = make_inputs(self.inputs, call)
             torch.default_generator.manual_seed(call.seed)
+            more = []
             try:
                 with mode:
                     out = list(function(*tensors, call.n, call.k))
-                    if self.backward == "outside":
-                        sum(t.sum() for t in out if t.requires_grad).backward()
+                    if self.backward in OUTSIDE:
+                        given = [*tensors, *scope["W"].values()]
+                        leaves = [t for t in given if t.requires_grad and t.is_leaf]
+                        more = OUTSIDE[self.backward](out, leaves) or []
                 raised = None
             except Exception as error:
                 out, raised = [], summary_of(error)
             seen = {f"out[{at}]": each for at, each in enumerate(out)} | dict(zip(names, tensors))
             facts = {"exception": raised, "versions": [each._version for each in tensors]}
             facts |= relations(seen)
+            seen |= {f"gradient {at}": g if g is None else g.flatten() for at, g in enumerate(more)}
             seen |= {f"memory of {name}": each for name, each in zip(names, bases)}
             weights = {f"{name}{shape}": w for name in "WV" for shape, w in scope[name].items()}
             seen |= {name: w.detach().clone() for name, w in weights.items() if w.dim() == 1}

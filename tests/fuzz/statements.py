@@ -160,6 +160,21 @@ $x += $x @ W($x.shape[-1], $x.shape[-1]); $x.addmm_($y * 1, W($x.shape[-1], $x.s
 $x += torch.rand_like($x)
 """)
 
+# Only operators that have derivatives, so that long programs become fused backward passes.
+SMOOTH = table("""
+$x <+|-|*> $y; $x <+|-|*> $y; $x / ($y.abs() + 1); $k <+|-|*> $x; $x / 3; $x.add($y, alpha=$k)
+$x.<relu|abs|neg|tanh|sin|cos|sigmoid|square|clone|contiguous>(); F.<gelu|silu|softplus|leaky_relu>($x)
+($x.abs() + 1).<sqrt|rsqrt|log|log1p|reciprocal>(); $x.tanh().exp(); $x.sin() ** <1|2|3>
+torch.where($m, $x, $y); $x.masked_fill($m, $k); $x.<sum|mean>($d, keepdim=$b); $x.<sum|mean>()
+$x.<softmax|log_softmax>($d); F.layer_norm($x, $x.shape[-1:], W($x.shape[-1])); F.mse_loss($x, $y)
+$x @ W($x.shape[-1], $x.shape[-1])<|.T>; F.linear($x, W(3, $x.shape[-1]), W(3))
+$x @ $x.mT / 8 if $x.shape[-2] < 300 else $x; torch.<cat|stack>([$x, $y], $d); $x.index_select($d, $i)
+$x.mT; $x.transpose($d, $e); $x[..., <0|1>::2]; $x.select($d, -1); $x.reshape(-1)
+$x.unsqueeze($d)
+$x.expand(2, *$x.shape); F.embedding($i, $x); F.cross_entropy($x, torch.arange(len($x)) % 2)
+F.conv<1|2>d($x, W(2, $x.shape[1], *[1] * ($x.dim() - 2)), W(2)); F.max_pool2d($x, 2); F.dropout($x)
+""")
+
 AUTOGRAD = table("""
 $x.detach().requires_grad_(); $x.clone().requires_grad_(); $x.detach() * 1; $x.detach(); $x.grad
 $x.grad * $y

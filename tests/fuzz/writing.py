@@ -9,14 +9,14 @@ import torch
 
 from fuzz import statements
 from fuzz.inputs import INF, LARGEST, NAN, Call, Input, make_inputs
-from fuzz.programs import Program
+from fuzz.programs import OUTSIDE, Program
 from fuzz.scope import new_scope
 
 COMPARISON = "<<|<=|>|>=|==|!=>"
 DTYPES = ["float32"] * 4 + ["float64", "int64", "int64", "int32", "bool", "uint8"]
 RARE_DTYPES = ["float16", "bfloat16", "int8", "int16", "complex64"]
 LAYOUTS = ["dense"] * 5 + ["reversed", "channels_last", "stepped", "offset", "expanded"]
-BACKWARDS = ["inside"] * 4 + ["grad", "second", "twice", "outside", "outside"]
+BACKWARDS = ["inside", "inside", "inside", "twice", "grad", "second", *OUTSIDE]
 
 # In a program's text.
 INTS = "0, 1, 2, -1, -2, 3, n, n, n - 1, n // 2, -n".split(", ")
@@ -116,6 +116,8 @@ def choose_tables(rng, kind, style):
         "fused": [s.FUSED, s.FUSED, s.FUSED_WRITES],
         "ops": [s.VIEWS, s.EXACT] + [s.VIEWS, s.EXACT, s.INEXACT, s.WRITES] * 2,
     }[style]
+    if kind == "grad" and rng.random() < 0.4:
+        tables = [s.SMOOTH] * 12 + rng.choice([[], tables[-2:]])
     if kind == "grad" and rng.random() < 0.6:
         tables += [s.AUTOGRAD, s.AUTOGRAD_WRITES] * (1 + len(tables) // 5)
     return tables

@@ -4,91 +4,13 @@
 #include <limits>
 #include <utility>
 
+#include "compile/graph_writer.h"
 #include "compile/passes.h"
-#include "ir/typing.h"
 
 namespace slipstream::compile {
 namespace {
 
 using ir::ValueId;
-using Ints = std::vector<std::int64_t>;
-
-// Adds the calls that replace one node. Once a type cannot be derived, it adds no more.
-class Expansion {
- public:
-  Expansion(ir::Graph& graph, const ir::Node& node, std::int32_t& next_storage)
-      : graph_(graph), node_(node), next_storage_(next_storage) {
-    modes_.grad_enabled = false;
-  }
-
-  ValueId operator[](std::string_view name) const {
-    return node_.inputs[node_.op.value().schema().argumentIndexWithName(name).value()];
-  }
-  [[nodiscard]] const c10::IValue& constant(std::string_view name) const {
-    return graph_[(*this)[name]].constant;
-  }
-  [[nodiscard]] bool has(std::string_view name) const {
-    return graph_[(*this)[name]].kind == ir::ValueKind::Tensor;
-  }
-  [[nodiscard]] Ints sizes(ValueId id) const {
-    return {graph_[id].type.sizes.begin(), graph_[id].type.sizes.end()};
-  }
-  ValueId value(c10::IValue constant) { return graph_.add_constant(std::move(constant)); }
-
-  // The arguments that are left out take their defaults.
-  ValueId call(std::string_view name, std::vector<ValueId> inputs) {
-    if (failed_) return inputs[0];
-    ir::Node node{
-        .op = ops::Operator::named(name), .inputs = std::move(inputs), .site = node_.site};
-    for (const c10::Argument& rest :
-         std::span(node.op->schema().arguments()).subspan(node.inputs.size()))
-      node.inputs.push_back(value(rest.default_value().value_or(c10::IValue())));
-    failed_ = typing_.derive(graph_, node, modes_) != ops::Verdict::Known;
-    if (failed_) return node.inputs[0];
-    const ops::Result& result = typing_.results()[0];
-    if (result.kind == ops::Result::Kind::Same) return node.inputs[0];
-    const bool is_view = result.kind == ops::Result::Kind::View;
-    node.outputs = {
-        graph_.add({.kind = ir::ValueKind::Tensor,
-                    .lineage = result.lineage,
-                    .type = result.type,
-                    .storage = is_view ? graph_[node.inputs[0]].storage : next_storage_++,
-                    .offset = result.offset})};
-    return nodes_.emplace_back(std::move(node)).outputs[0];
-  }
-
-  // Makes a value that a call has given the node's result.
-  void give(std::size_t position, ValueId id) {
-    const ValueId wanted = node_.outputs[position];
-    failed_ = failed_ || graph_[id].type != graph_[wanted].type;
-    for (ir::Node& node : nodes_) {
-      std::ranges::replace(node.inputs, id, wanted);
-      std::ranges::replace(node.outputs, id, wanted);
-    }
-    results_.emplace_back(wanted, graph_[id].storage);
-  }
-
-  void finish() && {
-    if (failed_) return graph_.nodes.push_back(node_);
-    for (ir::Node& node : nodes_) {
-      for (const auto& [result, storage] : results_) {
-        ir::Value& made = graph_.values[node.outputs[0]];
-        if (made.storage == storage) made.storage = graph_[result].storage;
-      }
-      graph_.nodes.push_back(std::move(node));
-    }
-  }
-
- private:
-  ir::Graph& graph_;
-  const ir::Node& node_;
-  std::int32_t& next_storage_;
-  ir::Typing typing_;
-  ops::Modes modes_ = ops::Modes::current();
-  std::vector<ir::Node> nodes_;
-  std::vector<std::pair<ValueId, std::int32_t>> results_;  // each with the storage that it had
-  bool failed_ = false;
-};
 
 struct Attended {
   ValueId result;
@@ -183,11 +105,10 @@ Expand expansion_of(const ir::Graph& graph, const ir::Node& node) {
 void expand_fused(ir::Graph& graph) {
   const auto expands = [&](const ir::Node& node) { return expansion_of(graph, node) != nullptr; };
   if (std::ranges::none_of(graph.nodes, expands)) return;
-  std::int32_t next_storage =
-      std::ranges::max_element(graph.values, {}, &ir::Value::storage)->storage + 1;
+  std::int32_t next_storage = unused_storage(graph);
   for (ir::Node& node : std::exchange(graph.nodes, {})) {
     if (const Expand expand = expansion_of(graph, node)) {
-      Expansion expansion(graph, node, next_storage);
+      Expansion expansion(graph, node, next_storage, false);
       expand(expansion);
       std::move(expansion).finish();
     } else {

@@ -85,7 +85,7 @@ class Folder {
     for (const ir::Node& node : std::views::reverse(graph_.nodes)) {
       if (!node.outputs.empty() && makers_.contains(node.outputs[0])) {
         if (!needed.contains(node.outputs[0])) continue;
-        if (!gives_view(node)) {
+        if (!ir::gives_view(graph_, node)) {
           folds.push_back(fold_of(results.emplace_back(node.outputs[0])));
           continue;
         }
@@ -99,14 +99,6 @@ class Folder {
   }
 
  private:
-  [[nodiscard]] bool gives_view(const ir::Node& node) const {
-    bool shares = false;
-    node.for_each_read(graph_, [&](ValueId id) {
-      shares |= graph_[id].storage == graph_[node.outputs[0]].storage;
-    });
-    return shares;
-  }
-
   // Whether it gives one tensor, which only weights decide, and which nothing else can change.
   [[nodiscard]] bool is_steady(const ir::Node& node) const {
     if (!node.op || node.effect != ir::Effect::Pure || node.outputs.size() != 1 ||

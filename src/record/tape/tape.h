@@ -13,12 +13,12 @@
 #include <string_view>
 #include <vector>
 
-#include "bridge/registrations.h"
 #include "cpython/ref.h"
 #include "ir/ids.h"
 #include "ir/number.h"
 #include "ir/outline.h"
 #include "record/tape/given.h"
+#include "runtime/registrations.h"
 
 namespace slipstream::ir {
 struct TensorWork;
@@ -71,7 +71,7 @@ class Tape {
 
   // What the dispatcher had for the operators since this was last called.
   struct Kernels {
-    bridge::Registrations registrations;
+    runtime::Registrations registrations;
     std::string replaced;  // an operator that a replay may run or skip unlike the recorded call
   };
   Kernels take_kernels();

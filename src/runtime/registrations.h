@@ -13,7 +13,7 @@ class OperatorHandle;
 class DispatchKeySet;
 }  // namespace c10
 
-namespace slipstream::bridge {
+namespace slipstream::runtime {
 
 class Registrations {
  public:
@@ -63,4 +63,4 @@ class Registrations {
   std::vector<std::shared_ptr<const void>> kernels_;  // so that no other takes the address of one
 };
 
-}  // namespace slipstream::bridge
+}  // namespace slipstream::runtime

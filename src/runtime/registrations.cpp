@@ -1,4 +1,4 @@
-#include "bridge/registrations.h"
+#include "runtime/registrations.h"
 
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <pthread.h>
@@ -15,7 +15,7 @@
 #include "ops/operator.h"
 #include "runtime/private_member.h"
 
-namespace slipstream::bridge {
+namespace slipstream::runtime {
 namespace {
 
 SLIPSTREAM_PRIVATE_MEMBER(definition_of, c10::OperatorHandle::operatorDef_);
@@ -139,4 +139,4 @@ std::string Registrations::first_change() const {
   return "a kernel";
 }
 
-}  // namespace slipstream::bridge
+}  // namespace slipstream::runtime

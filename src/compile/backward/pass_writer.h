@@ -1,0 +1,85 @@
+// What the derivative of an operator uses to write its part of a backward pass.
+#pragma once
+
+#include <optional>
+#include <string_view>
+#include <unordered_map>
+#include <vector>
+
+#include "compile/graph_writer.h"
+#include "runtime/derivative.h"
+
+namespace slipstream::compile {
+
+// Rules name the operator's arguments as its schema does, and compute with values of the pass.
+class PassWriter : public GraphWriter {
+ public:
+  // `unfinished` is the derivative again if it is yet to learn what is saved, and otherwise null.
+  PassWriter(ir::Graph& graph, std::int32_t& next_storage, const runtime::Derivative& derivative,
+             const ops::Modes& modes, runtime::Derivative* unfinished,
+             const std::vector<bool>& wanted);
+
+  // Gives the node of the forward graph whose rule has failed, if one has.
+  std::optional<std::size_t> write(const ir::TensorType& gradient, runtime::Derivative::Pass& pass);
+
+  // ---- The operator.
+
+  [[nodiscard]] bool has(std::string_view name) const;
+  [[nodiscard]] const c10::IValue& constant(std::string_view name) const;
+  [[nodiscard]] const ir::TensorType& type(std::string_view name) const;
+  [[nodiscard]] Ints sizes_of(std::string_view name) const;
+  [[nodiscard]] std::int64_t rank(std::string_view name) const {
+    return std::ssize(type(name).sizes);
+  }
+  [[nodiscard]] bool wants(std::string_view name) const { return passed_[operand(name)]; }
+  [[nodiscard]] const ir::Node& node() const { return forward_.nodes[index_]; }
+  [[nodiscard]] const ir::Graph& forward() const { return forward_; }
+  // Whether only these operators can reach its memory.
+  [[nodiscard]] bool is_private(std::string_view name) const;
+
+  // ---- Values of the pass. To ask for an argument or a result is to save it.
+
+  [[nodiscard]] ir::ValueId gradient() const { return gradient_; }
+  ir::ValueId operator[](std::string_view name) { return save(operand(name)); }
+  ir::ValueId saved_result(std::size_t index = 0) { return save(node().outputs[index]); }
+
+  // It is summed over the dimensions along which the operand was broadcast.
+  void give(std::string_view name, ir::ValueId gradient) { give(operand(name), gradient); }
+  void give(ir::ValueId operand, ir::ValueId gradient);
+
+  // The second may be a number.
+  ir::ValueId times(ir::ValueId a, ir::ValueId b) { return arithmetic("mul", a, b); }
+  ir::ValueId over(ir::ValueId a, ir::ValueId b) { return arithmetic("div", a, b); }
+  ir::ValueId reshaped(ir::ValueId x, const Ints& sizes);
+
+ private:
+  [[nodiscard]] ir::ValueId operand(std::string_view name) const {
+    return ir::argument(node(), name);
+  }
+  [[nodiscard]] const ir::Node* view_that_gives(ir::ValueId id) const;
+  ir::ValueId arithmetic(const std::string& name, ir::ValueId a, ir::ValueId b);
+  ir::ValueId add_input(ir::TensorType type, std::int64_t offset);
+  ir::ValueId save(ir::ValueId id);
+
+  const runtime::Derivative& derivative_;
+  runtime::Derivative* unfinished_;
+  const ir::Graph& forward_;
+  std::vector<bool> passed_;
+  std::vector<std::int32_t> makers_;  // for each value of the forward graph, as are the next two
+  std::vector<ir::ValueId> gradients_;
+  std::vector<ir::ValueId> copies_;
+  std::vector<std::size_t> taken_;  // the saved tensors that are inputs
+  std::size_t index_ = 0;
+  ir::ValueId gradient_ = 0;
+};
+
+using DerivativeRule = void (*)(PassWriter& writer);
+
+// Null if the operator has none. A rule may still refuse its arguments.
+DerivativeRule derivative_of(const ir::Node& node);
+
+// Writes a composite operator as those that autograd would see, if its gradient needs what they
+// give on the way. Any other node is added to the graph as it is.
+void expand_for_gradient(ir::Graph& graph, const ir::Node& node, std::int32_t& next_storage);
+
+}  // namespace slipstream::compile

@@ -1,0 +1,242 @@
+"""A compiled forward whose caller runs `backward`: its fused nodes, and what autograd allows."""
+
+import copy
+import gc
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.autograd import grad
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils.flop_counter import FlopCounterMode
+
+import slipstream
+from plans import boxed_calls
+from support import assert_same, replaying, warm
+
+FUSED = "SlipstreamBackward"
+PLACES = torch.tensor([[2, 0, 2], [1, 1, 0], [0, 2, 1]])
+
+# Each takes three square matrices, whose elements are positive.
+FORMULAS = {
+    "sums": lambda x, y, z: (2 - x).add(y[0], alpha=3).sub(z[:, :1], alpha=0.5) + 1,
+    "products": lambda x, y, z: x * y[1] / z * 3 / 7,
+    "powers": lambda x, y, z: x**3 + y.square() * z.sqrt() - x.rsqrt() * y.reciprocal() + z**0.3,
+    "functions": lambda x, y, z: (x - y).abs().exp() * z.log() + x.log1p().sin() * (-y).cos(),
+    "activations": lambda x, y, z: (
+        F.gelu(x - 1).tanh()
+        + F.silu(y).sigmoid() * F.softplus(F.leaky_relu(z - 1))
+        + (x - y).relu()
+    ),
+    "choices": lambda x, y, z: torch.where(x > 1, y * x, z[0]).masked_fill(y > 1, 3),
+    "totals": lambda x, y, z: (x * y).sum(0) * z.mean() + (z * z).mean(-1, keepdim=True) + x.sum(),
+    "softmax": lambda x, y, z: (x * y).softmax(0) * z.log_softmax(-1),
+    "views": lambda x, y, z: (
+        x.t()[1:]
+        .unsqueeze(0)
+        .permute(1, 2, 0)
+        .squeeze(-1)
+        .expand(4, 2, 3)
+        .transpose(0, 1)
+        .flatten()
+        * (y * z).mT.contiguous().view(9).reshape(3, 3).clone()[0, 1]
+    ),
+    "joins": lambda x, y, z: torch.stack(
+        [torch.cat([x, y * 2], -1), torch.cat([z, z], 1)], 1
+    ).sin(),
+    "lookups": lambda x, y, z: (F.embedding(PLACES, x).sum(1) * y.gather(0, PLACES)).scatter_add(
+        1, PLACES, z.index_select(0, PLACES[0])
+    ),
+    "linear": lambda x, y, z: (
+        F.linear(F.linear(torch.stack([x, z]), y, z[0]), x) + F.linear(z[1], y)
+    ),
+    "matrices": lambda x, y, z: (
+        torch.stack([x, y]) @ z.t() @ torch.stack([z, x]) + torch.addmm(x[0], y, z).mm(y)
+    ),
+    "layer_norm": lambda x, y, z: F.layer_norm(x * y, (3,), y[0], z[1]) + F.layer_norm(z, (3, 3)),
+    "batch_norm": lambda x, y, z: F.batch_norm(
+        x * y, PLACES[0] * 1.0 * z.new_ones(1), z.new_ones(3), y[0], z[1]
+    ),
+    "images": lambda x, y, z: F.max_pool2d(
+        F.conv2d((x * z).view(1, 1, 3, 3), y.view(1, 1, 3, 3), z[0, :1], padding=2), 2
+    ),
+    "losses": lambda x, y, z: F.cross_entropy(x * y, PLACES[0], ignore_index=0) + F.mse_loss(z, x),
+}
+
+
+def matrices(dtype=torch.float32):
+    return [(torch.rand(3, 3, dtype=dtype) + 0.5).requires_grad_() for _ in range(3)]
+
+
+def both(fn, use, make_args=matrices):
+    """Gives the same arguments to a replay and to eager, and compares what `use` makes of each."""
+    compiled, args = slipstream.compile(fn, fullgraph=True), make_args()
+    warm(compiled, *copy.deepcopy(args))
+    found = []
+    for each in (compiled, fn):
+        own = copy.deepcopy(args)
+        found.append((use(each(*own), *own), [x.grad for x in own]))
+    assert_same(*found, rtol=1e-4, atol=1e-5)
+    return compiled
+
+
+@pytest.mark.parametrize("name", FORMULAS)
+def test_a_formula_has_one_node_and_eager_s_gradients(name):
+    compiled = both(FORMULAS[name], lambda out, *_: (out * out.detach().cos()).sum().backward())
+    history = compiled(*matrices()).grad_fn
+    assert history.name() == FUSED
+    assert {each.name() for each, _ in history.next_functions} <= {
+        "torch::autograd::AccumulateGrad",
+        FUSED,
+    }
+
+
+@pytest.mark.parametrize("name", FORMULAS)
+def test_its_second_derivatives_are_right(name):
+    compiled, args = slipstream.compile(FORMULAS[name]), matrices(torch.float64)
+    warm(compiled, *args)
+    assert torch.autograd.gradgradcheck(compiled, args, fast_mode=True)
+
+
+def layers(x, y, z):
+    hidden = (x @ y).tanh()
+    return hidden, (hidden * z).sin().sum(), (hidden + 1).exp()
+
+
+def test_a_returned_intermediate_has_its_whole_gradient():
+    def use(out, *_):
+        hidden, loss, other = out
+        seen = []
+        hidden.retain_grad()
+        hidden.register_hook(lambda gradient: seen.append(gradient.clone()) or gradient * 2)
+        own = grad(loss, hidden, retain_graph=True)
+        (loss + other.sum()).backward()
+        return own, seen, hidden.grad
+
+    both(layers, use)
+
+
+def test_a_second_derivative_passes_through_a_returned_intermediate():
+    both(layers, lambda out, x, *_: grad(grad(out[1], x, create_graph=True)[0].sum(), out[0]))
+
+
+def test_an_unused_result_gives_no_gradient():
+    both(layers, lambda out, *_: out[2].sum().backward())
+
+
+def test_a_pass_uses_up_only_what_it_goes_through():
+    def use(loss, x, y, z):
+        loss.backward(inputs=[x])
+        loss.backward(inputs=[y], retain_graph=True)
+        loss.backward(inputs=[y])
+        for leaf in (x, y, z):
+            if leaf is z:
+                loss.backward(inputs=[leaf])
+            with pytest.raises(RuntimeError, match="a second time"):
+                loss.backward(inputs=[leaf])
+
+    both(lambda x, y, z: (x.sin() + y.exp() + z * 2).sum(), use)
+
+
+@pytest.mark.parametrize("changed", range(4))
+def test_only_a_change_to_a_saved_tensor_raises(changed):
+    def use(out, *args):
+        with torch.no_grad():
+            (*args, out)[changed].add_(1)
+        try:
+            grad(out.sum(), args)
+        except RuntimeError as error:
+            return "modified by an inplace operation" in str(error)
+        return False
+
+    both(lambda x, y, z: (x.t() @ y + z).relu(), use)
+
+
+def test_frozen_parameters_and_accumulation():
+    model = nn.Sequential(nn.Linear(4, 8), nn.GELU(), nn.LayerNorm(8), nn.Linear(8, 2))
+    model[0].weight.requires_grad_(False)
+    other = copy.deepcopy(model)
+    compiled = slipstream.compile(lambda x: model(x))
+    for rows in (3, 3, 5, 1, 7, 7):
+        x = torch.randn(rows, 4)
+        compiled(x).square().sum().backward()
+        other(x).square().sum().backward()
+    assert_same(*([p.grad for p in each.parameters()] for each in (model, other)))
+    assert set(boxed_calls(compiled)) == {"give_history"}
+    assert slipstream.stats(compiled).recordings == 2
+
+
+def test_a_pass_frees_what_was_saved():
+    compiled, (x, y, z) = slipstream.compile(lambda x, y: (x * y).sin().sum()), matrices()
+    warm(compiled, x * z, y)
+    given = x * z
+    saved, loss = StorageWeakRef(given.untyped_storage()), compiled(given, y)
+    del given
+    gc.collect()
+    assert not saved.expired()
+    loss.backward()
+    assert saved.expired()
+
+
+def test_a_batch_of_gradients_and_a_mode_get_each_operator():
+    def use(out, x, y, z):
+        with FlopCounterMode(display=False) as counter:
+            out.sum().backward(retain_graph=True)
+        seeds = torch.eye(9).view(9, 3, 3)
+        return counter.get_total_flops(), grad(out, y, seeds, is_grads_batched=True)
+
+    both(lambda x, y, z: (x @ y).tanh() * z, use)
+
+
+def test_a_result_that_is_a_view_or_is_written_keeps_autograd_s_rules():
+    def fn(x, y, z):
+        hidden = (x * y).sin() + z
+        return hidden.relu_()[1:], (x * 2 + y).t()
+
+    def use(out, *_):
+        out[1].mul_(3)
+        (out[0].sum() + out[1].square().sum()).backward()
+        return [each._is_view() for each in out]
+
+    both(fn, use)
+
+
+def test_work_whose_gradient_nothing_can_ask_for_is_fused():
+    fn = lambda x, y, z: (x @ y).erf().cumsum(0).argmax(1)
+    assert boxed_calls(both(fn, lambda out, *_: out)) == []
+
+
+def test_training_follows_eager():
+    def train(wrap):
+        torch.manual_seed(0)
+        model = wrap(
+            nn.Sequential(
+                *(nn.Conv2d(2, 4, 3), nn.BatchNorm2d(4), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten()),
+                *(
+                    nn.Linear(16, 16),
+                    nn.GELU(),
+                    nn.Dropout(0.2),
+                    nn.LayerNorm(16),
+                    nn.Linear(16, 3),
+                ),
+            )
+        )
+        optimizer = wrap(torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9))
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.99)
+        losses = []
+        for step in range(200):
+            rows = 4 + step % 5
+            optimizer.zero_grad()
+            loss = F.cross_entropy(model(torch.randn(rows, 2, 6, 6)), torch.randint(3, (rows,)))
+            loss.backward()
+            optimizer.step()
+            scheduler.step()
+            losses.append(loss.detach())
+        return model, optimizer, (torch.stack(losses), torch.get_rng_state())
+
+    model, optimizer, got = train(slipstream.compile)
+    assert_same(got, train(lambda each: each)[2], rtol=1e-3, atol=1e-3)
+    assert slipstream.stats(optimizer).replays >= 390
+    with replaying(model):
+        assert model(torch.randn(3, 2, 6, 6)).grad_fn.name() == FUSED
