@@ -4,7 +4,7 @@
 from slipstream import _torch_check  # noqa: F401
 
 # isort: split
-from slipstream import _log, debug
+from slipstream import _log, _recompute, debug  # noqa: F401
 from slipstream._api import _rebuild as _rebuild
 from slipstream._api import compile, disable, reset
 from slipstream._compare import Comparison, compare

@@ -43,7 +43,8 @@ class Compiled:
     """Records and replays calls of `target`. What its `__dict__` lacks is `target`'s.
 
     `reduce(target)` tells pickle how to make it again. With `only_forwards`, `target` stays in
-    CPython, and the `forward` methods that it reaches are captured.
+    CPython, and the `forward` methods that it reaches are captured. With `recomputes`, a call under
+    hooks is taken for the first run of a checkpointed function.
     """
 
     def __new__(
@@ -57,6 +58,7 @@ class Compiled:
         backend: Callable[[], object] | None = None,
         only_forwards: bool = False,
         freezing: bool = False,
+        recomputes: bool = False,
     ) -> Self: ...
     def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
     def __reduce__(self) -> Any: ...

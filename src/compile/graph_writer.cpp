@@ -6,9 +6,10 @@
 namespace slipstream::compile {
 namespace {
 
-ops::Modes modes_of_expansion(bool with_gradients) {
+ops::Modes modes_of_expansion(const ir::Node& node, bool with_gradients) {
   ops::Modes modes = ops::Modes::current();
-  modes.grad_enabled = with_gradients;
+  modes.grad_enabled = with_gradients && !node.bare;
+  modes.bare = node.bare;
   return modes;
 }
 
@@ -19,6 +20,9 @@ ir::ValueId GraphWriter::call(const ops::Operator& op, std::vector<ir::ValueId> 
   if (failed_) return inputs[0];
   ir::Node node{.op = op,
                 .inputs = std::move(inputs),
+                .effect = op.is(ops::Seeded) && op.schema().argumentIndexWithName("generator")
+                              ? ir::Effect::Draws
+                              : ir::Effect::Pure,
                 .grad_enabled = modes_.grad_enabled,
                 .site = site_,
                 .bare = modes_.bare,
@@ -44,12 +48,17 @@ ir::ValueId GraphWriter::call(const ops::Operator& op, std::vector<ir::ValueId> 
 
 Expansion::Expansion(ir::Graph& graph, const ir::Node& node, std::int32_t& next_storage,
                      bool with_gradients)
-    : GraphWriter(graph, next_storage, modes_of_expansion(with_gradients)), node_(node) {
+    : GraphWriter(graph, next_storage, modes_of_expansion(node, with_gradients)), node_(node) {
   site_ = node.site;
 }
 
-void Expansion::give(std::size_t position, ir::ValueId id) {
-  const ir::ValueId wanted = node_.outputs[position];
+void Expansion::keep_writes() {
+  if (failed()) return;
+  nodes_.back().writes = node_.writes;
+  nodes_.back().effect = node_.effect;
+}
+
+void Expansion::give_as(ir::ValueId wanted, ir::ValueId id) {
   require(graph_[id].type == graph_[wanted].type);
   for (ir::Node& node : nodes_) {
     std::ranges::replace(node.inputs, id, wanted);

@@ -23,6 +23,11 @@ class GraphWriter {
     return {graph_[id].type.sizes.begin(), graph_[id].type.sizes.end()};
   }
 
+  [[nodiscard]] const ir::TensorType& type_of(ir::ValueId id) const { return graph_[id].type; }
+  [[nodiscard]] bool is_tensor(ir::ValueId id) const {
+    return graph_[id].kind == ir::ValueKind::Tensor;
+  }
+
   // The arguments that are left out take their defaults. It gives the first result.
   ir::ValueId call(std::string_view name, std::vector<ir::ValueId> inputs) {
     return call(ops::Operator::named(name), std::move(inputs));
@@ -58,12 +63,15 @@ class Expansion : public GraphWriter {
   [[nodiscard]] const c10::IValue& constant(std::string_view name) const {
     return graph_[(*this)[name]].constant;
   }
-  [[nodiscard]] bool has(std::string_view name) const {
-    return graph_[(*this)[name]].kind == ir::ValueKind::Tensor;
-  }
+  [[nodiscard]] bool has(std::string_view name) const { return is_tensor((*this)[name]); }
+  // Of a node that gives a list.
+  [[nodiscard]] std::vector<ir::ValueId> results() const { return graph_[node_.outputs[0]].items; }
 
   // Makes a value that a call has given the node's result.
-  void give(std::size_t position, ir::ValueId id);
+  void give(std::size_t position, ir::ValueId id) { give_as(node_.outputs[position], id); }
+  void give_as(ir::ValueId wanted, ir::ValueId id);
+  // The last call makes the writes that the node made.
+  void keep_writes();
   // Adds the calls to the graph, or the node itself if they have failed.
   void finish() &&;
 

@@ -34,6 +34,9 @@ std::vector<runtime::Fold> fold_weights(ir::Graph& graph);
 // Replaces each of PyTorch's own fused operators by those that it stands for.
 void expand_fused(ir::Graph& graph);
 
+// Replaces each dropout of fixed sizes by a mask, which a generator can be given, and its use.
+void expand_dropouts(ir::Graph& graph);
+
 // Takes the operators that have derivatives away from autograd. Their results get nodes whose
 // backward passes are fused. So does any operator whose gradient nothing can ask for.
 void fuse_histories(ir::Graph& graph, kernels::Isa isa);

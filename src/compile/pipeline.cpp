@@ -49,11 +49,23 @@ std::unique_ptr<runtime::Program> plan_stretch(ir::Graph graph, const Tuning& tu
   return runtime::make_folded(std::move(folds), std::move(program), inputs, tuning.freezer);
 }
 
-Planned plan_transaction(ir::Graph graph) {
+std::unique_ptr<runtime::Program> plan_drawing(ir::Graph graph, const Tuning& tuning) {
+  const auto planner = [tuning](ir::Graph fixed) {
+    expand_dropouts(fixed);
+    return run_passes(std::move(fixed), Writes::ToOwnMemory, tuning).program;
+  };
+  return ir::is_dynamic(graph) ? plan_dynamic(graph, planner, runtime::Foresight::Derive)
+                               : planner(std::move(graph));
+}
+
+Planned plan_transaction(ir::Graph graph, bool fuses_histories) {
   const bool draws = std::ranges::count(graph.nodes, ir::Effect::Draws, &ir::Node::effect) != 0;
+  const Tuning tuning{.fuses_histories = fuses_histories};
+  expand_dropouts(graph);
   std::vector<ir::Node> obstacles = admit_generators(graph);
   std::vector<runtime::TransactionInput> inputs = study_inputs(graph);
-  Planned planned = run_passes(std::move(graph), Writes::ToInputs, {});
+  Planned planned = ir::is_dynamic(graph) ? Planned{plan_drawing(std::move(graph), tuning)}
+                                          : run_passes(std::move(graph), Writes::ToInputs, tuning);
   obstacles.insert(obstacles.end(), planned.obstacles.begin(), planned.obstacles.end());
   if (!obstacles.empty()) return {.obstacles = std::move(obstacles)};
   return {runtime::make_transaction(std::move(planned.program), std::move(inputs), draws)};

@@ -27,8 +27,18 @@ struct Tuning {
 // The planner for our own kernels.
 std::unique_ptr<runtime::Program> plan_stretch(ir::Graph graph, const Tuning& tuning = {});
 
+// For a graph that also draws random numbers. Whoever runs it must be able to take those back.
+std::unique_ptr<runtime::Program> plan_drawing(ir::Graph graph, const Tuning& tuning);
+
+// For the whole graph of a checkpointed function, whose trace has so many numbers. Null unless it
+// can be run again in the backward pass, with none of its Python code.
+std::unique_ptr<runtime::Program> plan_recomputed(ir::Graph graph, std::size_t numbers);
+
 // Whether its gradient can be a part of a fused pass.
 bool has_derivative(const ir::Node& node);
+
+// Whether it is a dropout, alone or within attention, that a transaction can write out.
+bool drops_out(const ir::Graph& graph, const ir::Node& node);
 
 // For a dynamic graph. The planner is given its pieces, with the sizes of a call.
 std::unique_ptr<runtime::Program> plan_dynamic(const ir::Graph& graph, const Planner& planner,
@@ -44,7 +54,7 @@ struct Planned {
   std::vector<ir::Node> obstacles;  // if there is no program, the nodes that stand in its way
 };
 
-// For a graph that writes to its inputs or draws random numbers.
-Planned plan_transaction(ir::Graph graph);
+// For a graph that writes to its inputs or draws random numbers. A dynamic one may only draw.
+Planned plan_transaction(ir::Graph graph, bool fuses_histories = false);
 
 }  // namespace slipstream::compile

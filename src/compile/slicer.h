@@ -48,7 +48,8 @@ class Slicer {
     } else if (is_new) {
       new_tensors.push_back(tensor);
     } else {
-      const ir::Value& before = slice[std::exchange(entry->second, own)];
+      ir::Value before = slice[std::exchange(entry->second, own)];
+      before.type.requires_grad |= slice[own].type.requires_grad;  // as `total += loss` does
       reshapes_in_place |= before.type != slice[own].type || before.offset != slice[own].offset ||
                            before.storage != slice[own].storage;
     }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <iterator>
 
+#include "compile/pipeline.h"
 #include "runtime/autograd.h"
 
 namespace slipstream::compile {
@@ -39,6 +40,9 @@ void AutogradStripper::study() {
     if (node.effect == ir::Effect::Backward) {
       std::ranges::copy(graph_[node.inputs[runtime::kRoots]].items, std::back_inserter(roots));
       std::ranges::copy(node.spends, std::back_inserter(spends));
+    } else if (node.varies) {  // its types will be derived as they were recorded, under autograd
+      node.for_each_read(graph_, [&](ValueId id) { live.push_back(id); });
+      ir::for_each_result(graph_, node, [&](ValueId id) { live.push_back(id); });
     } else if (gives_history_to_older(node)) {
       live.push_back(node.writes[0]);
       ir::for_each_result(graph_, node, [&](ValueId id) { live.push_back(id); });
@@ -102,8 +106,9 @@ bool AutogradStripper::add(const ir::Node& node, std::size_t segment) {
       (is_backward && (needs_engine_ || unknown_to(node) != nullptr || !has_graph_of(node)))) {
     return false;
   }
-  const bool opens = is_backward || ((is_read_back || node.effect == ir::Effect::Draws) &&
-                                     !node.parts.empty() && has_fixed_operands(node));
+  const bool hides_draw = node.effect == ir::Effect::Draws && !drops_out(graph_, node);
+  const bool opens = is_backward || ((is_read_back || hides_draw) && !node.parts.empty() &&
+                                     has_fixed_operands(node));
   // Beneath autograd a write raises no version, so a graph that has saved the tensor would miss it.
   // A transaction raises those of its inputs itself.
   const auto is_saved = [&](ValueId id) {

@@ -31,6 +31,7 @@ struct Options {
   // captured and counted.
   bool only_forwards = false;
   bool freezing = false;
+  bool recomputes = false;      // if a call is hooked, that is by `checkpoint`, for its first run
   std::optional<bool> dynamic;  // by default, what has been seen to change is generalised
   cpython::Ref backend;         // what makes its FX graphs; null for our own kernels
   cpython::Ref reduce;          // given the target, it tells pickle how to make the callable

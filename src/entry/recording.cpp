@@ -22,8 +22,9 @@ constexpr std::size_t kSizesPerRecording = 4;
 // At that limit, one that has never replayed makes room after misses of so many times its cost.
 constexpr Time kMissesPerReplacement = 128;
 constexpr int kDoubts = 4;  // recordings
-// A backward pass is fused only for fixed sizes, which is worth so many traces.
-constexpr std::ptrdiff_t kMaxFixedTraining = 12;
+// Fixed sizes make a whole step one plan. The first step makes the optimiser's state, and the
+// second is the usual one.
+constexpr std::ptrdiff_t kFixedSteps = 2;
 
 std::span<PyObject* const> constants_of(const Entry& entry) {
   PyObject* list = entry.constants();
@@ -145,7 +146,7 @@ guards::Changes Cache::changes_to_allow(const Anchor& anchor) const {
   // The last recording that it can afford must serve all sizes.
   const Time price = price_of_recording(last_recording_, anchor.recordings);
   if (options_.dynamic != true && !changes_.sizes_from_data && training > 0 &&
-      training < kMaxFixedTraining && allowance_.recording.has((2 * price) + 1))
+      training < kFixedSteps && allowance_.recording.has((2 * price) + 1))
     allowed.sizes = false;
   return allowed;
 }
@@ -160,19 +161,23 @@ PyObject* Cache::record(Search& search) {
   if (!search.by_sizes) learn_changes(anchor, call);
   weigh_recording(search);
   const std::shared_ptr<const record::Failure> doubted = anchor.doubted;
-  const bool can_cut = !cpython::tool_is_watching(PyThreadState_Get());
+  const bool recomputes = options_.recomputes && call.state.hooked;
+  const bool can_cut = !recomputes && !cpython::tool_is_watching(PyThreadState_Get());
   std::optional<Callees::Watch> rest_of_call;
   const auto watch_callees = [&](Reason reason) {
-    if (watches_callees(reason))
+    if (!recomputes && watches_callees(reason))
       rest_of_call.emplace(family_, call.frame == nullptr ? call.target : nullptr);
   };
-  record::Watched watched = record::watch(call, {.fullgraph = options_.fullgraph,
-                                                 .inlines_functions = inlines_functions_,
-                                                 .records_backward = records_backward_,
-                                                 .changes = changes_to_allow(anchor),
-                                                 .cuts = can_cut ? &family_.cuts : nullptr,
-                                                 .doubted = doubted ? &doubted->guards : nullptr,
-                                                 .on_refusal = watch_callees});
+  record::Watched watched =
+      record::watch(call, {.fullgraph = options_.fullgraph,
+                           .inlines_functions = inlines_functions_,
+                           .records_backward = records_backward_ && !recomputes,
+                           .compiles_checkpoints = !backend_,
+                           .recomputes = recomputes,
+                           .changes = changes_to_allow(anchor),
+                           .cuts = can_cut ? &family_.cuts : nullptr,
+                           .doubted = doubted ? &doubted->guards : nullptr,
+                           .on_refusal = watch_callees});
   rest_of_call.reset();
   pay_for_recording(search, watched.recording ? watched.recording->costs : watched.failure->costs);
   {
@@ -224,10 +229,13 @@ std::optional<record::Failure> Cache::compile(replay::Trace& trace) const {
   trace::Refusal refusal{Reason::Interrupted, "an operator that it had called was deregistered"};
   if (!recording.lost_an_operator()) {
     try {
-      trace.compile(backend_.get(), family_.freezer);
-      const trace::Barrier* barrier = trace.impassable_barrier();
-      if (barrier == nullptr) return std::nullopt;
-      refusal = {Reason::CannotResume, "", place_of(&recording.sites[barrier->site])};
+      if (!trace.compile(backend_.get(), family_.freezer)) {
+        refusal = {Reason::Hooked};
+      } else if (const trace::Barrier* barrier = trace.impassable_barrier()) {
+        refusal = {Reason::CannotResume, "", place_of(&recording.sites[barrier->site])};
+      } else {
+        return std::nullopt;
+      }
     } catch (const std::exception& error) {
       bridge::count_exceptions();
       refusal = {Reason::Malformed, error.what()};

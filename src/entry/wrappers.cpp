@@ -86,18 +86,20 @@ Wrapper* allocate(PyTypeObject* type, PyObject* target, vectorcallfunc vectorcal
 }
 
 PyObject* new_compiled(PyTypeObject* type, PyObject* args, PyObject* keywords) {
-  static const char* names[] = {
-      "", "", "fullgraph", "dynamic", "backend", "only_forwards", "freezing", nullptr};
+  static const char* names[] = {"",         "",           "fullgraph",
+                                "dynamic",  "backend",    "only_forwards",
+                                "freezing", "recomputes", nullptr};
   PyObject* target = nullptr;
   PyObject* reduce = nullptr;
   int fullgraph = 0;
   int only_forwards = 0;
   int freezing = 0;
+  int recomputes = 0;
   PyObject* dynamic = Py_None;
   PyObject* backend = Py_None;
-  if (PyArg_ParseTupleAndKeywords(args, keywords, "OO|$pOOpp:Compiled", const_cast<char**>(names),
+  if (PyArg_ParseTupleAndKeywords(args, keywords, "OO|$pOOppp:Compiled", const_cast<char**>(names),
                                   &target, &reduce, &fullgraph, &dynamic, &backend, &only_forwards,
-                                  &freezing) == 0) {
+                                  &freezing, &recomputes) == 0) {
     return nullptr;
   }
   Wrapper* self = allocate(type, target, only_forwards != 0 ? call_method : call_compiled);
@@ -105,6 +107,7 @@ PyObject* new_compiled(PyTypeObject* type, PyObject* args, PyObject* keywords) {
   Options options{.fullgraph = fullgraph != 0,
                   .only_forwards = only_forwards != 0,
                   .freezing = freezing != 0,
+                  .recomputes = recomputes != 0,
                   .reduce = Ref::borrow(reduce)};
   if (dynamic != Py_None) options.dynamic = dynamic == Py_True;
   if (backend != Py_None) options.backend = Ref::borrow(backend);

@@ -37,6 +37,26 @@ int64_t find(const Peaks& shape, const float* plane, Taps rows, Taps columns, fl
   return found;
 }
 
+// The usual pool, of two by two with nothing left over. It is right unless a peak is NaN.
+bool find_in_quarters(const Peaks& shape, const float* plane, const float* peak, int64_t* out) {
+  const int64_t width = shape.width.input;
+  int nans = 0;
+  for (int64_t top = 0; top < shape.height.input * width; top += 2 * width) {
+    for (int64_t at = top; at < top + width; at += 2, ++peak) {
+      const int64_t past_first = plane[at] < *peak ? 1 : 0;
+      const int64_t past_row = past_first & (plane[at + 1] < *peak ? 1 : 0);
+      const int64_t past_third = past_row & (plane[at + width] < *peak ? 1 : 0);
+      *out++ = at + past_first + (past_row * (width - 1)) + past_third;
+      nans |= std::isnan(*peak) ? 1 : 0;
+    }
+  }
+  return nans == 0;
+}
+
+bool halves(const WindowAxis& axis) {
+  return axis.window == 2 && axis.step == 2 && axis.padding == 0 && axis.input == 2 * axis.output;
+}
+
 }  // namespace
 
 bool run(Isa /*isa*/, const Peaks& shape, std::byte* const* operands) {
@@ -49,6 +69,11 @@ bool run(Isa /*isa*/, const Peaks& shape, std::byte* const* operands) {
     const float* peak = reinterpret_cast<const float*>(operands[1]) + begin * results;
     int64_t* out = reinterpret_cast<int64_t*>(operands[2]) + begin * results;
     for (; begin < end; ++begin, plane += area) {
+      if (halves(own.height) && halves(own.width) && find_in_quarters(own, plane, peak, out)) {
+        peak += results;
+        out += results;
+        continue;
+      }
       for (int64_t y = 0; y < own.height.output; ++y) {
         const Taps rows = taps_of(own.height, y);
         for (int64_t x = 0; x < own.width.output; ++x) {

@@ -41,6 +41,9 @@ struct Options {
   bool fullgraph = false;  // no Python function may be a real call, and slowness is no objection
   bool inlines_functions = true;  // else each `autograd.Function` or subclass makes a real call
   bool records_backward = true;   // else each backward pass is one
+  bool compiles_checkpoints = true;
+  // The call is the first run of a checkpointed function. It may have no effect but its draws.
+  bool recomputes = false;
 
   guards::Changes changes;
   trace::Cuts* cuts = nullptr;  // the recorder adds to them; with none, it cuts nothing

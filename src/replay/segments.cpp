@@ -128,7 +128,7 @@ class SegmentBuilder {
       }
     }
     ir::insist_on_soundness(graph);
-    if (ir::is_dynamic(graph)) merge_sites(graph);
+    if (ir::is_dynamic(graph)) merge_sites(graph, trace_.recording_);
     segment.barrier = range.barrier;
     segment.first_node = range.first;
     segment.end_node = range.end;
@@ -147,18 +147,16 @@ class SegmentBuilder {
         return runtime::make_boxed(std::move(part), range.barrier != nullptr);
       };
     }
+    if (trace_.recording_.recomputes) {
+      if (!tier_.boxed && !slicer.reshapes_in_place && range.marks.empty())
+        segment.program = compile::plan_recomputed(std::move(graph), trace_.recording_.numbers);
+      return;
+    }
     segment.program =
         range.marks.empty()
             ? planner(std::move(graph))
             : compile::plan_tasks(std::move(graph), {trace_.recording_.outline.spans, range.marks},
                                   planner);
-  }
-
-  // Gives one site to the nodes of one instruction, so that a model's layers look alike.
-  void merge_sites(ir::Graph& graph) const {
-    std::map<Site, ir::SiteId> firsts;
-    for (ir::Node& node : graph.nodes)
-      node.site = firsts.try_emplace(trace_.recording_.sites[node.site], node.site).first->second;
   }
 
   // The checks past the first barrier, or past much work, that need only the numbers which the call
@@ -246,6 +244,12 @@ class SegmentBuilder {
   std::vector<std::int32_t>& register_of_;
   std::size_t epoch_ = 0;
 };
+
+void merge_sites(ir::Graph& graph, const Recording& recording) {
+  std::map<Site, ir::SiteId> firsts;
+  for (ir::Node& node : graph.nodes)
+    node.site = firsts.try_emplace(recording.sites[node.site], node.site).first->second;
+}
 
 void build_segments(Trace& trace, const ir::TensorWork& work, const Tier& tier) {
   SegmentBuilder(trace, work, tier).build();

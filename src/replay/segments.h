@@ -58,4 +58,7 @@ struct Tier {
 // that cross a cut.
 void build_segments(Trace& trace, const ir::TensorWork& work, const Tier& tier);
 
+// Gives one site to the nodes of one instruction, so that a model's layers look alike.
+void merge_sites(ir::Graph& graph, const Recording& recording);
+
 }  // namespace slipstream::replay

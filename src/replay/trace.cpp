@@ -31,7 +31,7 @@ Tier choose_tier(Recording& recording, const ir::Graph& graph, backends::Backend
 
 Trace::Trace(Recording recording) : recording_(std::move(recording)) {}
 
-void Trace::compile(backends::Backend* backend, std::shared_ptr<runtime::Freezer> freezer) {
+bool Trace::compile(backends::Backend* backend, std::shared_ptr<runtime::Freezer> freezer) {
   const std::shared_ptr<const ir::TensorWork> work = std::move(recording_.work);
   ir::insist_on_soundness(work->graph);
   const runtime::WithoutAutocast as_nodes;
@@ -41,11 +41,13 @@ void Trace::compile(backends::Backend* backend, std::shared_ptr<runtime::Freezer
                  .fuses_histories = std::ranges::count(work->graph.nodes, ir::Effect::Backward,
                                                        &ir::Node::effect) == 0};
   build_segments(*this, *work, tier);
+  if (!segments_.empty() && !segments_[0].program) return false;
   if (tier.backend != nullptr) tier.backend->compile_waiting(*work);
   trees_.resize(recording_.epochs.size());
   if (segments_.size() == 1 && tier.backend == nullptr) cycle_ = find_cycle(recording_);
   find_dynamic_slots();
   list_operators(*work);
+  return true;
 }
 
 const Barrier* Trace::impassable_barrier() const {

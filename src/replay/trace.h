@@ -102,7 +102,8 @@ class Trace {
 
   // Call it once, before all else. The back end is null for our own kernels, and the freezer unless
   // weights are frozen. If it throws, only the recording's guards and constants may still be used.
-  void compile(backends::Backend* backend, std::shared_ptr<runtime::Freezer> freezer);
+  // False for a checkpointed function that must be left to PyTorch's hooks.
+  bool compile(backends::Backend* backend, std::shared_ptr<runtime::Freezer> freezer);
 
   // One that only a transaction may pass, and that lies in none. The trace is then of no use.
   [[nodiscard]] const Barrier* impassable_barrier() const;

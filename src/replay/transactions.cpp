@@ -20,6 +20,15 @@ constexpr int kMaxAttempts = 3;
 
 using Obstacles = std::set<std::size_t>;  // segments
 
+bool writes_to_input(const ir::Graph& graph) {
+  std::unordered_set<std::int32_t> given;
+  for (const ValueId id : graph.inputs) given.insert(graph[id].storage);
+  return std::ranges::any_of(graph.nodes, [&](const ir::Node& node) {
+    return std::ranges::any_of(node.writes,
+                               [&](ValueId id) { return given.contains(graph[id].storage); });
+  });
+}
+
 }  // namespace
 
 class TransactionFinder {
@@ -33,18 +42,17 @@ class TransactionFinder {
 
   void run() {
     find_last_reads();
-    Obstacles obstacles;
-    std::size_t epoch = 0;
-    for (std::size_t index = 0; index < segments_.size(); ++index) {
-      const Segment& segment = segments_[index];
-      if (!may_lie_within(segment) ||
-          trace_.recording_.epochs[epoch].state.without_cpu_autocast().autocast) {
-        obstacles.insert(index);
-      }
-      if (segment.barrier != nullptr) epoch = std::max(epoch, segment.barrier->epoch);
-    }
-    attempt_between(0, segments_.size(), obstacles, 0);
+    attempt_between(0, segments_.size(),
+                    obstacles_to([&](const Segment& each) { return is_fixed(each); }), 0);
     blame();
+    if (std::ranges::none_of(work_.graph.nodes, [&](const ir::Node& node) {
+          return node.varies && compile::drops_out(work_.graph, node);
+        }))
+      return;
+    // With changing sizes, a transaction may draw but write only to what it has made itself.
+    is_dynamic_ = true;
+    attempt_between(0, segments_.size(),
+                    obstacles_to([&](const Segment& each) { return keeps_to_itself(each); }), 0);
   }
 
  private:
@@ -53,18 +61,53 @@ class TransactionFinder {
     return {all + segments_[first].first_node, all + segments_[end - 1].end_node};
   }
 
-  [[nodiscard]] bool may_lie_within(const Segment& segment) const {
-    if (segment.has_tasks || (segment.barrier != nullptr && segment.barrier->epoch != 0))
-      return false;
-    bool fits = true;
-    for (std::size_t index = segment.first_node; index < segment.end_node; ++index) {
-      const ir::Node& node = work_.graph.nodes[index];
-      node.for_each_read(work_.graph, [&](ValueId id) {
-        fits &= !work_.graph[id].type.dynamic && work_.graph[id].type.device.is_cpu();
-      });
-      fits &= !node.varies;
+  [[nodiscard]] std::span<const ir::Node> nodes_of(const Segment& segment) const {
+    return std::span(work_.graph.nodes)
+        .subspan(segment.first_node, segment.end_node - segment.first_node);
+  }
+
+  // `fits` is asked of segments in their order.
+  Obstacles obstacles_to(c10::function_ref<bool(const Segment&)> fits) {
+    Obstacles obstacles;
+    std::size_t epoch = 0;
+    std::size_t taken_end = 0;
+    for (std::size_t index = 0; index < segments_.size(); ++index) {
+      const Segment& segment = segments_[index];
+      if (segment.transaction) taken_end = segment.transaction->end_segment;
+      bool is_obstacle = index < taken_end || segment.has_tasks ||
+                         (segment.barrier != nullptr && segment.barrier->epoch != 0) ||
+                         trace_.recording_.epochs[epoch].state.without_cpu_autocast().autocast;
+      for (const ir::Node& node : nodes_of(segment)) {
+        node.for_each_read(
+            work_.graph, [&](ValueId id) { is_obstacle |= !work_.graph[id].type.device.is_cpu(); });
+      }
+      if (is_obstacle || !fits(segment)) {
+        obstacles.insert(index);
+        made_.clear();
+      }
+      if (segment.barrier != nullptr) epoch = std::max(epoch, segment.barrier->epoch);
     }
-    return fits;
+    return obstacles;
+  }
+
+  [[nodiscard]] bool is_fixed(const Segment& segment) const {
+    bool fixed = true;
+    for (const ir::Node& node : nodes_of(segment)) {
+      node.for_each_read(work_.graph, [&](ValueId id) { fixed &= !work_.graph[id].type.dynamic; });
+      fixed &= !node.varies;
+    }
+    return fixed;
+  }
+
+  bool keeps_to_itself(const Segment& segment) {
+    const ir::Graph& graph = work_.graph;
+    const auto is_made = [&](ValueId id) { return made_.contains(graph[id].storage); };
+    return std::ranges::all_of(nodes_of(segment), [&](const ir::Node& node) {
+      if (node.op && node.writes.empty() && !ir::gives_view(graph, node))
+        ir::for_each_result(graph, node, [&](ValueId id) { made_.insert(graph[id].storage); });
+      return !node.is(ops::Reshapes) && std::ranges::all_of(node.writes, is_made) &&
+             (node.effect <= ir::Effect::Writes || compile::drops_out(graph, node));
+    });
   }
 
   // The cause is taken to be the nearest obstacle, before the pass if there is one.
@@ -145,24 +188,15 @@ class TransactionFinder {
   }
 
   void attempt(std::size_t first, std::size_t end, int attempts) {
+    const auto is_worth_fusing = [&](const ir::Node& node) {
+      return compile::drops_out(work_.graph, node) ||
+             (!is_dynamic_ &&
+              (node.effect == ir::Effect::Writes || node.effect == ir::Effect::Backward));
+    };
     const auto gains = [&](const Segment& segment) {
-      const std::size_t index = &segment - segments_.data();
       return segment.barrier != nullptr &&
-             (!segment.barrier->resumes ||
-              std::ranges::any_of(nodes_of(index, index + 1), [](const ir::Node& node) {
-                return node.effect == ir::Effect::Writes || node.effect == ir::Effect::Backward;
-              }));
+             (!segment.barrier->resumes || std::ranges::any_of(nodes_of(segment), is_worth_fusing));
     };
-    // A transaction would leave those operators to autograd, one by one.
-    const auto has_history = [&](const ir::Node& node) {
-      return ir::is_differentiated(work_.graph, node) && compile::has_derivative(node);
-    };
-    const auto resumes = [](const Segment& segment) {
-      return segment.barrier == nullptr || segment.barrier->resumes;
-    };
-    if (fuses_histories_ && std::ranges::any_of(nodes_of(first, end), has_history) &&
-        std::ranges::all_of(segments_.subspan(first, end - first), resumes))
-      return;
     if (attempts == kMaxAttempts ||
         std::ranges::none_of(segments_.subspan(first, end - first), gains)) {
       return;
@@ -219,7 +253,11 @@ class TransactionFinder {
     for (const ir::TensorId leaf : transaction.autograd.leaves)
       transaction.leaves.push_back({Operand::Kind::Held, work_.held_of_tensor[leaf]});
     ir::insist_on_soundness(graph);
-    compile::Planned planned = compile::plan_transaction(std::move(graph));
+    if (is_dynamic_) {
+      if (stripper.slicer.reshapes_in_place || writes_to_input(graph)) return {first};
+      merge_sites(graph, trace_.recording_);
+    }
+    compile::Planned planned = compile::plan_transaction(std::move(graph), fuses_histories_);
     transaction.program = std::move(planned.program);
     for (const ir::Node& node : planned.obstacles) {
       const std::size_t segment = *obstacles.insert(stripper.segment_of_site.at(node.site)).first;
@@ -231,6 +269,8 @@ class TransactionFinder {
   Trace& trace_;
   const ir::TensorWork& work_;
   bool fuses_histories_;
+  bool is_dynamic_ = false;                // of the transactions that are now sought
+  std::unordered_set<std::int32_t> made_;  // storages, since the last obstacle
   std::span<Segment> segments_;
   std::map<std::size_t, Obstacle> causes_;  // of some of the segments that are obstacles
   std::vector<std::size_t>

@@ -9,6 +9,7 @@
 #include "ir/compute.h"
 #include "runtime/autocast.h"
 #include "runtime/categories.h"
+#include "runtime/masks.h"
 
 namespace slipstream::runtime {
 namespace {
@@ -29,17 +30,19 @@ class NodeRun {
 
   bool call(torch::jit::Stack& stack) {
     c10::GradMode::set_enabled(node_.grad_enabled);
+    const bool draws_privately = node_.effect == ir::Effect::Draws && host_.generator != nullptr;
+    const std::optional<int> generator =
+        draws_privately ? node_.op->schema().argumentIndexWithName("generator") : std::nullopt;
+    // A dropout takes none. It is still one call only where sizes have gone without a plan.
+    if (draws_privately && !generator) return false;
     for (const ir::ValueId id : node_.inputs) stack.push_back(load(id));
-    if (node_.effect == ir::Effect::Draws && host_.generator != nullptr) {
-      stack[node_.op->schema().argumentIndexWithName("generator").value_or(0)] = *host_.generator;
-    }
+    if (generator) stack[*generator] = *host_.generator;
     // Autograd notes nothing of a view that needs no gradient, but must know that it is one.
     const bool is_view = node_.bare && gives_views();
     const bool is_bare = node_.bare && (!is_view || stack[0].toTensor().requires_grad());
-    if (is_bare) {
-      const at::AutoDispatchBelowADInplaceOrView beneath_autograd;
-      dispatch(*node_.op, stack);
-    } else if (!draws_categories() || !draw_categories(stack)) {
+    if (node_.effect != ir::Effect::Draws || host_.profiled || !draw(stack)) {
+      std::optional<at::AutoDispatchBelowADInplaceOrView> beneath_autograd;
+      if (is_bare) beneath_autograd.emplace();
       dispatch(*node_.op, stack);
     }
     bool fits = true;
@@ -89,9 +92,13 @@ class NodeRun {
   }
 
  private:
-  [[nodiscard]] bool draws_categories() const {
+  // False if that is left to ATen.
+  bool draw(torch::jit::Stack& stack) const {
     static const ops::Operator multinomial = ops::Operator::named("multinomial");
-    return node_.effect == ir::Effect::Draws && node_.op == multinomial && !host_.profiled;
+    static const ops::Operator new_mask = ops::Operator::named("bernoulli.p");
+    static const ops::Operator old_mask = ops::Operator::named("bernoulli_.float");
+    if (node_.op == multinomial) return draw_categories(stack);
+    return (node_.op == new_mask || node_.op == old_mask) && draw_mask(stack, node_.op == old_mask);
   }
 
   // Of its first operand.

@@ -13,6 +13,12 @@
 
 namespace slipstream::runtime {
 
+// For a program that a backward pass runs. The engine has released the interpreter.
+struct EngineHost final : Host {
+  EngineHost() { released = true; }
+  void release_interpreter() override {}
+};
+
 class Derivative : public torch::CustomClassHolder {
  public:
   // An operator saves what its own node would in eager. A saved view stands as its base.

@@ -22,12 +22,6 @@ namespace {
 
 using torch::autograd::variable_list;
 
-// The engine has released the interpreter.
-struct EngineHost final : Host {
-  EngineHost() { released = true; }
-  void release_interpreter() override {}
-};
-
 // Whether something must see each operator of the pass, or changes what they do.
 bool is_pass_watched() {
   return c10::GradMode::is_enabled() || ops::Modes::current().intercepted ||

@@ -16,7 +16,15 @@ class Attempt final : public Host, public c10::WarningHandler {
     numbers = outer.numbers;
     profiled = outer.profiled;
     alarm = outer.alarm;
+    is_thrifty = outer.is_thrifty;
     if (draws) generator = &draws_.emplace().generator();
+  }
+
+  Attempt(const Attempt&) = delete;
+  Attempt& operator=(const Attempt&) = delete;
+  ~Attempt() override {
+    outer_.planned += planned;
+    outer_.unplanned += unplanned;
   }
 
   void process(const c10::Warning& /*warning*/) override { warned_ = true; }
@@ -47,6 +55,7 @@ class TransactionProgram final : public Program {
       const c10::WarningUtils::WarningHandlerGuard listen(&attempt);
       if (!plan_->run(inputs, outputs, attempt) || !attempt.commit()) {
         host.strayed = attempt.strayed && !attempt.mistyped;
+        host.misfit = attempt.misfit;
         if (host.strayed) host.site = attempt.site;
         return false;
       }

@@ -153,6 +153,7 @@ struct Recording {
   bool catches = false;         // an operator runs within a `try` or a `with` of the user's
   bool differentiates = false;  // it runs a backward pass, as an operator or as a real call
   bool autocasts = false;       // autocast is on at some time
+  bool recomputes = false;      // it is of a checkpointed function, and has no barrier
   bool transforms = false;      // it uses `torch.func`, and so holds only for its own sizes
   bool read_data = false;       // what no guard at its start sees may have chosen its path
   // Numbers that it replaces with numbers, which are likely to differ on the next call.

@@ -132,7 +132,7 @@ class Program:
         for call in self.calls:
             tensors, bases = make_inputs(self.inputs, call)
             torch.default_generator.manual_seed(call.seed)
-            more = []
+            more = out = []
             try:
                 with mode:
                     out = list(function(*tensors, call.n, call.k))
@@ -140,8 +140,10 @@ class Program:
                         given = [*tensors, *scope["W"].values()]
                         leaves = [t for t in given if t.requires_grad and t.is_leaf]
                         more = OUTSIDE[self.backward](out, leaves) or []
-                raised = None
+                raised, has_gradients = None, True
             except Exception as error:
+                # A pass that raises has given some gradients, and a fused one gives them later.
+                has_gradients = not out
                 out, raised = [], summary_of(error)
             seen = {f"out[{at}]": each for at, each in enumerate(out)} | dict(zip(names, tensors))
             facts = {"exception": raised, "versions": [each._version for each in tensors]}
@@ -152,5 +154,5 @@ class Program:
             seen |= {name: w.detach().clone() for name, w in weights.items() if w.dim() == 1}
             for name, leaf in [*zip(names, tensors), *weights.items()]:
                 if leaf.requires_grad and leaf.is_leaf:
-                    seen[f"{name}.grad"], leaf.grad = leaf.grad, None
+                    seen[f"{name}.grad"], leaf.grad = leaf.grad if has_gradients else None, None
             yield Outcome(facts, seen)

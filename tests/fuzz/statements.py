@@ -173,6 +173,13 @@ $x.mT; $x.transpose($d, $e); $x[..., <0|1>::2]; $x.select($d, -1); $x.reshape(-1
 $x.unsqueeze($d)
 $x.expand(2, *$x.shape); F.embedding($i, $x); F.cross_entropy($x, torch.arange(len($x)) % 2)
 F.conv<1|2>d($x, W(2, $x.shape[1], *[1] * ($x.dim() - 2)), W(2)); F.max_pool2d($x, 2); F.dropout($x)
+F.dropout($x, 0.1); F.dropout($x.mT, 0.3); F.avg_pool2d($x, <1|2>); F.adaptive_avg_pool2d($x, <1|2>)
+F.batch_norm($x, <None, None|V($x.shape[1]).detach(), V($x.shape[1]).detach()>, W($x.shape[1]), None, True)
+sum(p.sin() for p in $x.unbind($d)); torch.cat($x.chunk($p, $d)[::-1], $d); $x.split($p, $d)[-1] * 2
+$x[:1] * $x[1:]; $x[-2:]; $x[$i]; $x[..., $i]; $x.index_add($d, $i, $y.index_select($d, $i)); F.hardtanh($x)
+($x * $y).<relu_|tanh_|sigmoid_>(); ($x + 1).<add_|sub_|mul_>($y); F.silu($x * 2, True); $x.exp().mul_(2)
+F.scaled_dot_product_attention($x, $y, $x, dropout_p=<0.0|0.2>, is_causal=$b)
+F.scaled_dot_product_attention($x, $y, $y, ($x @ $y.mT).detach()<.gt(0)|.sin()>, <0.0|0.2>)
 """)
 
 AUTOGRAD = table("""

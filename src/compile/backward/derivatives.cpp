@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <numeric>
 
+#include "compile/attention_parts.h"
 #include "compile/backward/pass_writer.h"
-#include "compile/pipeline.h"
 
 namespace slipstream::compile {
 namespace {
@@ -121,6 +121,10 @@ ValueId by_softplus(PassWriter& w, ValueId g) {
   return w.call("softplus_backward", {g, w["self"], w["beta"], w["threshold"]});
 }
 
+ValueId by_hardtanh(PassWriter& w, ValueId g) {
+  return w.call("hardtanh_backward", {g, w["self"], w["min_val"], w["max_val"]});
+}
+
 ValueId by_masked_fill(PassWriter& w, ValueId g) {
   return w.call("masked_fill.Scalar", {g, w["mask"], w.value(0)});
 }
@@ -152,6 +156,7 @@ ValueId by_total(PassWriter& w, ValueId g) {
 
 template <bool IsLog>
 ValueId by_softmax(PassWriter& w, ValueId g) {
+  w.require(w.type("self").dtype == w.type_of(g).dtype);
   return w.call(IsLog ? "_log_softmax_backward_data" : "_softmax_backward_data",
                 {g, w.saved_result(), w["dim"], w.value(w.type("self").dtype)});
 }
@@ -174,16 +179,25 @@ ValueId by_permute(PassWriter& w, ValueId g) {
   return w.call("permute", {g, w.value(back)});
 }
 
-ValueId by_select(PassWriter& w, ValueId g) {
-  return w.call("select_backward", {g, w.value(w.sizes_of("self")), w["dim"], w["index"]});
+void of_select(PassWriter& w) {
+  const std::int64_t dim = dim_of(w, "dim", w.rank("self"));
+  const std::int64_t size = w.sizes_of("self")[dim];
+  w.give_part(dim, (w.constant("index").toInt() + size) % size,
+              w.call("unsqueeze", {w.gradient(), w.value(dim)}));
 }
 
-ValueId by_slice(PassWriter& w, ValueId g) {
+void of_slice(PassWriter& w) {
   const auto bound = [&](std::string_view name, std::int64_t otherwise) {
-    return w.has(name) ? w[name] : w.value(otherwise);
+    return w.has(name) ? w.constant(name).toInt() : otherwise;
   };
-  return w.call("slice_backward", {g, w.value(w.sizes_of("self")), w["dim"], bound("start", 0),
-                                   bound("end", INT64_MAX), w["step"]});
+  const std::int64_t dim = dim_of(w, "dim", w.rank("self"));
+  const Ints sizes = w.sizes_of("self");
+  const std::int64_t start = bound("start", 0);
+  if (bound("step", 1) == 1)
+    return w.give_part(dim, start < 0 ? std::max<std::int64_t>(start + sizes[dim], 0) : start,
+                       w.gradient());
+  w.give("self", w.call("slice_backward", {w.gradient(), w.value(sizes), w["dim"], w.value(start),
+                                           w.value(bound("end", INT64_MAX)), w["step"]}));
 }
 
 template <bool IsStack>
@@ -226,6 +240,19 @@ void of_scatter_add(PassWriter& w) {
   w.give("self", w.gradient());
   if (w.wants("src") && w.require(w.sizes_of("src") == w.sizes_of("index")))
     w.give("src", w.call("gather", {w.gradient(), w["dim"], w["index"]}));
+}
+
+void of_index_add(PassWriter& w) {
+  w.give("self", w.gradient());
+  if (!w.wants("source") || !w.require(w.rank("source") > 0 && w.rank("index") == 1)) return;
+  w.give("source", scaled(w, w.call("index_select", {w.gradient(), w["dim"], w["index"]}),
+                          number_of(w, "alpha")));
+}
+
+ValueId by_subscript(PassWriter& w, ValueId g) {
+  const ValueId zeros =
+      w.call("zeros", {w.value(w.sizes_of("self")), w.value(w.type("self").dtype)});
+  return w.call("index_put", {zeros, w["indices"], g, w.value(true)});
 }
 
 // ---- Products ----
@@ -281,6 +308,23 @@ void of_addmm(PassWriter& w) {
   give_to_factors(w, "mat1", "mat2");
 }
 
+// Only where eager would run its flash kernel, which saves these same tensors.
+void of_attention(PassWriter& w) {
+  for (const std::string_view name : {"query", "key", "value"})
+    w.require(w.rank(name) == 4 && w.type(name).strides.back() == 1);
+  w.require(ops::Modes::current().flash_attention && number_of(w, "dropout_p") == 0 &&
+            w.type("query").dtype == at::kFloat);
+  if (w.has("attn_mask"))
+    w.require(!w.type("attn_mask").requires_grad && w.rank("attn_mask") % 2 == 0 &&
+              w.type("attn_mask").dtype == at::kFloat);
+  if (w.failed()) return;
+  w.saved_result();
+  const auto [query, key, value] = attention_gradients(w, AttentionCall::of(w), w.gradient());
+  w.give("query", query);
+  w.give("key", key);
+  w.give("value", value);
+}
+
 // ---- Layers ----
 
 // For an operator that gives the gradients of an input, a weight and a bias.
@@ -317,7 +361,15 @@ void of_native_layer_norm(PassWriter& w) {
   give_to_layer(w);
 }
 
-// In training it writes its statistics, and so never comes here.
+void of_batch_norm_in_training(PassWriter& w) {
+  if (!w.require(w.constant("training").toBool())) return;
+  const ValueId none = w.value({});
+  w.call("native_batch_norm_backward",
+         {w.gradient(), w["input"], w["weight"], none, none, w.saved_result(1), w.saved_result(2),
+          w.value(true), w["eps"], mask_of_layer(w)});
+  give_to_layer(w);
+}
+
 void of_batch_norm_in_eval(PassWriter& w) {
   if (!w.require(!w.constant("training").toBool() && w.has("running_mean") && w.has("running_var")))
     return;
@@ -341,6 +393,20 @@ ValueId by_max_pool(PassWriter& w, ValueId g) {
   return w.call("max_pool2d_with_indices_backward",
                 {g, w["self"], w["kernel_size"], w["stride"], w["padding"], w["dilation"],
                  w["ceil_mode"], w.saved_result(1)});
+}
+
+ValueId by_average_pool(PassWriter& w, ValueId g) {
+  return w.call("avg_pool2d_backward",
+                {g, w["self"], w["kernel_size"], w["stride"], w["padding"], w["ceil_mode"],
+                 w["count_include_pad"], w["divisor_override"]});
+}
+
+// To one pixel it is a mean, which saves nothing.
+ValueId by_adaptive_pool(PassWriter& w, ValueId g) {
+  const Ints sizes = w.sizes_of("self");
+  if (w.sizes(g).back() * w.sizes(g).end()[-2] > 1)
+    return w.call("_adaptive_avg_pool2d_backward", {g, w["self"]});
+  return w.over(w.call("expand", {g, w.value(sizes)}), w.value(sizes.back() * sizes.end()[-2]));
 }
 
 ValueId by_class_loss(PassWriter& w, ValueId g) {
@@ -385,13 +451,14 @@ const DerivativeRow kDerivatives[] = {
     {{"gelu"}, of_unary<by_gelu>},
     {{"silu"}, of_unary<by_silu>},
     {{"softplus"}, of_unary<by_softplus>},
+    {{"hardtanh"}, of_unary<by_hardtanh>},
     {{"masked_fill.Scalar"}, of_unary<by_masked_fill>},
     {{"where.self"}, of_where},
     {{"sum", "sum.dim_IntList"}, of_unary<by_total<false>>},
     {{"mean", "mean.dim"}, of_unary<by_total<true>>},
-    {{"softmax.int"}, of_unary<by_softmax<false>>},
+    {{"softmax.int", "_safe_softmax"}, of_unary<by_softmax<false>>},
     {{"log_softmax.int"}, of_unary<by_softmax<true>>},
-    {{"clone", "contiguous", "expand", "alias"}, of_unary<unchanged>},
+    {{"clone", "contiguous", "expand", "alias", "to.dtype", "_to_copy"}, of_unary<unchanged>},
     {{"view", "reshape", "flatten.using_ints", "unflatten.int", "unsqueeze", "squeeze",
       "squeeze.dim"},
      of_unary<by_reshape>},
@@ -399,58 +466,30 @@ const DerivativeRow kDerivatives[] = {
     {{"mT"}, of_unary<by_matrix_transpose>},
     {{"transpose.int"}, of_unary<by_transpose>},
     {{"permute"}, of_unary<by_permute>},
-    {{"select.int"}, of_unary<by_select>},
-    {{"slice.Tensor"}, of_unary<by_slice>},
+    {{"select.int"}, of_select},
+    {{"slice.Tensor"}, of_slice},
     {{"cat"}, of_join<false>},
     {{"stack"}, of_join<true>},
     {{"embedding"}, of_embedding},
     {{"index_select"}, of_unary<by_index_select>},
     {{"gather"}, of_unary<by_gather>},
     {{"scatter_add"}, of_scatter_add},
+    {{"index_add"}, of_index_add},
+    {{"index.Tensor"}, of_unary<by_subscript>},
+    {{"scaled_dot_product_attention"}, of_attention},
     {{"linear"}, of_linear},
     {{"matmul", "mm", "bmm"}, of_matmul},
     {{"addmm"}, of_addmm},
     {{"conv1d", "conv2d", "conv3d"}, of_convolution},
     {{"native_layer_norm"}, of_native_layer_norm},
     {{"batch_norm"}, of_batch_norm_in_eval},
+    {{"native_batch_norm"}, of_batch_norm_in_training},
+    {{"avg_pool2d"}, of_unary<by_average_pool>},
+    {{"adaptive_avg_pool2d"}, of_unary<by_adaptive_pool>},
     {{"max_pool2d_with_indices"}, of_unary<by_max_pool>},
     {{"nll_loss_forward"}, of_unary<by_class_loss>},
     {{"mse_loss"}, of_squared_error},
 };
-
-// ---- Composites ----
-
-void with_statistics(Expansion& e) {
-  e.give(0, e.call("native_layer_norm",
-                   {e["input"], e["normalized_shape"], e["weight"], e["bias"], e["eps"]}));
-}
-
-void with_indices(Expansion& e) {
-  e.give(0, e.call("max_pool2d_with_indices", {e["self"], e["kernel_size"], e["stride"],
-                                               e["padding"], e["dilation"], e["ceil_mode"]}));
-}
-
-void with_logarithms(Expansion& e) {
-  const c10::IValue& smoothing = e.constant("label_smoothing");
-  e.require(e.sizes(e["self"]).size() == 2 && e.sizes(e["target"]).size() == 1 &&
-            smoothing.isDouble() && smoothing.toDouble() == 0);
-  const ValueId logarithms = e.call("log_softmax.int", {e["self"], e.value(1)});
-  e.give(0, e.call("nll_loss_forward",
-                   {logarithms, e["target"], e["weight"], e["reduction"], e["ignore_index"]}));
-}
-
-using Expander = void (*)(Expansion& expansion);
-
-Expander expander_of(const ir::Node& node) {
-  static const std::pair<ops::Operator, Expander> composites[] = {
-      {ops::Operator::named("layer_norm"), with_statistics},
-      {ops::Operator::named("max_pool2d"), with_indices},
-      {ops::Operator::named("cross_entropy_loss"), with_logarithms}};
-  for (const auto& [op, expander] : composites) {
-    if (node.op == op) return expander;
-  }
-  return nullptr;
-}
 
 }  // namespace
 
@@ -463,23 +502,9 @@ DerivativeRule derivative_of(const ir::Node& node) {
     }
     return found;
   }();
-  if (!node.op || node.effect != ir::Effect::Pure || node.op->autocast().is_on()) return nullptr;
+  if (!node.op || !is_pure_but_for_statistics(node) || node.op->autocast().is_on()) return nullptr;
   const auto found = rules.find(node.op->handle());
   return found != rules.end() ? found->second : nullptr;
-}
-
-void expand_for_gradient(ir::Graph& graph, const ir::Node& node, std::int32_t& next_storage) {
-  const Expander expander = expander_of(node);
-  if (expander == nullptr || node.effect != ir::Effect::Pure || node.varies ||
-      !ir::is_differentiated(graph, node))
-    return graph.nodes.push_back(node);
-  Expansion expansion(graph, node, next_storage, true);
-  expander(expansion);
-  std::move(expansion).finish();
-}
-
-bool has_derivative(const ir::Node& node) {
-  return derivative_of(node) != nullptr || expander_of(node) != nullptr;
 }
 
 }  // namespace slipstream::compile

@@ -27,16 +27,18 @@ std::optional<std::size_t> PassWriter::write(const ir::TensorType& gradient,
   const ir::ValueId given = gradients_[forward_.outputs[0]] = add_input(gradient, 0);
   for (index_ = forward_.nodes.size(); index_-- > 0;) {
     if (!passed_[node().outputs[0]]) continue;
-    gradient_ = gradients_[node().outputs[0]];
     site_ = node().site;
+    gradient_ = whole_gradient_of(node().outputs[0]);
     derivative_of(node())(*this);
     // It has given a gradient to each operand that wants one.
-    node().for_each_read(forward_,
-                         [&](ir::ValueId id) { require(!passed_[id] || gradients_[id] != kNone); });
+    node().for_each_read(forward_, [&](ir::ValueId id) {
+      require(!passed_[id] || gradients_[id] != kNone || parts_.contains(id));
+    });
     if (failed()) return index_;
   }
   for (std::size_t edge = 0; edge < derivative_.edges; ++edge) {
-    const ir::ValueId id = gradients_[forward_.inputs[edge]];
+    const ir::ValueId id = whole_gradient_of(forward_.inputs[edge]);
+    if (failed()) return 0;
     if (id == kNone || id == given) {
       pass.gradients.push_back(id == given ? pass.kGiven : pass.kUnwanted);
       continue;
@@ -97,6 +99,11 @@ ir::ValueId PassWriter::save(ir::ValueId id) {
       unfinished_->keeps_number[index_] = true;
     return value(own.constant);
   }
+  if (own.kind == ir::ValueKind::List) {
+    std::vector<ir::ValueId> items = own.items;
+    for (ir::ValueId& item : items) item = save(item);
+    return list_of(std::move(items), own.constant.toList().elementType());
+  }
   if (const ir::Node* view = view_that_gives(id)) {
     std::vector<ir::ValueId> inputs;
     for (const ir::ValueId each : view->inputs) inputs.push_back(save(each));
@@ -131,10 +138,47 @@ void PassWriter::give(ir::ValueId operand, ir::ValueId gradient) {
     gradient = call("sum.dim_IntList", {gradient, value(dims), value(keeps)});
     gradient = reshaped(gradient, {own.begin(), own.end()});
   }
-  require(graph_[gradient].type.sizes == own &&
-          graph_[gradient].type.dtype == forward_[operand].type.dtype);
+  const c10::ScalarType dtype = forward_[operand].type.dtype;
+  if (type_of(gradient).dtype != dtype) gradient = call("to.dtype", {gradient, value(dtype)});
+  require(type_of(gradient).sizes == own);
   ir::ValueId& total = gradients_[operand];
   total = total == kNone ? gradient : call("add.Tensor", {total, gradient});
+}
+
+void PassWriter::give_part(std::int64_t dim, std::int64_t start, ir::ValueId gradient) {
+  parts_[operand("self")].push_back({dim, start, gradient});
+}
+
+ir::ValueId PassWriter::whole_gradient_of(ir::ValueId id) {
+  const auto found = parts_.find(id);
+  if (found == parts_.end()) return gradients_[id];
+  std::vector<Part>& parts = found->second;
+  const Ints whole(forward_[id].type.sizes.begin(), forward_[id].type.sizes.end());
+  const auto end_of = [&](const Part& part) { return part.start + sizes(part.gradient)[part.dim]; };
+  std::ranges::stable_sort(parts, {}, &Part::start);
+  const auto has_gap = [&](const Part& part, const Part& next) {
+    return part.dim != next.dim || end_of(part) != next.start;
+  };
+  if (parts[0].start == 0 && end_of(parts.back()) == whole[parts[0].dim] &&
+      std::ranges::adjacent_find(parts, has_gap) == parts.end()) {
+    std::vector<ir::ValueId> items;
+    for (const Part& part : parts) items.push_back(part.gradient);
+    give(id, items.size() == 1
+                 ? items[0]
+                 : call("cat", {list_of(items, c10::TensorType::get()), value(parts[0].dim)}));
+    return gradients_[id];
+  }
+  for (const Part& part : parts) {
+    give(id, call("slice_backward", {part.gradient, value(whole), value(part.dim),
+                                     value(part.start), value(end_of(part)), value(1)}));
+  }
+  return gradients_[id];
+}
+
+ir::ValueId PassWriter::list_of(std::vector<ir::ValueId> items, const c10::TypePtr& type) {
+  return graph_.add({.kind = ir::ValueKind::List,
+                     .constant = c10::impl::GenericList(type),
+                     .items = std::move(items)});
 }
 
 ir::ValueId PassWriter::arithmetic(const std::string& name, ir::ValueId a, ir::ValueId b) {

@@ -43,9 +43,12 @@ class PassWriter : public GraphWriter {
   ir::ValueId operator[](std::string_view name) { return save(operand(name)); }
   ir::ValueId saved_result(std::size_t index = 0) { return save(node().outputs[index]); }
 
-  // It is summed over the dimensions along which the operand was broadcast.
+  // It is summed along the dimensions in which the operand was broadcast, and given its type.
   void give(std::string_view name, ir::ValueId gradient) { give(operand(name), gradient); }
   void give(ir::ValueId operand, ir::ValueId gradient);
+
+  // For the slice of `self` that starts there. Slices that cover it are joined, with no zeros.
+  void give_part(std::int64_t dim, std::int64_t start, ir::ValueId gradient);
 
   // The second may be a number.
   ir::ValueId times(ir::ValueId a, ir::ValueId b) { return arithmetic("mul", a, b); }
@@ -53,6 +56,14 @@ class PassWriter : public GraphWriter {
   ir::ValueId reshaped(ir::ValueId x, const Ints& sizes);
 
  private:
+  struct Part {
+    std::int64_t dim;
+    std::int64_t start;
+    ir::ValueId gradient;
+  };
+
+  ir::ValueId whole_gradient_of(ir::ValueId id);
+  ir::ValueId list_of(std::vector<ir::ValueId> items, const c10::TypePtr& type);
   [[nodiscard]] ir::ValueId operand(std::string_view name) const {
     return ir::argument(node(), name);
   }
@@ -68,7 +79,8 @@ class PassWriter : public GraphWriter {
   std::vector<std::int32_t> makers_;  // for each value of the forward graph, as are the next two
   std::vector<ir::ValueId> gradients_;
   std::vector<ir::ValueId> copies_;
-  std::vector<std::size_t> taken_;  // the saved tensors that are inputs
+  std::unordered_map<ir::ValueId, std::vector<Part>> parts_;  // that are yet to be added
+  std::vector<std::size_t> taken_;                            // the saved tensors that are inputs
   std::size_t index_ = 0;
   ir::ValueId gradient_ = 0;
 };
@@ -78,8 +90,13 @@ using DerivativeRule = void (*)(PassWriter& writer);
 // Null if the operator has none. A rule may still refuse its arguments.
 DerivativeRule derivative_of(const ir::Node& node);
 
-// Writes a composite operator as those that autograd would see, if its gradient needs what they
-// give on the way. Any other node is added to the graph as it is.
-void expand_for_gradient(ir::Graph& graph, const ir::Node& node, std::int32_t& next_storage);
+// The writes of a batch norm have no bearing on its result or its gradient.
+inline bool is_pure_but_for_statistics(const ir::Node& node) {
+  return node.effect == ir::Effect::Pure ||
+         (node.effect == ir::Effect::Writes && node.is(ops::Statistics));
+}
+
+// Rewrites composite operators, and writes that nothing can see, as operators that have rules.
+void prepare_for_derivatives(ir::Graph& graph);
 
 }  // namespace slipstream::compile

@@ -19,7 +19,7 @@ namespace slipstream::compile {
 namespace {
 
 // A pass frees a region's saved tensors together, and hands on its gradients together.
-constexpr std::int64_t kRegionBytes = std::int64_t{4} << 20;
+constexpr std::int64_t kRegionBytes = std::int64_t{16} << 20;
 // One operator on fewer elements gains nothing over its own node.
 constexpr std::int64_t kLargeOperator = 1 << 14;
 constexpr std::size_t kMostPasses = 8;
@@ -93,7 +93,8 @@ class PlannedDerivative final : public runtime::Derivative {
 
 class RegionFinder {
  public:
-  RegionFinder(ir::Graph& graph, kernels::Isa isa) : graph_(graph), isa_(isa) {
+  RegionFinder(ir::Graph& graph, kernels::Isa isa)
+      : graph_(graph), isa_(isa), none_(graph.add_constant({})) {
     for (std::size_t index = 0; index < graph.nodes.size(); ++index) {
       for (const ir::ValueId id : graph.nodes[index].writes)
         last_writes_[graph[id].storage] = index;
@@ -124,11 +125,12 @@ class RegionFinder {
   // Whether it can run beneath autograd, with its operands as they are until the graph ends.
   [[nodiscard]] bool is_free(std::size_t index) const {
     const ir::Node& node = graph_.nodes[index];
-    bool free = node.op && node.effect == ir::Effect::Pure && !node.varies &&
+    bool free = node.op && is_pure_but_for_statistics(node) && !node.varies &&
                 node.is(ops::Builtin) && ir::is_differentiated(graph_, node);
     node.for_each_read(graph_, [&](ir::ValueId id) {
       const auto write = last_writes_.find(graph_[id].storage);
-      free &= write == last_writes_.end() || write->second < index;
+      free &= write == last_writes_.end() || write->second < index ||
+              std::ranges::count(node.writes, id) != 0;
     });
     return free;
   }
@@ -136,14 +138,18 @@ class RegionFinder {
   [[nodiscard]] bool suits_its_rule(const ir::Node& node) const {
     if (derivative_of(node) == nullptr) return false;
     const ir::TensorType& result = graph_[node.outputs[0]].type;
-    bool suits = result.requires_grad && result.is_plain() && result.numel() != 0 &&
-                 (result.dtype == at::kFloat || result.dtype == at::kDouble);
+    const auto is_real = [](c10::ScalarType dtype) {
+      return dtype == at::kFloat || dtype == at::kDouble || dtype == at::kBFloat16 ||
+             dtype == at::kHalf;
+    };
+    bool suits =
+        result.requires_grad && result.is_plain() && result.numel() != 0 && is_real(result.dtype);
     node.for_each_read(graph_, [&](ir::ValueId id) {
       const ir::Value& value = graph_[id];
       suits &= value.kind == ir::ValueKind::Constant ||
                (value.kind == ir::ValueKind::Tensor && value.type.is_plain() &&
                 value.type.numel() != 0 && !wraps_number(id) &&
-                (!value.type.requires_grad || value.type.dtype == result.dtype));
+                (!value.type.requires_grad || is_real(value.type.dtype)));
     });
     return suits;
   }
@@ -222,7 +228,13 @@ class RegionFinder {
     };
     for (const std::size_t index : std::views::reverse(region.nodes)) {
       ir::Node& node = own.nodes.emplace_back(graph_.nodes[index]);
-      for (ir::ValueId& id : node.inputs) id = copy(copy, id, false);
+      // It may run again, and must then leave the statistics of a batch norm alone.
+      const std::vector<ir::ValueId> written = std::exchange(node.writes, {});
+      node.effect = ir::Effect::Pure;
+      for (ir::ValueId& id : node.inputs) {
+        const bool is_written = std::ranges::count(written, id) != 0;
+        id = copy(copy, is_written ? none_ : id, false);
+      }
       for (ir::ValueId& id : node.outputs) id = copy(copy, id, true);
     }
     own.outputs = {own.nodes.back().outputs[0]};
@@ -288,6 +300,7 @@ class RegionFinder {
 
   ir::Graph& graph_;
   kernels::Isa isa_;
+  ir::ValueId none_;
   std::unordered_map<std::int32_t, std::size_t> last_writes_;  // for some storages, a node
   std::vector<bool> can_join_;                                 // for each node, as is the next
   std::vector<int> owners_;
@@ -301,9 +314,7 @@ void fuse_histories(ir::Graph& graph, kernels::Isa isa) {
     return ir::is_differentiated(graph, node);
   };
   if (std::ranges::none_of(graph.nodes, is_differentiated)) return;
-  std::int32_t next_storage = unused_storage(graph);
-  for (const ir::Node& node : std::exchange(graph.nodes, {}))
-    expand_for_gradient(graph, node, next_storage);
+  prepare_for_derivatives(graph);
   RegionFinder(graph, isa).run();
 }
 

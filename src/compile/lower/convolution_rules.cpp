@@ -226,24 +226,41 @@ void convolution(Builder& b) {
 
 // A weight's gradient is a convolution too. Images and channels change places, as do steps and
 // dilations, and the result's gradient is the filter.
-void weight_gradient(Builder& b, const Operands& o, const Array& given, const Array& out) {
-  // The windows of a block must fit the second-level cache, or ATen is faster.
+void weight_gradient(Builder& b, const Operands& o, const Array& x, const Array& given,
+                     const Array& out) {
+  // The windows of a block must fit the second-level cache, so the images go in parts.
   constexpr std::int64_t kLargestSum = std::int64_t{1} << 14;
+  constexpr std::int64_t kMostParts = 16;
   const auto swapped = [](const Array& array) { return array.permuted({1, 0, 2, 3, 4}); };
-  if (!b.require(given.elements() / given.sizes[1] <= kLargestSum)) return;
+  const std::int64_t images = given.sizes[0];
+  const std::int64_t part = kLargestSum / (given.elements() / given.sizes[1] / images);
+  if (!b.require(part * kMostParts >= images)) return;
   Axes axes = o.axes;
   for (std::size_t i = 0; i < axes.size(); ++i) {
     std::swap(axes[i].step, axes[i].dilation);
     axes[i].window = given.sizes[2 + i];
   }
-  const Array sums = b.temporary(swapped(out).sizes);
-  slide(b, {}, swapped(o.x), swapped(given), {}, axes, 1, sums);
-  b.copy(swapped(sums), out);
+  Array total;
+  for (std::int64_t first = 0; first < images; first += part) {
+    const std::int64_t count = std::min(part, images - first);
+    const Array sums = b.temporary(swapped(out).sizes);
+    slide(b, {}, swapped(x.narrow(0, first, count)), swapped(given.narrow(0, first, count)), {},
+          axes, 1, sums);
+    total = first == 0 ? sums : b.map(Op::Add, {total, sums});
+  }
+  b.copy(swapped(total), out, o.groups > 1);
 }
 
 void convolution_gradients(Builder& b) {
   const Operands o = read_operands(b, b.input("grad_output"));
-  if (!b.require(o.groups == 1 && b.number("transposed", 0) == 0)) return;
+  // Each group takes a kernel of its own. ATen is faster with very many, or if single channels
+  // step.
+  constexpr std::int64_t kMostGroups = 128;
+  if (!b.accepted()) return;
+  const bool is_depthwise = o.groups > 1 && o.groups == o.x.sizes[1];
+  if (!b.require(o.groups <= kMostGroups && (!is_depthwise || o.axes[2].step == 1) &&
+                 b.number("transposed", 0) == 0))
+    return;
   const Array& given = o.out;
   b.compute_in(at::kFloat);
   if (b.gives(0)) {
@@ -252,7 +269,13 @@ void convolution_gradients(Builder& b) {
     back.out = with_all_axes(b.result(0), o.count);
     transposed_convolution(b, back);
   }
-  if (b.gives(1)) weight_gradient(b, o, given, with_all_axes(b.result(1), o.count));
+  for (std::int64_t group = 0; b.gives(1) && group < o.groups; ++group) {
+    const auto own = [&](const Array& array, std::int64_t dim) {
+      const std::int64_t channels = array.sizes[dim] / o.groups;
+      return array.narrow(dim, group * channels, channels);
+    };
+    weight_gradient(b, o, own(o.x, 1), own(given, 1), own(with_all_axes(b.result(1), o.count), 0));
+  }
   if (!b.gives(2)) return;
   const Array total = b.reduce(kernels::Reduction::Sum, given, Dims().set().reset(1));
   b.copy(total.squeeze(4).squeeze(3).squeeze(2).squeeze(0), b.result(2));

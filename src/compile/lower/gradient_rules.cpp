@@ -63,6 +63,12 @@ Array of_gelu(Builder& b, const Array& given, const Array& x) {
   return b.map(Mul, {given, b.map(MulAdd, {outer, inner, b.map(MulAdd, {curve, 0.5, 0.5})})});
 }
 
+Array of_hardtanh(Builder& b, const Array& given, const Array& x) {
+  const Array is_outside = b.map(
+      Or, {b.map(LessEqual, {x, b.input("min_val")}), b.map(LessEqual, {b.input("max_val"), x})});
+  return b.map(Where, {is_outside, 0.0, given});
+}
+
 Dims softmax_dim(Builder& b, const Array& y) {
   return b.require(y.rank() > 0) ? Dims().set(y.wrap(b.constant("dim").toInt())) : Dims();
 }
@@ -83,6 +89,30 @@ Array of_mse_loss(Builder& b, const Array& given, const Array& x) {
   const bool is_mean = b.number("reduction", 0) == static_cast<int>(at::Reduction::Mean);
   const double scale = 2.0 / static_cast<double>(is_mean ? x.elements() : 1);
   return b.map(Mul, {b.map(Mul, {b.map(Sub, {x, target}), scale}), given});
+}
+
+// ---- Pools ----
+
+// Only where the windows tile the input, so that each pixel has its share of one gradient.
+template <bool IsAdaptive>
+void of_average_pool(Builder& b) {
+  const Array given = b.input(0);
+  const Array& out = b.result();
+  if (!b.require(out.rank() >= 3 && given.rank() == out.rank() && given.dtype == out.dtype)) return;
+  const std::int64_t rows = given.sizes.end()[-2];
+  const std::int64_t columns = given.sizes.back();
+  const c10::DimVector window = {out.sizes.end()[-2] / rows, out.sizes.back() / columns};
+  b.require(window[0] * rows == out.sizes.end()[-2] && window[1] * columns == out.sizes.back());
+  const auto is = [&](std::string_view name, c10::IntArrayRef wanted) {
+    const c10::DimVector each = b.constant(name).toDimVector();
+    return each.empty() || (each.front() == wanted[0] && each.back() == wanted[1]);
+  };
+  if (!b.require(IsAdaptive ||
+                 (is("kernel_size", window) && is("stride", window) && is("padding", {0, 0}))))
+    return;
+  const Array share =
+      b.map(Div, {given, b.number("divisor_override", static_cast<double>(window[0] * window[1]))});
+  b.copy(share.unsqueeze(-1).unsqueeze(-3), out.split(-1, columns).split(-3, rows));
 }
 
 // ---- Views ----
@@ -115,11 +145,14 @@ constexpr Rule kGradientRules[] = {
     {"sigmoid_backward", gradient<of_sigmoid>},
     {"threshold_backward", gradient<of_threshold>},
     {"leaky_relu_backward", gradient<of_leaky_relu>},
+    {"hardtanh_backward", gradient<of_hardtanh>},
     {"silu_backward", gradient<of_silu>},
     {"gelu_backward", gradient<of_gelu>},
     {"_softmax_backward_data", gradient<of_softmax>},
     {"_log_softmax_backward_data", gradient<of_log_softmax>},
     {"mse_loss_backward", gradient<of_mse_loss>},
+    {"avg_pool2d_backward", of_average_pool<false>},
+    {"_adaptive_avg_pool2d_backward", of_average_pool<true>},
     {"select_backward", of_select},
     {"slice_backward", of_slice},
 };

@@ -279,6 +279,18 @@ void of_gather(Builder& b) {
   scatter(b, Move::Add, pick_elements(b, zeroed(b), dim_of(b), b.input("index")), b.input(0));
 }
 
+// Each index is a position in its own plane.
+void of_max_pool(Builder& b) {
+  const Array& out = zeroed(b);
+  const Array places = b.input("indices");
+  if (!b.require(out.rank() >= 3 && out.access().is_adjacent(out.item_size()))) return;
+  const std::int64_t planes = out.elements() / (out.sizes.back() * out.sizes.end()[-2]);
+  const auto by_plane = [&](const Array& x) {
+    return b.row_major(x).reshaped({planes, x.elements() / planes});
+  };
+  scatter(b, Move::Add, pick_elements(b, by_plane(out), 1, by_plane(places)), by_plane(b.input(0)));
+}
+
 constexpr Rule kIndexRules[] = {
     {"embedding", embedding},
     {"index_select", index_select},
@@ -298,6 +310,7 @@ constexpr Rule kIndexRules[] = {
     {"embedding_dense_backward", of_embedding},
     {"index_select_backward", of_index_select},
     {"gather_backward", of_gather},
+    {"max_pool2d_with_indices_backward", of_max_pool},
 };
 
 }  // namespace

@@ -216,6 +216,7 @@ constexpr Rule kProductRules[] = {
     {"baddbmm", product_added},
     {"linear", linear},
     {"scaled_dot_product_attention", attention},
+    {"_scaled_dot_product_flash_attention_for_cpu", attention},
     {"linalg_solve", solve},
     {"linalg_inv", inverse},
     {"inverse", inverse},

@@ -178,6 +178,16 @@ Array softmax(Builder& b, const Array& x, Dims dims) {
   return b.map(Op::Mul, {weights, b.map(Op::Div, {1.0, b.reduce(Reduction::Sum, weights, dims)})});
 }
 
+// A row that is wholly hidden gives zeros.
+Array safe_softmax(Builder& b, const Array& x, Dims dims) {
+  const Array peak = b.reduce(Reduction::Max, x, dims);
+  const Array is_hidden = b.map(Op::Equal, {peak, -HUGE_VAL});
+  const Array shift = b.map(Op::Where, {is_hidden, 0.0, peak});
+  const Array weights = b.map(Op::Exp, {b.map(Op::Sub, {x, shift})});
+  const Array share = b.map(Op::Div, {1.0, b.reduce(Reduction::Sum, weights, dims)});
+  return b.map(Op::Mul, {weights, b.map(Op::Where, {is_hidden, 0.0, share})});
+}
+
 Array log_sum_exp(Builder& b, const Array& x, Dims dims) {
   return b.map(Op::Log, {b.reduce(Reduction::Sum, b.map(Op::Exp, {x}), dims)});
 }
@@ -225,6 +235,7 @@ constexpr Rule kReductionRules[] = {
     {"all", over_named_dims<of_truths<Reduction::Min>>},
     {"softmax", over_named_dims<softmax>},
     {"_softmax", over_named_dims<softmax>},
+    {"_safe_softmax", over_named_dims<safe_softmax>},
     {"log_softmax", over_named_dims<log_softmax>},
     {"_log_softmax", over_named_dims<log_softmax>},
     {"logsumexp", over_named_dims<logsumexp>},

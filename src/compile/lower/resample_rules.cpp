@@ -119,6 +119,14 @@ void nearest(Builder& b) {
   });
 }
 
+// ATen's kernels for the plainest x86 processors round twice.
+float centred(float step, float place) {
+#ifndef __FP_FAST_FMAF
+  if (kernels::best_isa() == kernels::Isa::Baseline) return (step * (place + 0.5F)) - 0.5F;
+#endif
+  return std::fma(step, place + 0.5F, -0.5F);
+}
+
 void blend_linearly(Builder& b) {
   if (!has_usual_arguments(b)) return;
   const c10::DimVector from = b.input("input").sizes;
@@ -134,8 +142,7 @@ void blend_linearly(Builder& b) {
       b.require(aligned || step == 1);
       return Sample{static_cast<std::int32_t>(at), static_cast<std::int32_t>(at)};
     }
-    const float position =
-        aligned ? step * place : std::max(std::fma(step, place + 0.5F, -0.5F), 0.0F);
+    const float position = aligned ? step * place : std::max(centred(step, place), 0.0F);
     const std::int32_t first = std::min(static_cast<std::int32_t>(position), last);
     return Sample{first, std::min(first + 1, last),
                   std::min(position - static_cast<float>(first), 1.0F)};

@@ -2,6 +2,7 @@
 #include <optional>
 
 #include "compile/passes.h"
+#include "compile/pipeline.h"
 #include "ops/relatives.h"
 
 namespace slipstream::compile {
@@ -30,6 +31,7 @@ bool admit_generator(ir::Graph& graph, ir::Node& node) {
 std::vector<ir::Node> admit_generators(ir::Graph& graph) {
   std::vector<ir::Node> obstacles;
   for (ir::Node& node : graph.nodes) {
+    if (node.varies && drops_out(graph, node)) continue;  // it is expanded once sizes are known
     if (node.effect == ir::Effect::Draws && !admit_generator(graph, node))
       obstacles.push_back(node);
   }

@@ -4,7 +4,7 @@
 #include <limits>
 #include <utility>
 
-#include "compile/graph_writer.h"
+#include "compile/attention_parts.h"
 #include "compile/passes.h"
 
 namespace slipstream::compile {
@@ -84,20 +84,34 @@ void encoder_layer(Expansion& e) {
          }));
 }
 
+// PyTorch's kernel gives each gradient with the heads of a position side by side.
+void gradients_of_flash_attention(Expansion& e) {
+  const auto turned = [&](ValueId x) {
+    return e.call("transpose.int", {x, e.value(1), e.value(2)});
+  };
+  std::size_t position = 0;
+  for (const ValueId each : attention_gradients(e, AttentionCall::of(e), e["grad_out"]))
+    e.give(position++,
+           turned(e.call("clone", {turned(each), e.value(c10::MemoryFormat::Contiguous)})));
+}
+
 using Expand = void (*)(Expansion&);
 
 // Null unless it is such an operator, on operands that its type function accepts.
 Expand expansion_of(const ir::Graph& graph, const ir::Node& node) {
-  static const ops::Row* const attention = ops::row_named("_native_multi_head_attention");
-  static const ops::Row* const layer = ops::row_named("_transformer_encoder_layer_fwd");
+  static const std::pair<const ops::Row*, Expand> kFused[] = {
+      {ops::row_named("_native_multi_head_attention"), multi_head_attention},
+      {ops::row_named("_transformer_encoder_layer_fwd"), encoder_layer},
+      {ops::row_named("_scaled_dot_product_flash_attention_for_cpu_backward"),
+       gradients_of_flash_attention}};
   const ops::Row* row = node.op && node.derivable && !node.varies ? &node.op->row() : nullptr;
-  if (row != attention && row != layer) return nullptr;
+  const auto* found = std::ranges::find(kFused, row, &std::pair<const ops::Row*, Expand>::first);
+  if (found == std::end(kFused)) return nullptr;
   bool is_fixed = node.effect == ir::Effect::Pure && graph[node.outputs[0]].type.is_plain() &&
                   graph[node.outputs[0]].type.dtype == at::kFloat;
   node.for_each_read(graph,
                      [&](ValueId id) { is_fixed &= graph[id].kind != ir::ValueKind::Scalar; });
-  if (!is_fixed) return nullptr;
-  return row == attention ? multi_head_attention : encoder_layer;
+  return is_fixed ? found->second : nullptr;
 }
 
 }  // namespace

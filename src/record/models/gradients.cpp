@@ -188,7 +188,10 @@ Coroutine run_backward(Recorder& r, Args a) {
   const bool may_record = r.records_backward() && !r.tape().is_dynamic() && r.can_resume(tail) &&
                           !bridge::ThreadState::current().autocast;
   const std::optional<Tape::Backward> pass = may_record ? read_backward(r, a) : std::nullopt;
-  if (!pass) co_return r.refuse(Reason::NoModel, "the backward pass");
+  if (!pass) {
+    r.tape().note_real_backward();
+    co_return r.refuse(Reason::NoModel, "the backward pass");
+  }
 
   std::vector<Ref> leaves;
   for (const TensorId id : pass->leaves) leaves.push_back(r.tape().object(id));

@@ -60,8 +60,10 @@ std::optional<Coroutine> python_model(Recorder& r, Value* callee, const Args& a)
     return r.refuse(Reason::NoModel, "reading version counters");
   }
   // Its hooks must see what each operator saves, and they run the function again.
-  if (is_named(function, "torch.utils.checkpoint", "checkpoint") && r.has_offer())
+  if (is_named(function, "torch.utils.checkpoint", "checkpoint") && r.has_offer()) {
+    r.calls_checkpoint = !r.refused();
     return r.refuse(Reason::NoModel, "activation checkpointing");
+  }
   // It walks the stack, and takes locks.
   if (is_named(function, "logging", "Logger._log") && r.has_offer()) {
     return r.refuse(Reason::Unrecorded, "logging");

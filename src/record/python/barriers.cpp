@@ -23,6 +23,10 @@ void Recorder::absorb(const Work& work, const Tail& tail, Value* result) {
     refuse(Reason::TooLong, "over " + std::to_string(kMaxOperators) + " operators");
   }
   if (!work.first_irreversible || refused()) return;
+  if (options_.recomputes) {
+    if (work.custom) refuse(Reason::Hooked);
+    return;  // the planner sees to its other effects
+  }
   const bool can_commit = outliner.in_task() || work.custom ||
                           !(stores_iterator() || (transforms && holds_wrapper({result})));
   trace::Barrier barrier{.first_node = *work.first_irreversible,

@@ -122,8 +122,8 @@ bool Heap::stores_iterator() {
   return reaches(stored_values(), [](const Value& value) { return value.is_iterator(); });
 }
 
-void Heap::check_thread() {
-  if (epoch().state.hooked) refuse(Reason::Hooked);
+void Heap::check_thread(bool allows_hooks) {
+  if (epoch().state.hooked && !allows_hooks) refuse(Reason::Hooked);
   if (!Tape::can_listen()) refuse(Reason::Interrupted, "RecordFunction is switched off");
 }
 

@@ -269,7 +269,7 @@ class Heap {
   // The objects that other code can change, as far as the program can still reach them.
   Values exposed_from(Values roots);
   // Refuses unless the tape will see the operators as they run in eager.
-  void check_thread();
+  void check_thread(bool allows_hooks = false);
   // Once the epoch's first slots are in place.
   void load_device_mode();
   // Refuses if a setting has changed in this epoch, though the call did nothing to change it.

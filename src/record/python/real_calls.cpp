@@ -80,7 +80,7 @@ bool Recorder::has_offer() {
 }
 
 bool Recorder::can_call_for_real() {
-  return refusal_ && can_be_real_call(refusal_->reason) && has_offer();
+  return refusal_ && !options_.recomputes && can_be_real_call(refusal_->reason) && has_offer();
 }
 
 Coroutine Recorder::look_away_until_return(bool listens) {
@@ -104,6 +104,9 @@ Coroutine Recorder::call_for_real() {
     offer.callee = offer.callee->parts[0];
   }
   Values operands = std::move(offer.arguments).after(offer.callee).positional;
+  if (std::exchange(calls_checkpoint, false) && options_.compiles_checkpoints)
+    operands.insert(operands.begin(), checkpointer());
+  if (refused() || operands[0] == nullptr) co_return give_up();
   Values names;
   for (const auto& [name, value] : frame()->offer.arguments.keywords) {
     operands.push_back(value);
@@ -163,6 +166,13 @@ Coroutine Recorder::call_for_real() {
   co_return ends_next() ? unread_result(real, held) : load_result(real, held);
 }
 
+Value* Recorder::checkpointer() {
+  static PyObject* const type = resolve("slipstream._recompute:Checkpointer");
+  if (checkpointer_ != nullptr) return checkpointer_;
+  const cpython::Ref made = cpython::Ref::steal(PyObject_CallNoArgs(type));
+  return checkpointer_ = made ? constant(made.get()) : adopt(made);
+}
+
 Value* Recorder::push_unpacked(std::int32_t held) {
   const int count = frame()->current->arg;
   const cpython::Ref tuple = cpython::Ref::steal(PyTuple_New(count));
@@ -179,7 +189,9 @@ Value* Recorder::push_unpacked(std::int32_t held) {
 // A function with something in it that cannot be recorded need not cost its callers their trace.
 // Nor is it worth recording one that runs no operator, and makes many real calls.
 void Recorder::consider_leaving(const Frame& frame) {
-  if (!frame.call_site || remedy_ || options_.fullgraph || open_functions != 0) return;
+  if (!frame.call_site || remedy_ || options_.recomputes || options_.fullgraph ||
+      open_functions != 0)
+    return;
   if (refused() && is_local(refusal_->reason) && frame.operators_at_entry != 0) {
     const bool is_own = frame.stands_alone && !bridge::is_part_of_pytorch(frame.globals->real);
     remedy_ =

@@ -75,6 +75,7 @@ Watched Recorder::watch() {
   if (!skipped.empty()) recording_.notes.push_back({Reason::SkippedCallback, skipped, site()});
   recording_.numbers = tape().numbers();
   recording_.differentiates = differentiates;
+  recording_.recomputes = options_.recomputes;
   recording_.transforms = transforms;
   recording_.autocasts =
       autocasts || std::ranges::any_of(recording_.epochs, [](const trace::Epoch& each) {
@@ -145,7 +146,7 @@ Args Recorder::load_arguments() {
   names[0] = PyFunction_Check(function)
                  ? cpython::text(cpython::as<PyFunctionObject>(function)->func_name)
                  : "self";
-  check_thread();
+  check_thread(options_.recomputes && !call_.state.autocast);
   load_device_mode();
   for (guards::Slot slot = 0; slot <= (call_.frame != nullptr ? 0 : call_.size()); ++slot) {
     Value* value = arguments_.emplace_back(load({.from = slot}));
@@ -187,6 +188,8 @@ Coroutine Recorder::run_call() {
   if (shields != 0) refuse(Reason::UnsupportedObject, "leaving __torch_function__ switched off");
   ScriptWriter writer(*this);
   recording_.stores_last = writer.make_stores();
+  if (options_.recomputes && (recording_.stores_last || autocasts || transforms || differentiates))
+    refuse(Reason::Hooked);
   recording_.result.value = writer.build(result);
   complete(writer);
   co_return result;
@@ -210,11 +213,21 @@ void Recorder::on_instruction(const cpython::Event& event) {
     unwatched_->ran_python = true;
     return look_away(event);
   }
-  if (!set_aside(event) && !tape().claim_python_code() && !is_rule_of_transform(event) &&
-      !is_device_handler(event))
+  if (!set_aside(event) && !is_hook_of_checkpoint(event) && !tape().claim_python_code() &&
+      !is_rule_of_transform(event) && !is_device_handler(event))
     deliver(event);
   if (paused_) return unwind(event);
   if (refused()) abandon();
+}
+
+// It is told of each tensor that an operator saves.
+bool Recorder::is_hook_of_checkpoint(const cpython::Event& event) {
+  if (!options_.recomputes || !tape().in_operator()) return false;
+  const auto* function = cpython::as<PyFunctionObject>(slipstream_frame_function(event.frame));
+  if (cpython::text(function->func_qualname) != "_checkpoint_hook.__init__.<locals>.pack_hook")
+    return false;
+  look_away(event);
+  return true;
 }
 
 // PyTorch has some of `vmap`'s rules in Python. Their operators count, as those of any other rule.

@@ -80,9 +80,10 @@ class Recorder final : public Heap, private cpython::Observer {
 
   // Unfinished generators, by their real frames.
   std::unordered_map<cpython::FrameId, Value*> suspended;
-  bool differentiates = false;  // it has begun a backward pass
-  bool in_backward = false;     // one is being recorded
-  Value* handled = nullptr;     // the exception whose handler is running
+  bool calls_checkpoint = false;  // the next real call does
+  bool differentiates = false;    // it has begun a backward pass
+  bool in_backward = false;       // one is being recorded
+  Value* handled = nullptr;       // the exception whose handler is running
   bool grad_enabled;
   // For each ContextVar, the tokens that are not yet reset, oldest first.
   std::unordered_map<Value*, Values> context_tokens;
@@ -147,6 +148,8 @@ class Recorder final : public Heap, private cpython::Observer {
   void deliver(const cpython::Event& event);
   // If so, it is left out, with all that it calls.
   bool is_rule_of_transform(const cpython::Event& event);
+  bool is_hook_of_checkpoint(const cpython::Event& event);
+  Value* checkpointer();
   bool is_device_handler(const cpython::Event& event);
   // ---- Signal handlers and finalisers (interruptions.cpp).
   // True if the event begins one. It is then left out, with all that it calls.
@@ -229,6 +232,7 @@ class Recorder final : public Heap, private cpython::Observer {
   bool hides_work_ = false;
   bool has_cut_ = false;  // a real call stands for one
   std::int64_t real_call_cost_ = 0;
+  Value* checkpointer_ = nullptr;
   bool complete_ = false;
   Values first_slots_;                                // of the frame that it began in the middle of
   std::set<std::pair<PyCodeObject*, int>> repeated_;  // instructions

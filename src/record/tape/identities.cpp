@@ -28,8 +28,8 @@ ValueId Identities::define(const at::Tensor& tensor, bool is_result) {
     held_of_tensor.push_back(is_result ? kMadeInCall : kUnclaimed);
     storages[graph[value].storage].tensors.push_back(entry->second);
   }
-  graph.values[value].type.dynamic =
-      is_new ? dynamic : graph[tensors[entry->second].latest].type.dynamic;
+  graph.values[value].type.dynamic = is_new ? dynamic && !(is_result && is_settled)
+                                            : graph[tensors[entry->second].latest].type.dynamic;
   tensors[entry->second].latest = value;
   tensor_of_value.resize(graph.values.size(), kNoTensor);
   tensor_of_value[value] = entry->second;

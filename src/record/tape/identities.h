@@ -64,6 +64,8 @@ struct Identities : ir::TensorWork {
 
   int depth = 0;         // of the operator that is running
   bool dynamic = false;  // new tensors get dynamic types
+  // But not the results of the operator that is running, which come from fixed sizes alone.
+  bool is_settled = false;
   Tape::Trouble trouble = Tape::Trouble::None;
 
   // A new value for the tensor, as it is now.

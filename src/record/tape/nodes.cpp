@@ -72,7 +72,7 @@ void Tape::State::start(ir::Node node) {
   exceptions_at_start = std::uncaught_exceptions();
   first_new_tensor = static_cast<TensorId>(tensors.size());
   first_new_value = static_cast<ValueId>(graph.values.size());
-  descended = casts_within = false;
+  descended = casts_within = is_settled = false;
   overwritten_by_parts.clear();
   outer_results.clear();
 }
@@ -94,6 +94,19 @@ void Tape::State::begin(const ops::Operator& op, Arguments arguments) {
     if (hooked.contains(graph[id].storage)) give_up();
   }
   note_effects(op, arguments);
+  if (!dynamic || !follows_backward || running.effect > ir::Effect::Writes ||
+      (running.reads_data && op != ops::known().item))
+    return;
+  int fixed = 0;
+  int varying = 0;
+  running.for_each_read(graph, [&](ValueId id) {
+    if (graph[id].kind == ValueKind::Tensor) ++(graph[id].type.dynamic ? varying : fixed);
+  });
+  const auto is_size = [](const c10::Argument& argument) {
+    return argument.real_type()->str().starts_with("SymInt");
+  };
+  is_settled = fixed > 0 && varying == 0 && !running.is(ops::Reshapes) &&
+               std::ranges::none_of(op.schema().arguments(), is_size);
 }
 
 void Tape::State::note_effects(const ops::Operator& op, Arguments arguments) {
@@ -116,7 +129,7 @@ bool Tape::State::returned_its_argument(c10::ArrayRef<c10::IValue> outputs) cons
   }
   const auto known = tensor_of_impl.find(outputs[0].toTensor().unsafeGetTensorImpl());
   return known != tensor_of_impl.end() && known->second < first_new_tensor &&
-         (!dynamic || running.op->ignores_layout([&](std::size_t position) {
+         (!dynamic || is_settled || running.op->ignores_layout([&](std::size_t position) {
            return graph[running.inputs[position]].constant.isNone();
          }));
 }
@@ -209,7 +222,8 @@ void Tape::State::end(c10::ArrayRef<c10::IValue> outputs) {
   }
   keep_autocast();
   compare_types(running);
-  for (const ValueId id : dynamic ? running.outputs : std::vector<ValueId>()) {
+  running.varies = dynamic && !is_settled;
+  for (const ValueId id : running.varies ? running.outputs : std::vector<ValueId>()) {
     const std::vector<ValueId> leaves = graph[id].items.empty() ? std::vector{id} : graph[id].items;
     for (const ValueId leaf : leaves) allow_for_other_sizes(leaf, checks);
   }
@@ -222,7 +236,6 @@ void Tape::State::end(c10::ArrayRef<c10::IValue> outputs) {
   note_history(outputs);
   ++operators;
   elements += elements_of(graph, running);
-  running.varies = dynamic;
   has_checks |= !checks.empty();
   const std::vector<ValueId> writes = running.writes;
   graph.nodes.push_back(std::move(running));

@@ -210,7 +210,7 @@ bool Tape::gave_back_operand() const {
   const State& tape = *state_;
   bool found = false;
   for (const ir::Node& node : std::span(tape.graph.nodes).subspan(tape.taken_end)) {
-    if (tape.dynamic && node.effect == ir::Effect::Pure) continue;
+    if (tape.dynamic && (node.varies || !node.op) && node.effect == ir::Effect::Pure) continue;
     ir::for_each_result(tape.graph, node, [&](ValueId result) {
       if (tape.graph[result].kind != ValueKind::Tensor) return;
       node.for_each_read(tape.graph, [&](ValueId operand) {

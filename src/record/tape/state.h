@@ -79,6 +79,9 @@ struct Tape::State final : Identities, c10::WarningHandler {
   // Whether it is a custom operator that is defined by Python code, and is to be seen through.
   bool opens_composite(const ops::Operator& op, Arguments arguments);
 
+  bool follows_backward = false;
+  [[nodiscard]] bool has_sizes_of_a_weight(ValueId id) const;
+
   runtime::Registrations registrations;  // of the present epoch, as are the next two
   // For each operator, the dispatch keys that it ran with, and whether the kernels were its own.
   std::unordered_map<c10::OperatorHandle, std::vector<std::pair<c10::DispatchKeySet, bool>>>

@@ -107,6 +107,16 @@ bool Tape::uses_unobserved_write() const {
   });
 }
 
+// As a gradient has, and an optimiser's state. If that is by chance, other sizes get another trace.
+bool Tape::State::has_sizes_of_a_weight(ValueId id) const {
+  const c10::DimVector& sizes = graph[id].type.sizes;
+  return sizes.empty() || std::ranges::any_of(graph.inputs, [&](ValueId other) {
+           return graph[other].is_weight && graph[other].type.sizes == sizes;
+         });
+}
+
+void Tape::note_real_backward() { state_->follows_backward = true; }
+
 TensorId Tape::add_input(PyObject* tensor, std::int32_t held) {
   if (!State::is_strided(bridge::unwrap(tensor))) return kNoTensor;
   const ValueId value = state_->argument(bridge::unwrap(tensor));
@@ -119,6 +129,8 @@ TensorId Tape::add_input(PyObject* tensor, std::int32_t held) {
   if (PyObject_TypeCheck(tensor, bridge::torch_types().parameter)) {
     state_->graph.values[value].type.dynamic = false;
     state_->graph.values[value].is_weight = true;
+  } else if (state_->follows_backward && state_->has_sizes_of_a_weight(value)) {
+    state_->graph.values[value].type.dynamic = false;
   }
   return id;
 }

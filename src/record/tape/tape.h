@@ -127,6 +127,8 @@ class Tape {
   // ---- Numbers. These nodes go before those of the operators that are not yet taken.
 
   [[nodiscard]] bool is_dynamic() const;
+  // What follows is most likely an update of the weights, whose sizes are fixed.
+  void note_real_backward();
   [[nodiscard]] bool is_dynamic(TensorId tensor) const;
   // One that no node computes.
   ir::NumberId add_number();
