@@ -224,7 +224,9 @@ def test_lightning_trains_a_compiled_network():
             self.net = wrap(nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1)))
 
         def training_step(self, batch):
-            loss = nn.functional.mse_loss(self.net(batch[0]), batch[1])
+            guess = self.net(batch[0])
+            self.node = guess.grad_fn.name()
+            loss = nn.functional.mse_loss(guess, batch[1])
             self.log("loss", loss)
             return loss
 
@@ -242,3 +244,38 @@ def test_lightning_trains_a_compiled_network():
     ours, theirs = fit(slipstream.compile), fit(lambda net: net)
     assert_same(list(ours.parameters()), list(theirs.parameters()), **ROUGHLY)
     assert slipstream.stats(ours.net).replays >= CALLS - 2
+    assert ours.node == "SlipstreamBackward"
+
+
+def test_the_trainer_of_transformers_trains_a_compiled_model(tmp_path):
+    import transformers
+
+    def fit(wrap):
+        torch.manual_seed(0)
+        config = transformers.BertConfig(**SMALL, intermediate_size=64)
+        model = wrap(transformers.BertForSequenceClassification(config))
+        data = [
+            {"input_ids": torch.randint(64, (4 + index // 8,)), "labels": index % 2}
+            for index in range(8 * CALLS)
+        ]
+        nodes = []
+
+        class Trainer(transformers.Trainer):
+            def compute_loss(self, *args, **kwargs):
+                loss = super().compute_loss(*args, **kwargs)
+                nodes.append(loss.grad_fn.name())
+                return loss
+
+        settings = transformers.TrainingArguments(
+            tmp_path,
+            num_train_epochs=1,
+            use_cpu=True,
+            save_strategy="no",
+            train_sampling_strategy="sequential",
+        )
+        loss = Trainer(model, settings, train_dataset=data).train().training_loss
+        return nodes[-1], (torch.tensor(loss), list(model.parameters()))
+
+    (node, ours), (_, theirs) = fit(slipstream.compile), fit(lambda model: model)
+    assert_same(ours, theirs, **ROUGHLY)
+    assert node == "SlipstreamBackward"

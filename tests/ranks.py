@@ -54,7 +54,11 @@ def example(compile):
 
 
 def inside(compile):
-    return train(DistributedDataParallel(compile(mlp())), unchanged, batches())
+    model = DistributedDataParallel(compile(mlp()))
+    losses = train(model, unchanged, batches())
+    is_fused = model(batch(0)[0]).grad_fn.name() == "SlipstreamBackward"
+    assert is_fused == (compile is not unchanged)
+    return losses
 
 
 def around(compile):

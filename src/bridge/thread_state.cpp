@@ -157,8 +157,9 @@ ThreadState ThreadState::current() {
     state.has_default_device = Py_IS_TYPE(mode, torch_types().device_mode);
   state.hooked = !c10::default_included_set.isSupersetOf(keys.included_) ||
                  (has_modes && !state.has_default_device) ||
-                 at::SavedTensorDefaultHooks::get_hooks().has_value() ||
                  torch::autograd::AnomalyMode::is_enabled();
+  if (at::SavedTensorDefaultHooks::get_hooks().has_value())
+    state.only_saves_are_hooked = !std::exchange(state.hooked, true);
   return state;
 }
 

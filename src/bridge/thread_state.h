@@ -34,6 +34,7 @@ struct ThreadState {
   // Another mode, a transform, a tracer or a hook would see each operator, and may run Python for
   // it.
   bool hooked = false;
+  bool only_saves_are_hooked = false;
 
   // These two need the GIL.
   static ThreadState current();

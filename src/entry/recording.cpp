@@ -161,7 +161,7 @@ PyObject* Cache::record(Search& search) {
   if (!search.by_sizes) learn_changes(anchor, call);
   weigh_recording(search);
   const std::shared_ptr<const record::Failure> doubted = anchor.doubted;
-  const bool recomputes = options_.recomputes && call.state.hooked;
+  const bool recomputes = options_.recomputes && call.state.only_saves_are_hooked;
   const bool can_cut = !recomputes && !cpython::tool_is_watching(PyThreadState_Get());
   std::optional<Callees::Watch> rest_of_call;
   const auto watch_callees = [&](Reason reason) {

@@ -13,7 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import slipstream
 from plans import boxed_calls
-from support import assert_same, replaying, warm
+from support import assert_same, warm
 
 FUSED = "SlipstreamBackward"
 PLACES = torch.tensor([[2, 0, 2], [1, 1, 0], [0, 2, 1]])
@@ -61,6 +61,17 @@ FORMULAS = {
     "images": lambda x, y, z: F.max_pool2d(
         F.conv2d((x * z).view(1, 1, 3, 3), y.view(1, 1, 3, 3), z[0, :1], padding=2), 2
     ),
+    "parts": lambda x, y, z: (
+        torch.cat((x * y).chunk(3, 1)[::-1], 1) * sum(each.sin() for each in z.unbind()) * x[-1:]
+    ),
+    "subscripts": lambda x, y, z: x[PLACES].sum(0) * y[:, PLACES[0]].index_add(1, PLACES[1], z),
+    "writes": lambda x, y, z: F.hardtanh((x - y).add_(z).relu_() * z.clone().mul_(x), 0.1, 0.9),
+    "batch_statistics": lambda x, y, z: F.batch_norm(x * y, None, None, y[0], z[1], True),
+    "pools": lambda x, y, z: (
+        F.avg_pool2d((x * y)[None, 1:, 1:], 2) * F.adaptive_avg_pool2d(z[None], 1)
+        + F.adaptive_avg_pool2d(x[None], (1, 3))
+    ),
+    "types": lambda x, y, z: (x.double() * y).sin() + z,
     "losses": lambda x, y, z: F.cross_entropy(x * y, PLACES[0], ignore_index=0) + F.mse_loss(z, x),
 }
 
@@ -76,7 +87,7 @@ def both(fn, use, make_args=matrices):
     found = []
     for each in (compiled, fn):
         own = copy.deepcopy(args)
-        found.append((use(each(*own), *own), [x.grad for x in own]))
+        found.append((use(each(*own), *own), [getattr(x, "grad", None) for x in own]))
     assert_same(*found, rtol=1e-4, atol=1e-5)
     return compiled
 
@@ -202,41 +213,36 @@ def test_a_result_that_is_a_view_or_is_written_keeps_autograd_s_rules():
     both(fn, use)
 
 
+@pytest.mark.parametrize("mask", [None, "causal", PLACES > 0, PLACES > 1, PLACES * 0.5])
+def test_attention_saves_its_operands_and_not_its_weights(mask):
+    def attend(*args):
+        settings = {"is_causal": True} if isinstance(mask, str) else {"attn_mask": mask}
+        heads = (torch.stack([x, x * 2])[None] for x in args)
+        return F.scaled_dot_product_attention(*heads, **settings).sin()
+
+    compiled = both(attend, lambda out, *_: out.square().sum().backward())
+    assert set(boxed_calls(compiled)) == {"give_history"}
+
+
+def test_a_batch_norm_updates_its_statistics_once_for_any_passes():
+    def use(out, x, y, z):
+        grad(out.square().sum(), x, create_graph=True)[0].sum().backward()
+        return z
+
+    fn = lambda x, y, z: F.batch_norm(x.sin(), z[0], z[1], y[0], y[1], True).tanh()
+    both(
+        fn, use, lambda: [*matrices(torch.float64)[:2], [torch.ones(3).double() for _ in range(2)]]
+    )
+
+
+def test_a_write_over_a_saved_result_still_raises():
+    def use(out, *_):
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            out.sum().backward()
+
+    both(lambda x, y, z: (x * y).sigmoid().add_(z), use)
+
+
 def test_work_whose_gradient_nothing_can_ask_for_is_fused():
     fn = lambda x, y, z: (x @ y).erf().cumsum(0).argmax(1)
     assert boxed_calls(both(fn, lambda out, *_: out)) == []
-
-
-def test_training_follows_eager():
-    def train(wrap):
-        torch.manual_seed(0)
-        model = wrap(
-            nn.Sequential(
-                *(nn.Conv2d(2, 4, 3), nn.BatchNorm2d(4), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten()),
-                *(
-                    nn.Linear(16, 16),
-                    nn.GELU(),
-                    nn.Dropout(0.2),
-                    nn.LayerNorm(16),
-                    nn.Linear(16, 3),
-                ),
-            )
-        )
-        optimizer = wrap(torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9))
-        scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.99)
-        losses = []
-        for step in range(200):
-            rows = 4 + step % 5
-            optimizer.zero_grad()
-            loss = F.cross_entropy(model(torch.randn(rows, 2, 6, 6)), torch.randint(3, (rows,)))
-            loss.backward()
-            optimizer.step()
-            scheduler.step()
-            losses.append(loss.detach())
-        return model, optimizer, (torch.stack(losses), torch.get_rng_state())
-
-    model, optimizer, got = train(slipstream.compile)
-    assert_same(got, train(lambda each: each)[2], rtol=1e-3, atol=1e-3)
-    assert slipstream.stats(optimizer).replays >= 390
-    with replaying(model):
-        assert model(torch.randn(3, 2, 6, 6)).grad_fn.name() == FUSED

@@ -35,6 +35,19 @@ CASES = {
     "conv2d_strided": (lambda x, w: F.conv2d(x, w, stride=(2, 3)), [(2, 3, 12, 11), (5, 3, 3, 4)]),
     "conv2d_dilated": (lambda x, w: F.conv2d(x, w, None, 1, 2, 2), [(2, 1, 12, 11), (5, 1, 3, 2)]),
     "conv2d_one_image": (F.conv2d, [(1, 6, 5, 7), (3, 6, 1, 1)]),
+    "conv2d_many_images": (F.conv2d, [(19, 2, 33, 33), (3, 2, 2, 2)]),
+    "conv2d_grouped": (lambda x, w: F.conv2d(x, w, groups=3), [(2, 6, 7, 8), (12, 2, 3, 3)]),
+    "conv2d_depthwise": (lambda x, w: F.conv2d(x, w, groups=5), [(2, 5, 7, 8), (5, 1, 3, 3)]),
+    "max_pool": (lambda x: F.max_pool2d(x, 2) * F.max_pool2d(x, 3, 2, 1), [(2, 3, 6, 8)]),
+    "average_pool": (
+        lambda x: F.avg_pool2d(x, (2, 4)) * F.adaptive_avg_pool2d(x, (3, 2)),
+        [(2, 3, 6, 8)],
+    ),
+    "hardtanh": (F.hardtanh, [(9, 37)]),
+    "attention": (
+        lambda *heads: F.scaled_dot_product_attention(*heads, is_causal=True),
+        [(2, 3, 9, 8)] * 3,
+    ),
     "conv3d": (lambda x, w: F.conv3d(x, w, padding=1), [(2, 3, 4, 5, 6), (4, 3, 3, 2, 3)]),
 }
 

@@ -4,6 +4,7 @@ import dataclasses
 import re
 
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from fuzz.inputs import make_inputs
 from fuzz.outcomes import Outcome, relations, summary_of
@@ -66,10 +67,17 @@ def after_a_write(out, leaves):
     loss.backward()
 
 
+def checkpointed(program):
+    first = lambda *args: program(*args)[0]
+    return lambda *args: [checkpoint(first, *args, use_reentrant=False) * 2]
+
+
 # The ways in which a caller takes gradients. One may give further tensors to compare.
 OUTSIDE = {
     "a sum's backward": lambda out, leaves: sum(t.sum() for t in out if t.requires_grad).backward(),
     "the first result's backward": lambda out, leaves: loss_of(out[:1]).backward(),
+    "checkpointed": twice,
+    "checkpointed, to second order": second_order,
     **{way.__name__: way for way in (twice, one_at_a_time, hooked, second_order, after_a_write)},
 }
 
@@ -127,7 +135,8 @@ class Program:
         for name, shape in self.weights:
             scope[name].make(shape)
         exec(self.source(), scope)
-        function = wrap(scope["program"])
+        is_checkpointed = self.backward.startswith("checkpointed")
+        function = wrap(checkpointed(scope["program"]) if is_checkpointed else scope["program"])
         names = [spec.name for spec in self.inputs]
         for call in self.calls:
             tensors, bases = make_inputs(self.inputs, call)

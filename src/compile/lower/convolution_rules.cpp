@@ -437,6 +437,7 @@ constexpr Rule kConvolutionRules[] = {
     {"avg_pool3d", average_pool<3>},
     {"adaptive_avg_pool1d", adaptive_pool<1, Combine::Sum>},
     {"adaptive_avg_pool2d", adaptive_pool<2, Combine::Sum>},
+    {"_adaptive_avg_pool2d", adaptive_pool<2, Combine::Sum>},
     {"adaptive_avg_pool3d", adaptive_pool<3, Combine::Sum>},
     {"adaptive_max_pool1d", adaptive_pool<1, Combine::Max>},
     {"adaptive_max_pool2d", adaptive_pool<2, Combine::Max>},
