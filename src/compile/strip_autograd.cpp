@@ -57,7 +57,13 @@ void AutogradStripper::study() {
   // A later pass through both kinds would meet a stand-in's error at another point than eager's.
   const bool has_both =
       !live.empty() && std::ranges::any_of(outputs_, [&](ValueId id) { return leaves_spent(id); });
-  needs_engine_ = has_both || leaves_part_unspent({spends.begin(), spends.end()});
+  // A view that was taken under `no_grad` requires grad, but has no history to stand in for.
+  const bool has_blind_view = std::ranges::any_of(nodes_, [&](const ir::Node& node) {
+    return node.op && !node.grad_enabled && node.writes.empty() && node.outputs.size() == 1 &&
+           ir::gives_view(graph_, node) && leaves_spent(node.outputs[0]) &&
+           std::ranges::count(outputs_, node.outputs[0]) != 0;
+  });
+  needs_engine_ = has_both || has_blind_view || leaves_part_unspent({spends.begin(), spends.end()});
 }
 
 bool AutogradStripper::leaves_spent(ValueId id) const { return is_among(id, spent_); }

@@ -1,4 +1,4 @@
-"""A function under `checkpoint` replays fused, keeps only its inputs, and runs again for its pass."""
+"""A function under `checkpoint` replays fused, keeps only its inputs, and later runs again."""
 
 import copy
 
@@ -100,6 +100,11 @@ class Counter(nn.Linear):
         return super().forward(x).tanh() + self.calls
 
 
+class Overwriter(nn.Linear):
+    def forward(self, x):
+        return super().forward(x).exp().mul_(2)
+
+
 class Router(nn.Linear):
     def forward(self, x):
         y = super().forward(x)
@@ -111,6 +116,7 @@ class Router(nn.Linear):
     [
         (lambda: nn.Sequential(block(), nn.BatchNorm1d(6), nn.Tanh()), {}),
         (lambda: Counter(6, 6), {}),
+        (lambda: Overwriter(6, 6), {}),
         (lambda: Router(6, 6), {}),
         (block, {"preserve_rng_state": False}),
     ],

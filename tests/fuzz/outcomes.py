@@ -21,10 +21,10 @@ class Difference(NamedTuple):
 
 
 def summary_of(error):
-    """Without the version and the node of a tensor that was changed, which a replay may have made."""
-    return re.sub(
-        r"(?s)(inplace operation):.*", r"\1", f"{type(error).__name__}: {str(error)[:200]}"
-    )
+    """Without the version and the node of a changed tensor, which a replay may have made."""
+    if re.search("modified by an inplace operation|is a view and its base", str(error)):
+        return "RuntimeError: a saved tensor was changed"
+    return f"{type(error).__name__}: {str(error)[:200]}"
 
 
 def relations(named):
@@ -82,7 +82,8 @@ def differences(got, want):
             if getattr(a, what) != getattr(b, what):
                 yield Difference(what, name, f"{getattr(a, what)} but eager {getattr(b, what)}")
                 return
-        if a.stride() != b.stride():
+        dims = [at for at, size in enumerate(b.shape) if size != 1 or not name.endswith(".grad")]
+        if any(a.stride(at) != b.stride(at) for at in dims):
             detail = f"{a.stride()} but eager {b.stride()}, for {tuple(b.shape)}"
             yield Difference("strides", name, detail)
         if found := difference_in_values(name, a, b):

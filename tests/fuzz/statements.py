@@ -143,7 +143,8 @@ $x @ $x.mT / 8 if $x.shape[-2] < 300 else $x; torch.cat([$x, $y], $d)
 torch.cat($x.chunk(2, $d)[::-1], $d); torch.stack([$x, $y], $d); $x.<triu|tril>($z)
 F.pad($x, (1, 1))[..., <2:|:-2>]; $x.contiguous(); $x.mT.reshape($x.shape); $x.maximum($y)
 $x.masked_fill($m, $k); torch.<zeros|ones>_like($x)
-$x.scatter($d, $x.argsort(dim=$d, stable=True), $x); $x.<index_add|index_copy>($d, mixed($x, $d), $x)
+$x.scatter($d, $x.argsort(dim=$d, stable=True), $x)
+$x.<index_add|index_copy>($d, mixed($x, $d), $x)
 $x.index_select($d, torch.arange($x.shape[$d]).flip(0)); $x.<float|long|double>(); $x.sort($d)[0]
 $x.mT; $x.transpose($d, $e); $x.chunk(2, $d)[<0|1>]; $x.chunk(2, $d)[<0|1>]; $x[..., <0|1>::2]
 $x[<0|1>::2]; $x[<1:|:-1>]; $x[..., <1:|:-1>]; $x.view($x.shape[::-1]); $x.view(-1)
@@ -163,23 +164,27 @@ $x += torch.rand_like($x)
 # Only operators that have derivatives, so that long programs become fused backward passes.
 SMOOTH = table("""
 $x <+|-|*> $y; $x <+|-|*> $y; $x / ($y.abs() + 1); $k <+|-|*> $x; $x / 3; $x.add($y, alpha=$k)
-$x.<relu|abs|neg|tanh|sin|cos|sigmoid|square|clone|contiguous>(); F.<gelu|silu|softplus|leaky_relu>($x)
+$x.<relu|abs|neg|tanh|sin|cos|sigmoid|square|clone|contiguous>()
+F.<gelu|silu|softplus|leaky_relu>($x)
 ($x.abs() + 1).<sqrt|rsqrt|log|log1p|reciprocal>(); $x.tanh().exp(); $x.sin() ** <1|2|3>
 torch.where($m, $x, $y); $x.masked_fill($m, $k); $x.<sum|mean>($d, keepdim=$b); $x.<sum|mean>()
 $x.<softmax|log_softmax>($d); F.layer_norm($x, $x.shape[-1:], W($x.shape[-1])); F.mse_loss($x, $y)
 $x @ W($x.shape[-1], $x.shape[-1])<|.T>; F.linear($x, W(3, $x.shape[-1]), W(3))
-$x @ $x.mT / 8 if $x.shape[-2] < 300 else $x; torch.<cat|stack>([$x, $y], $d); $x.index_select($d, $i)
+$x @ $x.mT / 8 if $x.shape[-2] < 300 else $x; torch.<cat|stack>([$x, $y], $d)
+$x.index_select($d, $i)
 $x.mT; $x.transpose($d, $e); $x[..., <0|1>::2]; $x.select($d, -1); $x.reshape(-1)
 $x.unsqueeze($d)
 $x.expand(2, *$x.shape); F.embedding($i, $x); F.cross_entropy($x, torch.arange(len($x)) % 2)
 F.conv<1|2>d($x, W(2, $x.shape[1], *[1] * ($x.dim() - 2)), W(2)); F.max_pool2d($x, 2); F.dropout($x)
 F.dropout($x, 0.1); F.dropout($x.mT, 0.3); F.avg_pool2d($x, <1|2>); F.adaptive_avg_pool2d($x, <1|2>)
-F.batch_norm($x, <None, None|V($x.shape[1]).detach(), V($x.shape[1]).detach()>, W($x.shape[1]), None, True)
-sum(p.sin() for p in $x.unbind($d)); torch.cat($x.chunk($p, $d)[::-1], $d); $x.split($p, $d)[-1] * 2
-$x[:1] * $x[1:]; $x[-2:]; $x[$i]; $x[..., $i]; $x.index_add($d, $i, $y.index_select($d, $i)); F.hardtanh($x)
-($x * $y).<relu_|tanh_|sigmoid_>(); ($x + 1).<add_|sub_|mul_>($y); F.silu($x * 2, True); $x.exp().mul_(2)
-F.scaled_dot_product_attention($x, $y, $x, dropout_p=<0.0|0.2>, is_causal=$b)
+F.batch_norm($x, <None, None|V($x.shape[1]).detach(), W($x.shape[1]).detach()>, training=True)
+F.batch_norm($x, None, None, W($x.shape[1]), V($x.shape[1]), True); $x.split($p, $d)[-1] * 2
+sum(p.sin() for p in $x.unbind($d)); torch.cat($x.chunk($p, $d)[::-1], $d); F.hardtanh($x)
+$x[:1] * $x[1:]; $x[-2:]; $x[$i]; $x[..., $i]; $x.index_add($d, $i, $y.index_select($d, $i))
+($x * $y).<relu_|tanh_|sigmoid_>(); ($x + 1).<add_|sub_|mul_>($y); F.silu($x * 2, True)
+$x.exp().mul_(2); F.scaled_dot_product_attention($x, $y, $x, dropout_p=<0.0|0.2>, is_causal=$b)
 F.scaled_dot_product_attention($x, $y, $y, ($x @ $y.mT).detach()<.gt(0)|.sin()>, <0.0|0.2>)
+$x.double().sin().float()
 """)
 
 AUTOGRAD = table("""

@@ -96,6 +96,9 @@ inline bool is_pure_but_for_statistics(const ir::Node& node) {
          (node.effect == ir::Effect::Writes && node.is(ops::Statistics));
 }
 
+// Whether a write could change what autograd has saved for an earlier operator.
+bool may_overwrite_saved(const ir::Graph& graph);
+
 // Rewrites composite operators, and writes that nothing can see, as operators that have rules.
 void prepare_for_derivatives(ir::Graph& graph);
 

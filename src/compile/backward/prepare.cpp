@@ -176,6 +176,23 @@ void avoid_writes(ir::Graph& graph, std::int32_t& next_storage) {
 
 }  // namespace
 
+bool may_overwrite_saved(const ir::Graph& graph) {
+  static const ops::Row* const sums[] = {ops::row_named("add"), ops::row_named("sub")};
+  std::unordered_set<std::int32_t> saved;
+  const auto is_saved = [&](ir::ValueId id) { return saved.contains(graph[id].storage); };
+  const auto save = [&](ir::ValueId id) { saved.insert(graph[id].storage); };
+  for (const ir::Node& node : graph.nodes) {
+    if (std::ranges::any_of(node.writes, is_saved)) return true;
+    if (!node.op || !ir::is_differentiated(graph, node) ||
+        (node.writes.empty() && ir::gives_view(graph, node)) ||
+        std::ranges::count(sums, &node.op->row()) != 0)
+      continue;
+    node.for_each_read(graph, save);
+    if (!leaves_result_free(graph, node)) ir::for_each_result(graph, node, save);
+  }
+  return false;
+}
+
 void prepare_for_derivatives(ir::Graph& graph) {
   std::int32_t next_storage = unused_storage(graph);
   avoid_writes(graph, next_storage);

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <unordered_set>
 
+#include "compile/backward/pass_writer.h"
 #include "compile/passes.h"
 #include "compile/pipeline.h"
 #include "ir/history.h"
@@ -53,7 +54,8 @@ ir::Graph beneath_autograd(ir::Graph graph) {
 
 std::unique_ptr<runtime::Program> plan_recomputed(ir::Graph graph, std::size_t numbers) {
   const std::optional<std::size_t> output = differentiable_output(graph);
-  if (!output || !is_repeatable(graph)) return nullptr;
+  // PyTorch's hooks would let such a write pass, and autograd would not.
+  if (!output || !is_repeatable(graph) || may_overwrite_saved(graph)) return nullptr;
   ir::Graph forward = beneath_autograd(graph);
   expand_dropouts(forward);
   if (!admit_generators(forward).empty()) return nullptr;
