@@ -51,6 +51,17 @@ foreach(source IN LISTS package_files)
   file(CREATE_LINK "${source}" "${package}/${name}" SYMBOLIC)
 endforeach()
 
+# The library for C and C++, laid out in the package as it is installed.
+add_library(slipstream SHARED)
+target_link_libraries(slipstream PRIVATE ${python_free_layers} slipstream_library)
+set_target_properties(slipstream PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${package}/lib"
+                                            INSTALL_RPATH "$ORIGIN/../../torch/lib")
+add_dependencies(_core slipstream)
+configure_file(src/library/slipstream.h "${package}/include/slipstream.h" COPYONLY)
+configure_file(cmake/SlipstreamConfig.cmake "${package}/cmake/SlipstreamConfig.cmake" COPYONLY)
+install(TARGETS slipstream LIBRARY DESTINATION slipstream/lib)
+install(DIRECTORY "${package}/include" "${package}/cmake" DESTINATION slipstream)
+
 # PyTorch is imported first, so its libraries are loaded and the extension needs no path to them.
 install(TARGETS _core LIBRARY DESTINATION slipstream)
 install(FILES "${package}/_build.py" DESTINATION slipstream)

@@ -12,6 +12,7 @@
 # make debug     build with assertions and symbols; see docs/debugging.md
 # make sanitize  run the guard, parity and tool tests under AddressSanitizer and UBSan
 # make fuzz      compare 20,000 random programs with eager; FUZZ_ARGS="--seed 7" repeats a run
+# make fuzz-files    load 100,000 changed files under the sanitizers
 # make test-samples  compare with eager on all of PyTorch's samples of its operators and modules
 # make test-libraries  compare with eager on real code of Pyro, diffusers and other libraries
 # make test-types    compare the type functions with eager on all samples of their operators
@@ -50,7 +51,7 @@ NINJA = "$(BIN)/ninja" -C $(BUILD) -j $(JOBS)
 RUN = $(RUNTIME_$(BUILD_TYPE)) PYTHONPATH="$(abspath $(BUILD))/python" "$(BIN)/python"
 CONDA_CREATE = micromamba create --yes --quiet --override-channels -c conda-forge --prefix
 GDB_ENV = $(abspath $(VENV))/gdb
-NATIVE_SOURCES = $(shell find benchmarks src tests -name '*.cpp' -o -name '*.c' -o -name '*.h')
+NATIVE_SOURCES = $(shell find benchmarks examples src tests -name '*.cpp' -o -name '*.c' -o -name '*.h')
 HAS = $(VENV)/.has
 
 # Python itself is not instrumented. So the sanitiser's library must be loaded first, with the C++
@@ -62,7 +63,7 @@ RUNTIME_Sanitize = PYTHONMALLOC=malloc ASAN_OPTIONS=detect_leaks=0$(ASAN_MORE) \
 SANITIZED_TESTS = tests/cpython tests/guards tests/parity
 
 .PHONY: demo test test-cpp test-python test-matrix lint lint-cpp lint-python format bench build
-.PHONY: bench-decoding bench-jobs bench-sweep bench-types test-types test-install test-libraries test-samples fuzz counts counts-update debug sanitize type-checks clean
+.PHONY: bench-decoding bench-jobs bench-sweep bench-types test-types test-install test-libraries test-samples fuzz fuzz-files mutate-files counts counts-update debug sanitize type-checks clean
 .NOTPARALLEL:
 
 demo: build $(HAS)-demo
@@ -90,6 +91,13 @@ test-types: type-checks $(HAS)-test
 fuzz: ASAN_MORE = :allocator_may_return_null=1:max_allocation_size_mb=1024
 fuzz: build $(HAS)-test
 	cd tests && $(RUN) -m fuzz --seed $$(date +%s) --count 20000 --threads 1,1,1,2 $(FUZZ_ARGS)
+
+fuzz-files:
+	$(MAKE) mutate-files BUILD_TYPE=Sanitize
+
+mutate-files: ASAN_MORE = :allocator_may_return_null=1:max_allocation_size_mb=1024
+mutate-files: build $(HAS)-test
+	cd tests && $(RUN) -m saved.mutate --seed $$(date +%s) --count 100000 $(FUZZ_ARGS)
 
 test-install:
 	$(PYTHON) tests/installs.py --torch $(TORCH) $(INSTALL_ARGS)

@@ -21,22 +21,25 @@ layer(ir ops)
 add_subdirectory(kernels)
 layer(runtime ops ir kernels)
 layer(compile ops ir kernels runtime)
+layer(saved ops ir runtime compile)
+layer(library saved)
 # No layer above this line knows Python.
 layer(cpython)
-layer(bridge ops ir runtime cpython)
+layer(bridge ir runtime cpython)
 layer(guards ir runtime cpython bridge)
 layer(trace ir cpython guards)
 layer(record ops ir runtime cpython bridge guards trace)
 layer(backends ir runtime compile cpython bridge)
 layer(replay ir runtime compile cpython bridge guards trace backends)
-layer(entry runtime cpython bridge guards trace record backends replay)
+layer(entry ir runtime saved cpython bridge guards trace record backends replay)
 
+set_source_files_properties(saved/checksum.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 target_link_libraries(slipstream_cpython PUBLIC Python::Module)
 
 target_precompile_headers(slipstream_ops PRIVATE <ATen/core/Tensor.h>
                                                  <ATen/core/dispatch/Dispatcher.h>)
 if(NOT CMAKE_DISABLE_PRECOMPILE_HEADERS)
-  foreach(name ir runtime compile bridge backends replay)
+  foreach(name ir runtime compile saved bridge backends replay)
     target_precompile_headers(slipstream_${name} REUSE_FROM slipstream_ops)
   endforeach()
 endif()
@@ -51,7 +54,7 @@ if(CMAKE_BUILD_TYPE MATCHES "Debug|Sanitize")
 endif()
 
 # Object files do not pass from one target to the next, so whatever is linked names each layer.
-set(python_free_layers slipstream_ops slipstream_ir slipstream_runtime slipstream_compile
+set(python_free_layers slipstream_ops slipstream_ir slipstream_runtime slipstream_compile slipstream_saved
     PARENT_SCOPE)
 set(python_layers slipstream_cpython slipstream_bridge slipstream_guards slipstream_trace
     slipstream_record slipstream_backends slipstream_replay slipstream_entry PARENT_SCOPE)

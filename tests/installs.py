@@ -12,13 +12,24 @@ from pathlib import Path
 
 from manual import ROOT, examples_in
 
-ROUTES = ("wheel", "wheel-isolated", "git", "git-isolated")
+ROUTES = ("wheel", "wheel-isolated", "git", "git-isolated", "uv")
 CHECKS = """
 from importlib import metadata, resources
 assert metadata.requires("torch-slipstream") == [f"torch=={metadata.version('torch')}"]
 assert "site-packages" in slipstream.__file__
 assert all((resources.files("slipstream") / name).is_file() for name in ("py.typed", "_core.pyi"))
 assert slipstream.stats(model).replays == 99
+assert "slipstream" in torch.compiler.list_backends()
+
+import subprocess, sys
+slipstream.save(model, "model")
+library = f"ctypes.CDLL('{slipstream.cmake_prefix_path}/lib/libslipstream.so')"
+loading = f"import ctypes; assert {library}.slipstream_load(b'model')"
+subprocess.run([sys.executable, "-c", loading], check=True)
+assert all(
+    (resources.files("slipstream") / name).is_file()
+    for name in ("include/slipstream.h", "cmake/SlipstreamConfig.cmake")
+)
 """
 
 
@@ -44,6 +55,10 @@ def install(route, torch, folder):
     else:
         tools = f"torch=={torch}", "scikit-build-core", "cmake", "ninja"
         python, flags = new_environment(folder, "first", *tools), ["--no-build-isolation"]
+    if route == "uv":
+        run(python, "-m", "pip", "install", "--quiet", "uv", folder=folder)
+        run(python, "-m", "uv", "pip", "install", "--quiet", *flags, source, folder=folder)
+        return python
     if route.startswith("git"):
         run(python, "-m", "pip", "install", "--quiet", *flags, source, folder=folder)
         return python

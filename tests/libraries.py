@@ -3,6 +3,10 @@
 Each case builds a step twice from one seed. Only one of the two is compiled.
 """
 
+import re
+import subprocess
+import sys
+
 import pytest
 import torch
 from torch import nn
@@ -279,3 +283,32 @@ def test_the_trainer_of_transformers_trains_a_compiled_model(tmp_path):
     (node, ours), (_, theirs) = fit(slipstream.compile), fit(lambda model: model)
     assert_same(ours, theirs, **ROUGHLY)
     assert node == "SlipstreamBackward"
+
+
+TRAINER_SCRIPT = """
+import sys, torch, transformers
+
+torch.manual_seed(0)
+config = transformers.BertConfig(
+    vocab_size=64, hidden_size=32, num_hidden_layers=2, num_attention_heads=4, intermediate_size=64
+)
+model = transformers.BertForSequenceClassification(config)
+data = [{"input_ids": torch.randint(64, (9,)), "labels": index % 2} for index in range(96)]
+settings = transformers.TrainingArguments(
+    "out", use_cpu=True, save_strategy="no", logging_steps=1, torch_compile=sys.argv[1] == "yes"
+)
+trainer = transformers.Trainer(model, settings, train_dataset=data)
+trainer.train()
+torch.save([each["loss"] for each in trainer.state.log_history[:-1]], sys.argv[1])
+"""
+
+
+def test_an_unchanged_trainer_script_replays(tmp_path):
+    (tmp_path / "train.py").write_text(TRAINER_SCRIPT)
+    for command in ["train.py", "no"], ["-m", "slipstream", "train.py", "yes"]:
+        done = subprocess.run(
+            [sys.executable, *command], cwd=tmp_path, capture_output=True, text=True
+        )
+        assert done.returncode == 0, done.stderr
+    assert int(re.search(r"This process: 36 calls, (\d+) replays", done.stderr)[1]) >= 34
+    assert torch.load(tmp_path / "yes") == pytest.approx(torch.load(tmp_path / "no"), abs=2e-4)

@@ -12,15 +12,20 @@ from slipstream._config import config
 from slipstream._core import NotCaptured
 from slipstream._explain import Report, explain
 from slipstream._fork import Future, fork, wait
+from slipstream._install import install, uninstall
+from slipstream._saved import Loaded, NotCovered, cmake_prefix_path, load, save
 from slipstream._stance import set_stance
 from slipstream._stats import Stats, stats
 
 __all__ = [
     "Comparison",
     "Future",
+    "Loaded",
     "NotCaptured",
+    "NotCovered",
     "Report",
     "Stats",
+    "cmake_prefix_path",
     "compare",
     "compile",
     "config",
@@ -28,9 +33,13 @@ __all__ = [
     "disable",
     "explain",
     "fork",
+    "install",
+    "load",
     "reset",
+    "save",
     "set_stance",
     "stats",
+    "uninstall",
     "wait",
 ]
 __version__ = "0.1.0"

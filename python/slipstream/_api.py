@@ -13,6 +13,7 @@ from slipstream._backend import NATIVE, Backend, graph_maker
 from slipstream._function import AnyCallable, Reduced, Treatment, Uncompiled, binds, wrap_function
 from slipstream._module import link_of, wrap_module
 from slipstream._optimizer import wrap_optimizer
+from slipstream._stats import living
 
 _Target = TypeVar("_Target", bound=AnyCallable)
 _Compilable = TypeVar("_Compilable", bound=AnyCallable | Optimizer)
@@ -104,9 +105,14 @@ def compile(
     )
 
     def decorate(model: AnyCallable) -> AnyCallable:
-        return cast(AnyCallable, _wrap(model, treatment))
+        compiled = _wrap(model, treatment)
+        inner = compiled.__func__ if isinstance(compiled, staticmethod | classmethod) else compiled
+        if not treatment.is_off():
+            living[id(inner)] = inner
+        return cast(AnyCallable, compiled)
 
     if isinstance(model, Optimizer):
+        living[id(model)] = model
         return wrap_optimizer(model, treatment)
     return decorate if model is None else decorate(model)
 

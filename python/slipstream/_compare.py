@@ -1,12 +1,13 @@
 """`compare`: whether compiling a model helps."""
 
 import copy
+import math
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from types import MethodType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -31,7 +32,7 @@ class Timing:
     agrees: bool
     """Whether its result, once warm, was eager's to rounding."""
     warmup_seconds: float
-    """Compiling, and the first three calls."""
+    """Compiling, and the first three calls, or the first pass through the traffic."""
     call_seconds: float
 
 
@@ -59,7 +60,13 @@ class Comparison:
         return "; ".join(parts + ([f"not captured: {self.fallback}"] if self.fallback else []))
 
 
-def compare(model: AnyCallable, *example_inputs: Any, torch_compile: bool = False) -> Comparison:
+def compare(
+    model: AnyCallable,
+    *example_inputs: Any,
+    torch_compile: bool = False,
+    traffic: Iterable[object] | None = None,
+    **example_keywords: Any,
+) -> Comparison:
     """Runs a model in eager and compiled, in the present grad mode, and compares the two.
 
     A module runs as a copy. Whatever the calls write to tensors is undone, and the random stream is
@@ -69,25 +76,37 @@ def compare(model: AnyCallable, *example_inputs: Any, torch_compile: bool = Fals
         model: A function, method or module.
         example_inputs: Its arguments.
         torch_compile: Measure `torch.compile` too, which may take a minute.
+        traffic: Calls that differ. Each is a tuple of further arguments, a mapping of further
+            keywords, or else one argument.
+        example_keywords: Its keyword arguments.
 
     Raises:
         TypeError: `model` is not callable.
+        ValueError: `traffic` is empty.
     """
     if not callable(model):
         raise TypeError(f"expected a function, method or module, not {type(model).__name__!r}")
     if link := link_of(model):
         model = link.original
+    calls = [
+        _Call(example_inputs, example_keywords | dict(each))
+        if isinstance(each, Mapping)
+        else _Call(example_inputs + (each if type(each) is tuple else (each,)), example_keywords)
+        for each in ([()] if traffic is None else traffic)
+    ]
+    if not calls:
+        raise ValueError("traffic must have at least one call")
     compilers: list[Callable[[AnyCallable], AnyCallable]] = [lambda target: target, compile]
     if torch_compile:
         compilers.append(torch.compile)
 
     snapshot = Snapshot()
     with snapshot.undoing(), snapshot:
-        _copy_of(model)(*copy.deepcopy(example_inputs, _sharing_tensors(example_inputs)))
+        _serve(_copy_of(model), copy.deepcopy(calls, _sharing_tensors(calls)))
     runs = []
     for compiler in compilers:
         with snapshot.undoing():
-            runs.append(_Run(compiler, _copy_of(model), example_inputs))
+            runs.append(_Run(compiler, _copy_of(model), calls))
     for _ in range(_ROUNDS):
         for run in runs:
             with snapshot.undoing():
@@ -105,22 +124,33 @@ def compare(model: AnyCallable, *example_inputs: Any, torch_compile: bool = Fals
     )
 
 
+class _Call(NamedTuple):
+    args: tuple[Any, ...]
+    keywords: dict[str, Any]
+
+
+def _serve(model: AnyCallable, calls: list[_Call]) -> None:
+    for args, keywords in calls:
+        model(*args, **keywords)
+
+
 class _Run:
     def __init__(
         self,
         compiler: Callable[[AnyCallable], AnyCallable],
         model: AnyCallable,
-        inputs: tuple[Any, ...],
+        inputs: list[_Call],
     ) -> None:
         self._inputs = copy.deepcopy(inputs, _sharing_tensors(inputs))
         start = time.perf_counter()
         self.call = compiler(model)
-        for _ in range(_WARM_CALLS):
-            self.call(*self._inputs)
+        for _ in range(math.ceil(_WARM_CALLS / len(inputs))):
+            _serve(self.call, self._inputs)
         self._warmup = time.perf_counter() - start
         self.result = [
             leaf.detach().clone() if isinstance(leaf, torch.Tensor) else leaf
-            for leaf in pytree.tree_leaves(self.call(*self._inputs))
+            for args, keywords in self._inputs
+            for leaf in pytree.tree_leaves(self.call(*args, **keywords))
         ]
         self._seconds: list[float] = []
 
@@ -128,14 +158,14 @@ class _Run:
         calls = max(1, round(_ROUND_SECONDS / self._seconds[-1])) if self._seconds else 1
         start = time.perf_counter()
         for _ in range(calls):
-            self.call(*self._inputs)
+            _serve(self.call, self._inputs)
         if torch.accelerator.is_available():
             torch.accelerator.synchronize()
         self._seconds.append((time.perf_counter() - start) / calls)
 
     def timing(self, expected: list[object]) -> Timing:
         agrees = len(self.result) == len(expected) and all(map(_agree, self.result, expected))
-        seconds = statistics.median(self._seconds)
+        seconds = statistics.median(self._seconds) / len(self._inputs)
         return Timing(agrees=agrees, warmup_seconds=self._warmup, call_seconds=seconds)
 
 

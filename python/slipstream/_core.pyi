@@ -14,9 +14,11 @@ class _TraceData(TypedDict):
     place: _Place
     differentiates: bool  # it runs a backward pass
     guards: list[str]
-    # The flags say that autograd must see it, and that its type function gave its results.
-    operators: list[tuple[str, _Place, bool, bool]]
+    # The flags say that autograd must see it, and that its type function gave its results. The
+    # number stands for its work.
+    operators: list[tuple[str, _Place, bool, bool, int]]
     kernels: list[tuple[str, _Place]]  # with the lines of its operators, in no order
+    boxed: list[tuple[str, _Place]]  # the operators that go through the dispatcher
     notes: list[tuple[_Reason, str, _Place]]  # with the culprit
     ir: str
     replays: int
@@ -92,6 +94,13 @@ def counts(compiled: Compiled | None, /) -> _Counts:
 def describe(compiled: Compiled, /) -> str:
     """The programs of the callable's traces, as text."""
 
+def export_traces(compiled: Compiled, /) -> list[tuple[Any, ...]]:
+    """For each trace that the model's present state admits, its parts or else an obstacle."""
+
+def load_program(path: bytes, /) -> object: ...
+def call_program(
+    program: object, arguments: tuple[object, object], not_covered: type[Exception], /
+) -> Any: ...
 def contents(compiled: Compiled, /) -> _Contents: ...
 def guard_coverage(compiled: Compiled, /) -> dict[str, int]:
     """The `sections` of its guards, their `steps`, the `steps_left` to run, and `full_runs`."""

@@ -9,10 +9,11 @@ from types import CodeType
 from typing import TYPE_CHECKING
 
 from torch import nn
+from torch.optim import Optimizer
 
 from slipstream import _core, _html
-from slipstream._findings import Fallback, Findings, Location, Trace, indented
-from slipstream._stats import Stats, entries_of, stats, total
+from slipstream._findings import Fallback, Findings, Location, Trace, Unfused, indented
+from slipstream._stats import Stats, entries_of, living, stats, total
 
 if TYPE_CHECKING:
     from slipstream._core import _Contents, _FallbackData, _Place, _TraceData
@@ -32,12 +33,19 @@ class Report(Findings):
         return _html.fragment(self)
 
 
-def explain(compiled: Callable[..., object]) -> Report:
-    """Reports the traces of a compiled function, method or module, and why any call did not replay.
+def explain(compiled: Callable[..., object] | Optimizer | None = None) -> Report:
+    """Reports the traces of a compiled object, and why any call did not replay.
+
+    With no argument it covers the whole process.
 
     Raises:
         TypeError: `compiled` is not something that `slipstream.compile` returned.
     """
+    if compiled is None:
+        each = tuple(map(explain, list(living.values())))
+        return Report(
+            name="This process", stats=stats(), traces=(), fallbacks=(), callees=(), compiled=each
+        )
     contents = [_core.contents(entry) for entry in entries_of(compiled)]
     return _read_report(compiled, stats(compiled), contents)
 
@@ -59,7 +67,7 @@ def _read_report(target: object, counts: Stats, contents: Sequence["_Contents"])
 def read_trace(data: "_TraceData") -> Trace:
     cause = data["cause"] + "".join(f", at {at.file}:{at.line}" for at in _read(data["place"]))
     advice = []
-    differentiated = sum(flag for _, _, flag, _ in data["operators"])
+    differentiated = sum(flag for _, _, flag, *_ in data["operators"])
     if differentiated and not data["differentiates"]:
         advice.append(
             f"Gradients keep {differentiated} of the {len(data['operators'])} operators out of "
@@ -68,6 +76,7 @@ def read_trace(data: "_TraceData") -> Trace:
     for (reason, what, remedy, _), culprit, place in data["notes"]:
         lines = [f"{reason}: {what} ({culprit}). {remedy}", *map(indented, _read(place))]
         advice.append("\n".join(lines))
+    boxed = {(name, *place) for name, place in data["boxed"]}
     return Trace(
         cause=cause,
         guards=tuple(data["guards"]),
@@ -77,9 +86,26 @@ def read_trace(data: "_TraceData") -> Trace:
         advice=tuple(dict.fromkeys(advice)),
         replays=data["replays"],
         exits=data["exits"],
-        _underived=tuple(name for name, _, _, derivable in data["operators"] if not derivable),
+        _underived=tuple(name for name, _, _, derivable, _ in data["operators"] if not derivable),
         _operator_places=tuple(
             (_read(place) or (_NOWHERE,))[0] for _, place, *_ in data["operators"]
+        ),
+        _work=sum(work for *_, work in data["operators"]),
+        _unfused=tuple(
+            Unfused(
+                name, (_read(place) or (_NOWHERE,))[0], work, flag and not data["differentiates"]
+            )
+            for name, place, flag, _, work in data["operators"]
+            if work and (name, *place) in boxed
+        ),
+        _place=_read(data["place"]),
+        _notes=tuple(
+            (
+                f"{what[0].upper()}{what[1:]}" + (f" ({culprit})" if culprit else ""),
+                _read(place),
+                remedy,
+            )
+            for (_, what, remedy, _), culprit, place in data["notes"]
         ),
         _kernel_places=tuple(
             frozenset(_read(places) or (_NOWHERE,)) for _, places in data["kernels"]

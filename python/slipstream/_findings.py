@@ -5,9 +5,10 @@ import textwrap
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Self
+from typing import NamedTuple, Self
 
 from slipstream._stats import Stats
+from slipstream._summary import summary_of
 
 _LINES_SHOWN = 24
 
@@ -25,6 +26,15 @@ class Location:
             return f"in {self.name}"
         source = linecache.getline(self.file, self.line).strip()
         return f"{self.file}:{self.line}, in {self.name}" + (f"\n  {source}" if source else "")
+
+
+class Unfused(NamedTuple):
+    """An operator that goes through the dispatcher."""
+
+    name: str
+    place: Location
+    work: int
+    is_differentiated: bool
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,6 +60,11 @@ class Trace:
     # The user's line for each operator, and the lines of each kernel.
     _operator_places: tuple[Location, ...] = field(default=(), repr=False)
     _kernel_places: tuple[frozenset[Location], ...] = field(default=(), repr=False)
+    _work: int = field(default=0, repr=False)
+    _unfused: tuple[Unfused, ...] = field(default=(), repr=False)
+    # Where an older trace was left, and each note as what, where and what to do.
+    _place: tuple[Location, ...] = field(default=(), repr=False)
+    _notes: tuple[tuple[str, tuple[Location, ...], str], ...] = field(default=(), repr=False)
 
     def __str__(self) -> str:
         operators = [f"{count} x {name}" for name, count in Counter(self.operators).most_common()]
@@ -91,17 +106,30 @@ class Findings:
     fallbacks: tuple[Fallback, ...]
     callees: tuple[Self, ...] = field(repr=False)
     """The functions that were tried on their own: at a cut, or under a call in CPython."""
+    compiled: tuple[Self, ...] = field(default=(), repr=False)
+    """For the whole process, a report on each compiled object that is alive."""
+
+    @property
+    def summary(self) -> list[str]:
+        """The lines that its text opens with."""
+        counts = self.stats
+        return [
+            f"{self.name}: {counts.calls} calls, {counts.replays} replays, "
+            f"{counts.recordings} recordings, {counts.fallbacks} fallbacks",
+            *summary_of(self),
+        ]
 
     def __str__(self) -> str:
-        counts = self.stats
-        parts = [
-            f"{self.name}: {counts.calls} calls, {counts.replays} replays, "
-            f"{counts.recordings} recordings, {counts.fallbacks} fallbacks"
-        ]
+        return "\n\n".join(["\n".join(self.summary), *self._details()])
+
+    def _details(self) -> list[str]:
+        parts = [each.summary[0] for each in self.compiled]
         parts += [f"Trace {n}:\n{indented(trace)}" for n, trace in enumerate(self.traces)]
         parts += [f"Fallback, {each.calls} calls:\n{indented(each)}" for each in self.fallbacks]
-        parts += [f"Callee:\n{indented(each)}" for each in self.callees if each.stats.replays]
-        return "\n\n".join(parts)
+        for each in self.callees:
+            text = "\n\n".join([each.summary[0], *each._details()])
+            parts += [f"Callee:\n{indented(text)}"] if each.stats.replays else []
+        return parts
 
 
 def indented(part: object) -> str:

@@ -53,6 +53,7 @@ def _report(report: Findings) -> str:
     parts = [
         f"<h1>{escape(report.name)}</h1><p>{counts.calls} calls: {counts.replays} replays, "
         f"{counts.recordings} recordings, {counts.fallbacks} fallbacks</p>",
+        *(f"<pre>{escape(line)}</pre>" for line in report.summary[1:]),
         *(_trace(number, trace) for number, trace in enumerate(report.traces)),
         *map(_fallback, report.fallbacks),
         *(f"<h2>Callee</h2>{_report(each)}" for each in report.callees if each.stats.replays),

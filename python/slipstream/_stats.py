@@ -3,7 +3,8 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from types import MethodType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+from weakref import WeakValueDictionary
 
 from torch.optim import Optimizer
 
@@ -14,6 +15,9 @@ from slipstream._optimizer import entries_of_optimizer
 
 if TYPE_CHECKING:
     from slipstream._core import _Counts
+
+living: WeakValueDictionary[int, Any] = WeakValueDictionary()
+"""What `compile` has returned, by identity."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -20,14 +20,14 @@ struct AttentionCall {
   template <class Arguments>
   static AttentionCall of(Arguments& arguments) {
     const ir::ValueId query = arguments["query"];
-    const c10::IValue scale = arguments.constant("scale");
+    const auto scale = arguments.constant("scale").template toOptional<double>();
     const auto width = static_cast<double>(arguments.sizes(query).back());
     return {query,
             arguments["key"],
             arguments["value"],
             arguments["attn_mask"],
             arguments.constant("is_causal").toBool(),
-            scale.isNone() ? 1 / std::sqrt(width) : scale.toDouble()};
+            scale.value_or(1 / std::sqrt(width))};
   }
 };
 

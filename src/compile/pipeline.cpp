@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "compile/dynamic/specialise.h"
 #include "compile/passes.h"
 #include "ir/compute.h"
 #include "runtime/run_plan.h"
@@ -56,6 +57,29 @@ std::unique_ptr<runtime::Program> plan_drawing(ir::Graph graph, const Tuning& tu
   };
   return ir::is_dynamic(graph) ? plan_dynamic(graph, planner, runtime::Foresight::Derive)
                                : planner(std::move(graph));
+}
+
+std::unique_ptr<runtime::Program> plan_unverified(const ir::Graph& graph, const Tuning& tuning) {
+  const auto planner = [tuning](ir::Graph fixed) {
+    return run_passes(std::move(fixed), Writes::ToOwnMemory, tuning).program;
+  };
+  return plan_dynamic(graph, planner, runtime::Foresight::Derive);
+}
+
+bool may_fail_after_an_effect(const ir::Graph& graph, std::span<const at::Tensor* const> inputs,
+                              std::span<const ir::Number> numbers) {
+  std::vector<runtime::Shape> shapes;
+  for (const at::Tensor* input : inputs) shapes.push_back({input->sizes(), input->strides()});
+  const Specialised special =
+      specialise(graph, {shapes, numbers, std::vector<bool>(numbers.size())});
+  if (!special.graph) return true;
+  bool has_had_effect = false;
+  return std::ranges::any_of(special.graph->nodes, [&](const ir::Node& node) {
+    const bool may_fail =
+        node.op ? node.varies && !keeps_shape(node) : node.compute != ir::Compute::Wrap;
+    has_had_effect |= node.effect != ir::Effect::Pure;
+    return has_had_effect && may_fail;
+  });
 }
 
 Planned plan_transaction(ir::Graph graph, bool fuses_histories) {

@@ -3,6 +3,7 @@
 
 #include <functional>
 #include <memory>
+#include <span>
 #include <vector>
 
 #include "ir/graph.h"
@@ -33,6 +34,13 @@ std::unique_ptr<runtime::Program> plan_drawing(ir::Graph graph, const Tuning& tu
 // For the whole graph of a checkpointed function, whose trace has so many numbers. Null unless it
 // can be run again in the backward pass, with none of its Python code.
 std::unique_ptr<runtime::Program> plan_recomputed(ir::Graph graph, std::size_t numbers);
+
+// For a graph from a file, each of whose nodes varies. No plan relies on the types that it claims.
+std::unique_ptr<runtime::Program> plan_unverified(const ir::Graph& graph, const Tuning& tuning);
+
+// Whether such a graph, on these inputs, could fail a check once it has written or drawn.
+bool may_fail_after_an_effect(const ir::Graph& graph, std::span<const at::Tensor* const> inputs,
+                              std::span<const ir::Number> numbers);
 
 // Whether its gradient can be a part of a fused pass.
 bool has_derivative(const ir::Node& node);

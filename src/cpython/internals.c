@@ -6,6 +6,9 @@
 #include <internal/pycore_interp.h>
 #include <internal/pycore_pystate.h>
 #include <opcode.h>
+#if PY_VERSION_HEX >= 0x030D0000
+#include <internal/pycore_opcode_utils.h>
+#endif
 #if PY_VERSION_HEX >= 0x030E0000
 #include <internal/pycore_interpframe.h>
 #include <internal/pycore_stackref.h>
@@ -108,8 +111,16 @@ Frame* slipstream_generator_frame(PyObject* generator) {
   return (Frame*)&((PyGenObject*)generator)->gi_iframe;
 }
 
-void slipstream_generator_suspend(PyObject* generator) {
+void slipstream_generator_suspend(PyObject* generator, int next_unit) {
   ((PyGenObject*)generator)->gi_frame_state = FRAME_SUSPENDED;
+#if PY_VERSION_HEX >= 0x030D0000
+  // Earlier versions look at that instruction, which is a RESUME, each time.
+  const int argument = _PyCode_CODE(FRAME_CODE(slipstream_generator_frame(generator)))[next_unit].op.arg;
+  if ((argument & RESUME_OPARG_LOCATION_MASK) == RESUME_AFTER_YIELD_FROM)
+    ((PyGenObject*)generator)->gi_frame_state = FRAME_SUSPENDED_YIELD_FROM;
+#else
+  (void)next_unit;
+#endif
 }
 
 void slipstream_frame_wait_at(Frame* frame, int unit) {

@@ -33,7 +33,7 @@ void slipstream_frame_wait_at(struct _PyInterpreterFrame* frame, int unit);
 void slipstream_frame_continue_at(struct _PyInterpreterFrame* frame, int unit);
 struct _PyInterpreterFrame* slipstream_generator_frame(PyObject* generator);
 // Makes a generator that has not begun seem to have yielded.
-void slipstream_generator_suspend(PyObject* generator);
+void slipstream_generator_suspend(PyObject* generator, int next_unit);
 // Puts a frame that is not running on top of the thread's chain, and takes it off again.
 void slipstream_frame_link(PyThreadState* thread, struct _PyInterpreterFrame* frame);
 void slipstream_frame_unlink(PyThreadState* thread, struct _PyInterpreterFrame* frame);

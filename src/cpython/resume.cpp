@@ -247,7 +247,7 @@ Ref make_generator(PyObject* function, PyCodeObject* code, std::optional<std::sp
   overwrite(frame, *slots);
   if (next_unit != 0) {
     slipstream_frame_continue_at(frame, next_unit);
-    slipstream_generator_suspend(generator.get());
+    slipstream_generator_suspend(generator.get(), next_unit);
   }
   return generator;
 }

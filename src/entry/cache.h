@@ -178,6 +178,7 @@ class Cache {
   // Each makes the cut that the exit proposes, once not making it has cost more than it would.
   void weigh_waste(Search& search, const Entry& entry, const replay::Outcome& outcome);
   void weigh_recording(Search& search);
+  [[nodiscard]] bool keeps_whole(const Exit& exit) const;
   void make_cut(Anchor& anchor, const trace::Cut& cut);
 
   // ---- Recording (recording.cpp).

@@ -73,6 +73,12 @@ Cache::Attempt Cache::note_exit(Search& search, Leaf leaf, Entry& entry,
   return {true, outcome.result};
 }
 
+// Each way of a branch then has a whole trace, which can be saved.
+bool Cache::keeps_whole(const Exit& exit) const {
+  return options_.fullgraph && !exit.place.repeats &&
+         exit.place.cut.kind == trace::Cut::Kind::Junction;
+}
+
 void Cache::weigh_waste(Search& search, const Entry& entry, const replay::Outcome& outcome) {
   const Exit& exit = *search.exit;
   const bool resumed = outcome.ending == replay::Ending::Resumed;
@@ -87,12 +93,12 @@ void Cache::weigh_waste(Search& search, const Entry& entry, const replay::Outcom
   const auto calls = static_cast<std::int64_t>(entry.replays) + kCallsAhead;
   // Only a cut can give a call that resumed a trace for its way.
   if ((resumed && !exit.splits_training) || cut.state == Cuts::State::Made ||
-      cut.waste / calls > price)
+      (cut.waste / calls > price && !keeps_whole(exit)))
     make_cut(search.anchor, exit.place.cut);
 }
 
 void Cache::weigh_recording(Search& search) {
-  if (!search.exit || !search.exit->place.cut) return;
+  if (!search.exit || !search.exit->place.cut || keeps_whole(*search.exit)) return;
   const bool is_cheap = search.exit->place.cut.kind == trace::Cut::Kind::RealCall &&
                         usual_eager_ >= kCutsInCall * trace::cost::kCut;
   const int allowed = search.exit->splits_training             ? kRecordingsForTraining

@@ -6,6 +6,8 @@
 #include "cpython/interceptor.h"
 #include "cpython/observer.h"
 #include "cpython/watchers.h"
+#include "entry/export.h"
+#include "entry/loaded.h"
 #include "entry/report.h"
 #include "entry/tasks.h"
 #include "entry/wrappers.h"
@@ -34,6 +36,11 @@ PyObject* counts(PyObject* /*module*/, PyObject* compiled) {
 
 PyObject* contents(PyObject* /*module*/, PyObject* compiled) {
   return expect_compiled(compiled) ? cache_data(*cache_of(compiled)).release() : nullptr;
+}
+
+PyObject* export_traces(PyObject* /*module*/, PyObject* compiled) {
+  if (!expect_compiled(compiled)) return nullptr;
+  return traces_to_save(*cache_of(compiled), target_of(compiled)).release();
 }
 
 PyObject* describe(PyObject* /*module*/, PyObject* compiled) {
@@ -114,6 +121,7 @@ PyMethodDef functions[] = {
     {"contents", contents, METH_O, nullptr},
     {"counts", counts, METH_O, nullptr},
     {"describe", describe, METH_O, nullptr},
+    {"export_traces", export_traces, METH_O, nullptr},
     {"guard_coverage", guard_coverage, METH_O, nullptr},
     {"inspect", inspect, METH_VARARGS, nullptr},
     {"reasons", reasons, METH_NOARGS, nullptr},
@@ -131,7 +139,9 @@ PyModuleDef definition = {PyModuleDef_HEAD_INIT, "slipstream._core", nullptr, -1
 
 PyObject* create_module() {
   cpython::Ref module = cpython::Ref::steal(PyModule_Create(&definition));
-  if (!module || PyModule_AddFunctions(module.get(), task_functions) < 0) return nullptr;
+  if (!module || PyModule_AddFunctions(module.get(), task_functions) < 0 ||
+      PyModule_AddFunctions(module.get(), loading_functions) < 0)
+    return nullptr;
   record::Wrappers wrappers{.module = module.get()};
   if (!bridge::load_torch_types() || !cpython::load_opcode_names() || !load_wrappers(wrappers) ||
       !record::load_models(wrappers)) {

@@ -48,9 +48,9 @@ PyObject* kernel_data(const runtime::KernelText& kernel, const trace::Recording&
 }
 
 PyObject* operator_data(const replay::RecordedOperator& op, const trace::Recording& recording) {
-  return Py_BuildValue("NNNN", str(op.name), place_data(user_place(recording.sites[op.site])),
+  return Py_BuildValue("NNNNL", str(op.name), place_data(user_place(recording.sites[op.site])),
                        PyBool_FromLong(op.differentiated ? 1 : 0),
-                       PyBool_FromLong(op.derivable ? 1 : 0));
+                       PyBool_FromLong(op.derivable ? 1 : 0), static_cast<long long>(op.work));
 }
 
 PyObject* reason_data(const trace::ReasonInfo& row) {
@@ -97,14 +97,18 @@ Ref trace_data(const Entry& entry) {
     notes.push_back({trace::Reason::UnfusedBackward, obstacle->what, obstacle->site});
   const auto note = [&](const trace::Note& each) { return note_data(each, trace.recording()); };
   const auto op = [&](const auto& each) { return operator_data(each, trace.recording()); };
+  std::vector<runtime::KernelText> kernels;
+  std::vector<runtime::KernelText> boxed;
+  for (runtime::KernelText& each : trace.kernels())
+    (each.is_boxed ? boxed : kernels).push_back(std::move(each));
   const auto kernel = [&](const auto& each) { return kernel_data(each, trace.recording()); };
-  return Ref::steal(
-      Py_BuildValue("{sN sN sN sN sN sN sN sN sK sK}", "differentiates",
-                    PyBool_FromLong(trace.recording().differentiates ? 1 : 0), "notes",
-                    list(notes, note), "cause", str(entry.cause), "place", place_data(entry.place),
-                    "guards", list(guard_lines(trace.recording()), str), "operators",
-                    list(trace.operators(), op), "kernels", list(trace.kernels(), kernel), "ir",
-                    str(trace.describe()), "replays", entry.replays, "exits", entry.exits));
+  return Ref::steal(Py_BuildValue(
+      "{sN sN sN sN sN sN sN sN sN sK sK}", "differentiates",
+      PyBool_FromLong(trace.recording().differentiates ? 1 : 0), "notes", list(notes, note),
+      "cause", str(entry.cause), "place", place_data(entry.place), "guards",
+      list(guard_lines(trace.recording()), str), "operators", list(trace.operators(), op),
+      "kernels", list(kernels, kernel), "boxed", list(boxed, kernel), "ir", str(trace.describe()),
+      "replays", entry.replays, "exits", entry.exits));
 }
 
 Ref fallback_data(const Journal::Line& line) {

@@ -275,6 +275,8 @@ void traverse_caches(visitproc visit, void* arg) {
   for (const Wrapper* compiled : all_compiled()) (*compiled->cache)->traverse(visit, arg);
 }
 
+PyObject* target_of(PyObject* compiled) { return as<Wrapper>(compiled)->target; }
+
 void reset_caches() {
   std::vector<std::shared_ptr<Cache>> retired;
   for (Wrapper* compiled : all_compiled()) retired.push_back(renew(compiled));

@@ -21,6 +21,9 @@ bool load_wrappers(record::Wrappers& wrappers);
 // The cache of an instance of `compiled_type`.
 std::shared_ptr<Cache> cache_of(PyObject* compiled);
 
+// What it runs, borrowed.
+PyObject* target_of(PyObject* compiled);
+
 // Gives every compiled callable an empty cache.
 void reset_caches();
 // Visits what the caches of all compiled callables hold.

@@ -65,11 +65,18 @@ Operator::Operator(const c10::OperatorHandle& handle)
       row_(&row_for(handle.schema())),
       traits_((traits_by_schema(handle) & ~row_->lacks) | row_->traits) {}
 
-Operator Operator::named(std::string_view name) {
+std::optional<Operator> Operator::find(std::string_view name) {
   const std::size_t dot = std::min(name.find('.'), name.size());
-  const std::string base = std::string(kNamespace).append(name.substr(0, dot));
-  const std::string overload(name.substr(std::min(dot + 1, name.size())));
-  return Operator(c10::Dispatcher::singleton().findSchemaOrThrow(base.c_str(), overload.c_str()));
+  const std::optional<c10::OperatorHandle> found = c10::Dispatcher::singleton().findSchema(
+      {std::string(kNamespace).append(name.substr(0, dot)),
+       std::string(name.substr(std::min(dot + 1, name.size())))});
+  return found ? std::optional(Operator(*found)) : std::nullopt;
+}
+
+Operator Operator::named(std::string_view name) {
+  const std::optional<Operator> found = find(name);
+  if (!found) throw std::logic_error(c10::str("ATen has no operator ", name));
+  return *found;
 }
 
 std::string Operator::name() const { return c10::toString(handle_.operator_name()); }

@@ -29,6 +29,7 @@ class Operator {
   explicit Operator(const c10::OperatorHandle& handle);
   // One of ATen's, such as "add.Tensor". It throws if there is none.
   static Operator named(std::string_view name);
+  static std::optional<Operator> find(std::string_view name);
 
   // A custom operator can be deregistered. Its traits and its row may still be read then, but
   // nothing else.

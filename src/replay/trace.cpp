@@ -27,11 +27,34 @@ Tier choose_tier(Recording& recording, const ir::Graph& graph, backends::Backend
   return {.boxed = true};
 }
 
+std::int64_t work_of(const ir::Graph& graph, const ir::Node& node) {
+  if (node.is(ops::View) || node.effect == ir::Effect::Backward) return 0;
+  std::int64_t work = trace::cost::kOperator * trace::cost::kElementsPerNanosecond;
+  const auto add = [&](ir::ValueId id) {
+    work += std::min<std::int64_t>(graph[id].type.numel(), INT32_MAX);
+  };
+  node.for_each_read(graph, add);
+  ir::for_each_result(graph, node, add);
+  return work;
+}
+
+std::unique_ptr<Original> original_of(const Recording& recording) {
+  if (recording.epochs.size() > 1 || recording.junction || recording.differentiates ||
+      recording.work->graph.nodes.size() > Original::kMaxNodes)
+    return nullptr;
+  auto original = std::make_unique<Original>(
+      Original{recording.work, recording.epochs[0].taken, {}, recording.result.value});
+  for (const Barrier& barrier : recording.barriers) original->scripts.push_back(barrier.commit);
+  original->scripts.push_back(recording.result.script);
+  return original;
+}
+
 }  // namespace
 
 Trace::Trace(Recording recording) : recording_(std::move(recording)) {}
 
 bool Trace::compile(backends::Backend* backend, std::shared_ptr<runtime::Freezer> freezer) {
+  original_ = original_of(recording_);
   const std::shared_ptr<const ir::TensorWork> work = std::move(recording_.work);
   ir::insist_on_soundness(work->graph);
   const runtime::WithoutAutocast as_nodes;
@@ -97,10 +120,13 @@ void Trace::list_operators(const ir::TensorWork& work) {
                                   ir::is_differentiated(work.graph, node) &&
                                   !compile::has_derivative(node);
       if (node.op)
-        operators_.push_back({node.op->name(), node.site, differentiated, node.derivable});
+        operators_.push_back({node.op->name(), node.site, differentiated, node.derivable,
+                              work_of(work.graph, node)});
       if (node.effect != ir::Effect::Backward) continue;
       for (const ir::Node& part : node.parts) {
-        if (part.op) operators_.push_back({part.op->name(), node.site, false, part.derivable});
+        if (part.op)
+          operators_.push_back(
+              {part.op->name(), node.site, false, part.derivable, work_of(work.graph, part)});
       }
     }
   }
@@ -119,6 +145,7 @@ guards::Tree& Trace::guards_of(std::size_t epoch) const {
 
 std::vector<runtime::KernelText> Trace::kernels() const {
   std::vector<runtime::KernelText> all;
+  if (recording_.lost_an_operator()) return all;
   for (std::size_t index = 0; index < segments_.size();) {
     const Segment& segment = segments_[index];
     const runtime::Program& program =

@@ -91,6 +91,17 @@ struct RecordedOperator {
   ir::SiteId site = 0;
   bool differentiated = false;  // autograd must see it
   bool derivable = false;
+  std::int64_t work = 0;  // in elements, with so many for the call itself. A view has none
+};
+
+// A whole call with no Python in it, as it was recorded. `slipstream.save` needs that.
+struct Original {
+  static constexpr std::size_t kMaxNodes = 20'000;
+
+  std::shared_ptr<const ir::TensorWork> work;
+  std::vector<Epoch::Link> taken;
+  std::vector<trace::Script> scripts;  // the last one builds the result
+  trace::Operand result;
 };
 
 class Trace {
@@ -116,6 +127,8 @@ class Trace {
   [[nodiscard]] std::uint64_t hash_sizes(PyObject* const* slots) const;
 
   [[nodiscard]] const Recording& recording() const { return recording_; }
+  // Null if it is no such call, or is too long.
+  [[nodiscard]] const Original* original() const { return original_.get(); }
   // Whether a monitoring tool watches one of the functions that it stands for.
   [[nodiscard]] bool is_watched_locally(PyThreadState* thread) const {
     return cpython::tool_is_registered(thread) &&
@@ -141,6 +154,7 @@ class Trace {
   guards::Tree& guards_of(std::size_t epoch) const;
 
   Recording recording_;  // its Tensor operands are registers, no longer TensorIds
+  std::unique_ptr<Original> original_;
   std::unique_ptr<runtime::Program> prelude_;  // checks of numbers; may be null
   std::vector<guards::Slot> dynamic_slots_;    // of the tensors that the first epoch takes
   std::vector<Segment> segments_;

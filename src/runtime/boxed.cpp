@@ -263,6 +263,14 @@ bool BoxedProgram::observe(const at::Tensor* const* inputs, at::Tensor* outputs,
   return as_recorded;
 }
 
+std::vector<KernelText> BoxedProgram::kernels() const {
+  std::vector<KernelText> calls;
+  for (const ir::Node& node : graph_.nodes) {
+    if (node.op) calls.push_back({node.op->name(), {node.site}, true});
+  }
+  return calls;
+}
+
 std::unique_ptr<Program> make_boxed(ir::Graph graph, bool run_to_end) {
   return std::make_unique<BoxedProgram>(std::move(graph), run_to_end);
 }

@@ -32,6 +32,7 @@ class BoxedProgram final : public Program {
                Observations* observations) const;
 
   [[nodiscard]] std::string describe() const override { return ir::to_string(graph_); }
+  [[nodiscard]] std::vector<KernelText> kernels() const override;
   [[nodiscard]] const ir::Graph& graph() const { return graph_; }
 
  private:

@@ -136,7 +136,7 @@ class ChainProgram final : public Program {
     for (const std::unique_ptr<Variants>& graph : chain_.graphs) {
       const auto variants = graph->all();
       const bool is_planned = !variants.empty() && variants[0]->plan;
-      latest.push_back(is_planned ? variants[0]->plan->kernels() : std::vector<KernelText>());
+      latest.push_back(is_planned ? variants[0]->plan->kernels() : graph->boxed().kernels());
     }
     std::vector<KernelText> all;
     for (const Chain::Link& link : chain_.links)

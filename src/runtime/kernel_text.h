@@ -11,6 +11,7 @@ namespace slipstream::runtime {
 struct KernelText {
   std::string text;               // the operators that it stands for, and its own steps
   std::vector<ir::SiteId> sites;  // of those operators
+  bool is_boxed = false;          // it is no kernel of ours, and the text is its operator's name
 };
 
 }  // namespace slipstream::runtime

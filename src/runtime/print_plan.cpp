@@ -161,6 +161,9 @@ std::vector<KernelText> kernels_of(const Plan& plan) {
   for (const Label& label : plan.labels) {
     kernels.push_back({Printer(plan).print(label), label.sites});
   }
+  for (const ir::Node& node : plan.calls.nodes) {
+    if (node.op) kernels.push_back({node.op->name(), {node.site}, true});
+  }
   return kernels;
 }
 

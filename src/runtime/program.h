@@ -72,7 +72,7 @@ class Program {
   virtual bool run(const at::Tensor* const* inputs, at::Tensor* outputs, Host& host) const = 0;
 
   [[nodiscard]] virtual std::string describe() const = 0;
-  // One text for each of our own kernels in it.
+  // One text for each of our own kernels in it, and for each boxed call.
   [[nodiscard]] virtual std::vector<KernelText> kernels() const { return {}; }
 
   // If not, it gives no warning and leaves grad mode alone.

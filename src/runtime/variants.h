@@ -40,6 +40,7 @@ class Variants {
   ~Variants();
 
   [[nodiscard]] const ir::Graph& graph() const { return boxed_.graph(); }
+  [[nodiscard]] const Program& boxed() const { return boxed_; }
   // The numbers that it reads and does not compute.
   [[nodiscard]] std::span<const ir::NumberId> older_numbers() const { return older_; }
 

@@ -140,7 +140,7 @@ struct Junction {
 struct Recording {
   // A list that owns each object that the rest borrows, so that the collector can see them all.
   cpython::Ref constants;
-  std::shared_ptr<const ir::TensorWork> work;  // a trace lets go of it, once it is compiled
+  std::shared_ptr<const ir::TensorWork> work;  // a trace takes it away
   std::vector<Epoch> epochs;                   // at least one
   std::int32_t held = 0;                       // how many objects a replay keeps
   ir::NumberId numbers = 0;

@@ -90,3 +90,18 @@ def test_an_error_passes_through_and_leaves_nothing():
 def test_a_non_callable_is_refused():
     with pytest.raises(TypeError, match="'int'"):
         slipstream.compare(3)
+
+
+def test_it_takes_keywords_and_traffic():
+    seen = []
+
+    def fn(x, y=1, *, scale):
+        seen.append((len(x), y, scale))
+        return x * scale + y
+
+    traffic = [torch.ones(2), (torch.ones(3), 4), {"x": torch.ones(5), "scale": 6}]
+    result = slipstream.compare(fn, traffic=traffic, scale=2)
+    assert result.slipstream.agrees
+    assert set(seen) == {(2, 1, 2), (3, 4, 2), (5, 1, 6)}
+    with pytest.raises(ValueError, match="at least one call"):
+        slipstream.compare(fn, traffic=[])

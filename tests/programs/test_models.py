@@ -166,7 +166,8 @@ def test_generation_with_a_growing_cache(search, whole):
 
     for length in (3, 5, 4, 3):
         check(length)
-    assert slipstream.stats(compiled).recordings <= 5
+    report = slipstream.explain(compiled)
+    assert max(each.stats.recordings for each in ([report] if whole else report.callees)) <= 5
     for length in (5, 4, 3, 5, 4):  # the loop of `generate` settles later than its `forward`
         check(length)
     before = replays()

@@ -22,7 +22,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from support import assert_replays_like_eager
+import slipstream
+from support import assert_replays_like_eager, assert_same
 
 PROGRAMS = []
 
@@ -461,3 +462,27 @@ def test_long_code_with_wide_arguments():
     namespace = {}
     exec(body, namespace)
     assert_replays_like_eager(namespace["wide"], lambda: (torch.randn(2),))
+
+
+def test_a_generator_within_a_yield_from_is_rebuilt():
+    def inner(x):
+        try:
+            yield x + 1
+            yield x + 2
+            yield x + 3
+        except KeyError:
+            yield x * 0
+
+    def outer(x):
+        yield from inner(x)
+
+    def fn(x):
+        numbers = outer(x)
+        return next(numbers), numbers
+
+    compiled, x = slipstream.compile(fn, fullgraph=True), torch.ones(2)
+    for _ in range(3):
+        first, numbers = compiled(x)
+        assert numbers.gi_yieldfrom.gi_code is inner.__code__
+        assert_same([first, next(numbers), numbers.throw(KeyError())], [x + 1, x + 2, x * 0])
+    assert slipstream.stats(compiled).replays == 2

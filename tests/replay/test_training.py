@@ -185,12 +185,15 @@ def test_gradient_accumulation():
 def test_a_smaller_last_batch_is_fused_too():
     batches = [batch(i, rows=5 if i % 4 == 3 else 8) for i in range(16)]
     step = assert_trains_like_eager(plain_step, batches)
-    assert all(trace.ir.startswith("transaction") for trace in slipstream.explain(step).traces[1:])
+    usual, others = slipstream.explain(step).traces[1:]
+    assert usual.ir.startswith("transaction")
+    assert "give_history" in others.ir
+    assert "transaction" in others.ir.partition("real call")[2]
 
 
 def test_batches_of_every_size_settle():
     batches = [batch(i, rows=2 + i) for i in range(30)]
-    assert_trains_like_eager(plain_step, batches, recordings=14)
+    assert_trains_like_eager(plain_step, batches, recordings=3)
 
 
 def test_a_loss_weight_that_changes():

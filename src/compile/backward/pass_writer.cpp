@@ -105,8 +105,8 @@ ir::ValueId PassWriter::save(ir::ValueId id) {
     return list_of(std::move(items), own.constant.toList().elementType());
   }
   if (const ir::Node* view = view_that_gives(id)) {
-    std::vector<ir::ValueId> inputs;
-    for (const ir::ValueId each : view->inputs) inputs.push_back(save(each));
+    std::vector<ir::ValueId> inputs = view->inputs;
+    for (ir::ValueId& each : inputs) each = save(each);
     return call(view->op.value(), std::move(inputs));
   }
   const auto is_it = [&](const runtime::Derivative::Saved& each) {
@@ -162,6 +162,7 @@ ir::ValueId PassWriter::whole_gradient_of(ir::ValueId id) {
   if (parts[0].start == 0 && end_of(parts.back()) == whole[parts[0].dim] &&
       std::ranges::adjacent_find(parts, has_gap) == parts.end()) {
     std::vector<ir::ValueId> items;
+    items.reserve(parts.size());
     for (const Part& part : parts) items.push_back(part.gradient);
     give(id, items.size() == 1
                  ? items[0]

@@ -266,9 +266,11 @@ class RegionFinder {
     const runtime::Derivative& derivative = *region.derivative;
     const ir::ValueId root = std::exchange(last.outputs[0], graph_.add(graph_[last.outputs[0]]));
     std::vector<ir::ValueId> edges;
+    edges.reserve(derivative.edges);
     for (std::size_t edge = 0; edge < derivative.edges; ++edge)
       edges.push_back(region.originals[derivative.forward.inputs[edge]]);
     std::vector<ir::ValueId> saved;
+    saved.reserve(derivative.saved.size());
     for (const runtime::Derivative::Saved& each : derivative.saved)
       saved.push_back(region.originals[each.value] == root ? last.outputs[0]
                                                            : region.originals[each.value]);

@@ -52,7 +52,8 @@ bool check_packed(const Call& call, Dtype dtype, std::int64_t per_byte, const Op
   const Operand& x = call[0];
   const Operand& weight = call[1];
   const auto is_dense = [](const Operand& each) {
-    return each.numel() != 0 && is_contiguous(each);
+    return each.numel() != 0 && is_contiguous(each) &&
+           (each.rank() == 0 || each.strides.back() == 1);
   };
   return is_in(x.dtype, kFloats) && x.dtype != c10::kDouble && scales.dtype == x.dtype &&
          weight.dtype == dtype && x.rank() == 2 && weight.rank() == 2 &&

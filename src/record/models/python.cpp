@@ -64,6 +64,9 @@ std::optional<Coroutine> python_model(Recorder& r, Value* callee, const Args& a)
     r.calls_checkpoint = !r.refused();
     return r.refuse(Reason::NoModel, "activation checkpointing");
   }
+  // A subclass's first use of each operator makes one.
+  if (is_named(function, "torch._library.simple_registry", "SimpleOperatorEntry.__init__"))
+    return r.refuse(Reason::FirstUse, "PyTorch's registry of operators");
   // It walks the stack, and takes locks.
   if (is_named(function, "logging", "Logger._log") && r.has_offer()) {
     return r.refuse(Reason::Unrecorded, "logging");

@@ -141,10 +141,6 @@ Operand ScriptWriter::create_generator(const Frame& frame) {
   if (frame.state == Frame::State::Finished)
     return add(Action::Generator, std::move(operands), trace::kEnded);
   const bool has_begun = frame.current->op != cpython::Op::MakeGenerator;
-  if (frame.current->op == cpython::Op::Yield &&
-      (*frame.code)[frame.next - 2].op == cpython::Op::Send) {
-    heap_.refuse(Reason::CannotRebuild, "a generator that is in a `yield from`");
-  }
   for (const Values* slots : {&frame.locals, &frame.stack}) {
     for (Value* slot : *slots) operands.push_back(build(slot));
   }
