@@ -54,8 +54,8 @@ def race(timer: Path, name: str, model: nn.Module, calls: list[tuple[Tensor, ...
     output = subprocess.run([timer, ours, peer, arguments], check=True, capture_output=True).stdout
     loading, first, call, theirs = map(float, output.split())
     print(
-        f"{name:<9} {size / 1e6:5.1f} MB, read in {duration(reading)}, loaded in {duration(loading)}; "
-        f"first call {duration(first)}, then {duration(call)}; "
+        f"{name:<9} {size / 1e6:5.1f} MB, read in {duration(reading)}, "
+        f"loaded in {duration(loading)}; first call {duration(first)}, then {duration(call)}; "
         f"{title} {duration(theirs)}: {theirs / call:.2f}x",
         flush=True,
     )

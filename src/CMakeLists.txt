@@ -21,7 +21,7 @@ layer(ir ops)
 add_subdirectory(kernels)
 layer(runtime ops ir kernels)
 layer(compile ops ir kernels runtime)
-layer(saved ops ir runtime compile)
+layer(saved ir runtime compile)
 layer(library saved)
 # No layer above this line knows Python.
 layer(cpython)

@@ -190,7 +190,7 @@ void group_norm_backward(Call& call) {
   const Operand& input = call[1];
   if (!describes_groups(call, input, 5) || !call.has(4) ||
       !is_contiguous(call[0], suggested_format(input)) ||
-      !is_contiguous(input, suggested_format(input)))
+      !is_contiguous(input, suggested_format(input)) || std::ranges::count(input.sizes, 1) != 0)
     return call.unknown();
   const Dtype dtype = parameter_dtype(call, input, {4}, {input.sizes[1]});
   if (parameter_dtype(call, input, {2, 3}, {input.sizes[0], call.integer(8)}) != dtype)
