@@ -33,7 +33,9 @@ def build(folder: Path) -> Path:
     return folder / "time_calls"
 
 
-def race(timer: Path, name: str, model: nn.Module, calls: list[tuple[Tensor, ...]]) -> None:
+def race(
+    timer: Path, name: str, model: nn.Module, calls: list[tuple[Tensor, ...]], peer: Path
+) -> None:
     """The last call is the one that is timed."""
     ours, arguments = timer.with_name("ours.slipstream"), timer.with_name("arguments.pt")
     compiled = slipstream.compile(model, fullgraph=True)
@@ -42,21 +44,15 @@ def race(timer: Path, name: str, model: nn.Module, calls: list[tuple[Tensor, ...
     slipstream.save(compiled, ours)
     torch.testing.assert_close(slipstream.load(ours)(*args), model(*args), rtol=1e-3, atol=1e-4)
     torch.save(args, arguments)
-    if len(calls) > 1:  # `torch.export` would refuse its branch
-        title, peer = "TorchScript", timer.with_name("peer.pt")
-        torch.jit.freeze(torch.jit.script(model)).save(peer)
-    else:
-        title, peer = "AOTInductor", timer.with_name("peer.pt2")
-        aoti_compile_and_package(torch.export.export(model, args), package_path=str(peer))
     start = time.perf_counter()
     size = len(ours.read_bytes())
     reading = time.perf_counter() - start
-    output = subprocess.run([timer, ours, peer, arguments], check=True, capture_output=True).stdout
+    output = subprocess.check_output([timer, ours, peer, arguments])
     loading, first, call, theirs = map(float, output.split())
     print(
         f"{name:<9} {size / 1e6:5.1f} MB, read in {duration(reading)}, "
         f"loaded in {duration(loading)}; first call {duration(first)}, then {duration(call)}; "
-        f"{title} {duration(theirs)}: {theirs / call:.2f}x",
+        f"{peer.stem} {duration(theirs)}: {theirs / call:.2f}x",
         flush=True,
     )
 
@@ -64,13 +60,23 @@ def race(timer: Path, name: str, model: nn.Module, calls: list[tuple[Tensor, ...
 @torch.no_grad()
 def main() -> None:
     torch.set_num_threads(1)
-    policy = runpy.run_path(str(HERE.parent / "examples/embed/save_policy.py"))["Policy"]().eval()
+    policy = runpy.run_path(str(HERE.parent / "examples/embed/save_policy.py"), None, "example")[
+        "Policy"
+    ]().eval()
     with tempfile.TemporaryDirectory() as folder:
         timer = build(Path(folder))
-        race(timer, "policy", policy, [(torch.full((1, 4), angle),) for angle in (2.0, 0.3)])
+        scripted = torch.jit.script(policy)
+        calls: list[tuple[Tensor, ...]] = [(torch.full((1, 4), angle),) for angle in (2.0, 0.3)]
+        for title, module in ("TorchScript", scripted), ("frozen", torch.jit.freeze(scripted)):
+            module.save(peer := Path(folder, f"{title}.pt"))
+            race(timer, "policy", policy, calls, peer)
         for name in sys.argv[1:]:
             case: Any = WORKLOADS[name].build()
-            race(timer, name, case.fn.eval(), case.inputs[:1])
+            exported = torch.export.export(case.fn.eval(), case.inputs[0])
+            aoti_compile_and_package(
+                exported, package_path=str(peer := Path(folder, "AOTInductor.pt2"))
+            )
+            race(timer, name, case.fn, case.inputs[:1], peer)
 
 
 if __name__ == "__main__":

@@ -154,6 +154,9 @@ bool exchange(const NumberStep& step, std::byte* const* bases, ir::Number* numbe
       number = ir::Number::of(double{*memory.at<float>(step.element)});
       break;
     case kernels::Format::Double: number = ir::Number::of(*memory.at<double>(step.element)); break;
+    case kernels::Format::Bool:
+      number = ir::Number::of(*memory.at<std::uint8_t>(step.element) != 0);
+      break;
     default: number = ir::Number::of(*memory.at<std::int64_t>(step.element));
   }
   return true;

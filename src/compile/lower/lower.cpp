@@ -133,11 +133,15 @@ class Lowering {
   }
 
   [[nodiscard]] bool takes_number_out(const ir::Node& node) const {
-    if (node.op != ops::known().item) return false;
+    static const ops::Operator is_nonzero = ops::Operator::named("is_nonzero");
+    if (node.op != ops::known().item && node.op != is_nonzero) return false;
     const ir::Value& tensor = graph_[node.inputs[0]];
     const c10::ScalarType dtype = tensor.type.dtype;
     return graph_[node.outputs[0]].number != ir::kNoNumber && is_tensor(tensor) &&
-           is_known(tensor) && (dtype == at::kFloat || dtype == at::kDouble || dtype == at::kLong);
+           is_known(tensor) && tensor.type.numel() == 1 &&
+           (dtype == at::kBool ||
+            (node.op != is_nonzero &&
+             (dtype == at::kFloat || dtype == at::kDouble || dtype == at::kLong)));
   }
 
   void add_reading(const ir::Node& node) {
