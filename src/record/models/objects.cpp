@@ -83,8 +83,10 @@ Coroutine type_repr(Recorder& r, Args a) { return r.query(a.callee, a.positional
 // Such as a TypeVar, or `typing.List[int]`.
 bool is_from_typing(const Value* value) {
   PyObject* module = PyDict_GetItem(cpython::type_dict(value->type), SLIPSTREAM_NAME("__module__"));
-  return value->origin == Origin::Outside && (module == SLIPSTREAM_NAME("typing") ||
-                                              PyType_IsSubtype(value->type, &Py_GenericAliasType));
+  const bool is_typings =
+      module != nullptr && PyUnicode_Check(module) && cpython::text(module) == "typing";
+  return value->origin == Origin::Outside &&
+         (is_typings || PyType_IsSubtype(value->type, &Py_GenericAliasType));
 }
 
 // Null, with the recording refused, unless it is the same on each replay.
