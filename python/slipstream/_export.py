@@ -51,11 +51,23 @@ def _line(place: tuple[CodeType, int] | None) -> str:
     return f"{code.co_filename}:{line}, in {code.co_qualname}" + (f"\n  {source}" if source else "")
 
 
+def span_of(tensor: torch.Tensor) -> int:
+    """The elements from its first to its last."""
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    return 1 + sum((size - 1) * stride for size, stride in steps) if tensor.numel() else 0
+
+
+def _overlap(*tensors: torch.Tensor) -> bool:
+    ends = [each.data_ptr() + span_of(each) * each.element_size() for each in tensors]
+    return max(each.data_ptr() for each in tensors) < min(ends)
+
+
 class Program:
     """What the traces of one file share."""
 
     def __init__(self) -> None:
         self.weights: list[tuple[str, torch.Tensor]] = []
+        self.written: set[int] = set()  # weights
         self.sites: dict[str, int] = {}
         self.weight_at: dict[object, int] = {}  # by its place, or else by its identity
 
@@ -79,7 +91,19 @@ class Program:
             except Unsaveable as error:
                 line = trace.line_at(len(trace.lines) if error.site is None else error.site)
                 raise ValueError(f"cannot save a trace: {error}\n{line}") from None
+        self._check_sharing()
         return [trace.json for trace in traces]
+
+    def _check_sharing(self) -> None:
+        """Each weight gets memory of its own, so a write to one would not reach another."""
+        for written in self.written:
+            name, tensor = self.weights[written]
+            for index, (other_name, other) in enumerate(self.weights):
+                if index != written and _overlap(tensor, other):
+                    raise ValueError(
+                        f"cannot save a trace: it writes to {name}, "
+                        f"which shares memory with {other_name}"
+                    )
 
 
 class _Trace:
@@ -129,6 +153,8 @@ class _Trace:
         for value in self.json["values"]:
             if value != "number" and not value["dtype"]:
                 raise Unsaveable("it has a tensor that is not an ordinary one on the CPU")
+            if value != "number":
+                del value["written"]
         nodes = [self._fixing(position, number) for position, number in self._fixed.items()]
         self.json["nodes"] = nodes + [self._node(each) for each in self._nodes]
         self.json["arguments"] = self._with_lines(self.signature.tree(self._inputs))
@@ -144,6 +170,8 @@ class _Trace:
         tensor = self.signature.objects[slot]
         key = self.signature.places.get(slot, id(tensor))
         weight = self.program.add_weight(key, self.signature.paths.get(slot, "weight"), tensor)
+        if self.json["values"][value]["written"]:
+            self.program.written.add(weight)
         self.json["weights"].append({"weight": weight, "value": value})
 
     def _site(self, site: int) -> int:

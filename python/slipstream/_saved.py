@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from slipstream import _core
-from slipstream._export import Program
+from slipstream._export import Program, span_of
 from slipstream._signature import Json
 from slipstream._stats import entries_of
 
@@ -99,11 +99,8 @@ def _stored(
     for name, weight in named:
         if name in tensors or not name.isprintable() or name.startswith("__"):
             name = f"tensor {len(tensors)}"
-        span = 1 + sum(
-            (size - 1) * step for size, step in zip(weight.shape, weight.stride(), strict=True)
-        )
         own = weight.detach()
-        tensors[name] = own if own.is_contiguous() else own.as_strided((span,), (1,))
+        tensors[name] = own if own.is_contiguous() else own.as_strided((span_of(own),), (1,))
         weights.append({"tensor": name, "sizes": list(own.shape), "strides": list(own.stride())})
     return tensors, weights
 

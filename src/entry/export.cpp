@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <string>
 #include <unordered_map>
+#include <unordered_set>
 #include <vector>
 
 #include "cpython/lists.h"
@@ -140,6 +141,7 @@ class GraphExport {
       if (graph_[id].number != ir::kNoNumber) note(numbers, graph_[id].number, id);
     }
     for (const ir::Node& node : graph_.nodes) {
+      for (const ir::ValueId id : node.writes) written_.insert(graph_[id].storage);
       ir::for_each_result(graph_, node, [&](ir::ValueId id) {
         if (graph_[id].kind == ir::ValueKind::Tensor) note(made, work_.tensor_of_value[id], id);
       });
@@ -165,11 +167,12 @@ class GraphExport {
     fixed.dynamic = false;
     const std::int32_t storage =
         storages_.try_emplace(value.storage, storages_.size()).first->second;
-    return Py_BuildValue("{sN sN sN sN si}", "dtype",
+    return Py_BuildValue("{sN sN sN sN si sN}", "dtype",
                          text_object(fixed.is_plain() ? saved::name_of(fixed.dtype) : ""), "sizes",
                          list_object(fixed.sizes, PyLong_FromLongLong), "strides",
                          list_object(fixed.strides, PyLong_FromLongLong), "dynamic",
-                         PyBool_FromLong(value.type.dynamic ? 1 : 0), "storage", storage);
+                         PyBool_FromLong(value.type.dynamic ? 1 : 0), "storage", storage, "written",
+                         PyBool_FromLong(written_.contains(value.storage) ? 1 : 0));
   }
 
   // What no file can hold becomes Ellipsis.
@@ -244,6 +247,7 @@ class GraphExport {
   std::vector<ir::ValueId> declared_;
   std::unordered_map<ir::ValueId, std::int32_t> positions_;
   std::unordered_map<std::int32_t, std::int32_t> storages_;
+  std::unordered_set<std::int32_t> written_;  // storages
 };
 
 PyObject* script_operand_data(const trace::Operand& operand) {

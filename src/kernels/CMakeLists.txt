@@ -31,7 +31,8 @@ if(OpenMP_CXX_FOUND)
   target_link_libraries(slipstream_kernels PRIVATE ${torch_openmp})
 endif()
 
-set_source_files_properties(simd/twister.cpp PROPERTIES COMPILE_OPTIONS -O3)
+set_source_files_properties(simd/twister.cpp PROPERTIES SKIP_PRECOMPILE_HEADERS ON
+                            COMPILE_OPTIONS $<$<CONFIG:Release>:-O3>)
 
 function(add_instruction_set name lanes)
   add_library(slipstream_${name} OBJECT ${simd_sources})

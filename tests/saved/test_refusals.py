@@ -17,6 +17,8 @@ from support import assert_same
 
 POLICY = (STORED / "policy.slipstream").read_bytes()
 X = torch.ones(3)
+WHOLE = torch.zeros(3)
+PART = WHOLE[1:2]
 
 
 @pytest.fixture
@@ -122,6 +124,11 @@ class Settings:
         (lambda x, log: log.append(x * 2), (X, []), "changes a .* that is older"),
         (lambda x: (x * 2, Counting()), (X,), "it returns a Counting"),
         (lambda x: x.as_strided((2,), (1,)) * 2, (X,), "as_strided does not check its arguments"),
+        (
+            lambda x: WHOLE * PART.copy_(x[:1]),
+            (X,),
+            "writes to PART, which shares memory with WHOLE",
+        ),
         (lambda x: x * 2, (X.to("meta"),), "not an ordinary one on the CPU"),
         (
             lambda x: torch.autograd.grad(x.sin().sum(), x),
