@@ -71,4 +71,9 @@ if(SLIPSTREAM_TESTS)
   add_subdirectory(tests/ops)
   # For clang-tidy to find. benchmarks/shares.py builds it for the machine that it runs on.
   add_executable(peaks EXCLUDE_FROM_ALL benchmarks/peaks.cpp)
+  # These have projects of their own, which use the installed package.
+  add_library(clients OBJECT EXCLUDE_FROM_ALL examples/embed/act.cpp tests/saved/driver/driver.cpp
+                                              benchmarks/shipping/time_calls.cpp)
+  target_include_directories(clients PRIVATE src/library)
+  target_link_libraries(clients PRIVATE torch)
 endif()

@@ -69,6 +69,7 @@ std::unique_ptr<runtime::Program> plan_unverified(const ir::Graph& graph, const 
 bool may_fail_after_an_effect(const ir::Graph& graph, std::span<const at::Tensor* const> inputs,
                               std::span<const ir::Number> numbers) {
   std::vector<runtime::Shape> shapes;
+  shapes.reserve(inputs.size());
   for (const at::Tensor* input : inputs) shapes.push_back({input->sizes(), input->strides()});
   const Specialised special =
       specialise(graph, {shapes, numbers, std::vector<bool>(numbers.size())});

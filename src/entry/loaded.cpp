@@ -22,7 +22,7 @@ constexpr const char* kCapsule = "slipstream.program";
 
 // What no trace could have read stands as a device, which fits only an argument that is ignored.
 c10::IValue given_from(PyObject* object, int depth) {
-  const c10::IValue other = c10::Device(c10::kCPU);
+  const c10::Device other(c10::kCPU);
   if (bridge::is_plain_tensor(Py_TYPE(object))) return bridge::unwrap(object);
   if (object == Py_None) return {};
   if (const std::optional<ir::Number> number = bridge::to_number(object))
@@ -31,7 +31,7 @@ c10::IValue given_from(PyObject* object, int depth) {
     Py_ssize_t size = 0;
     const char* text = PyUnicode_AsUTF8AndSize(object, &size);
     if (text == nullptr) PyErr_Clear();
-    return text != nullptr ? std::string(text, size) : other;
+    return text != nullptr ? c10::IValue(std::string(text, size)) : other;
   }
   if (depth == saved::Json::kMaxDepth) return other;
   if (PyDict_CheckExact(object)) {

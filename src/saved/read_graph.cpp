@@ -149,6 +149,7 @@ class GraphReader {
   // The file has no say in what an operator does.
   void note_effects(ir::Node& node, const ops::Operator& op) const {
     std::vector<c10::IValue> arguments;
+    arguments.reserve(node.inputs.size());
     for (const ValueId id : node.inputs) {
       // Whether it draws or writes may depend on a number, so one that varies counts as true.
       arguments.push_back(graph_[id].kind == ValueKind::Scalar ? c10::IValue(1)
