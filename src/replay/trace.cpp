@@ -1,5 +1,7 @@
 #include "replay/trace.h"
 
+#include <c10/util/ScopeExit.h>
+
 #include <algorithm>
 #include <iterator>
 #include <span>
@@ -55,7 +57,9 @@ Trace::Trace(Recording recording) : recording_(std::move(recording)) {}
 
 bool Trace::compile(backends::Backend* backend, std::shared_ptr<runtime::Freezer> freezer) {
   original_ = original_of(recording_);
-  const std::shared_ptr<const ir::TensorWork> work = std::move(recording_.work);
+  const std::shared_ptr<ir::TensorWork> work = std::move(recording_.work);
+  // The original outlives this, and `swap_tensors` refuses a tensor with a weak reference.
+  const auto let_go = c10::make_scope_exit([&] { work->survivors.clear(); });
   ir::insist_on_soundness(work->graph);
   const runtime::WithoutAutocast as_nodes;
   Tier tier = choose_tier(recording_, work->graph, backend);

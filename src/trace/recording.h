@@ -140,9 +140,9 @@ struct Junction {
 struct Recording {
   // A list that owns each object that the rest borrows, so that the collector can see them all.
   cpython::Ref constants;
-  std::shared_ptr<const ir::TensorWork> work;  // a trace takes it away
-  std::vector<Epoch> epochs;                   // at least one
-  std::int32_t held = 0;                       // how many objects a replay keeps
+  std::shared_ptr<ir::TensorWork> work;  // a trace takes it away
+  std::vector<Epoch> epochs;             // at least one
+  std::int32_t held = 0;                 // how many objects a replay keeps
   ir::NumberId numbers = 0;
   std::vector<Barrier> barriers;
   Expression result;   // also makes the last stores

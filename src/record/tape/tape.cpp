@@ -249,7 +249,7 @@ void Tape::close_barrier(bool begins_epoch) {
   state_->hooked.clear();
 }
 
-std::shared_ptr<const ir::TensorWork> Tape::take_work() {
+std::shared_ptr<ir::TensorWork> Tape::take_work() {
   State& tape = *state_;
   for (std::int32_t storage = 0; storage < std::ssize(tape.storages); ++storage) {
     for (const TensorId id : tape.storages[storage].tensors) {

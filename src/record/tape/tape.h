@@ -227,7 +227,7 @@ class Tape {
   void close_barrier(bool begins_epoch);
 
   // The tape is of no further use afterwards.
-  [[nodiscard]] std::shared_ptr<const ir::TensorWork> take_work();
+  [[nodiscard]] std::shared_ptr<ir::TensorWork> take_work();
 
   // Whether ATen has an operator of that name.
   static bool is_operator_name(std::string_view name);
