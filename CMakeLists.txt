@@ -54,8 +54,10 @@ endforeach()
 # The library for C and C++, laid out in the package as it is installed.
 add_library(slipstream SHARED)
 target_link_libraries(slipstream PRIVATE ${python_free_layers} slipstream_library)
+file(REAL_PATH "${TORCH_PACKAGE_LIBRARIES}/../.." site_packages)
+file(RELATIVE_PATH to_torch "${site_packages}/slipstream/lib" "${TORCH_LIBRARIES}")
 set_target_properties(slipstream PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${package}/lib"
-                                            INSTALL_RPATH "$ORIGIN/../../torch/lib")
+                                            INSTALL_RPATH "$ORIGIN/${to_torch}")
 add_dependencies(_core slipstream)
 configure_file(src/library/slipstream.h "${package}/include/slipstream.h" COPYONLY)
 configure_file(cmake/SlipstreamConfig.cmake "${package}/cmake/SlipstreamConfig.cmake" COPYONLY)

@@ -21,9 +21,15 @@ set(torch_cxx11_abi "${CMAKE_MATCH_2}")
 set(torch_includes "${CMAKE_MATCH_3}")
 set(torch_library_dirs "${CMAKE_MATCH_4}")
 
+# In a conda environment the package holds only links, and a library finds its own dependencies
+# beside the file itself.
+list(GET torch_library_dirs 0 TORCH_PACKAGE_LIBRARIES)
+file(REAL_PATH "${TORCH_PACKAGE_LIBRARIES}/libtorch_cpu.so" torch_cpu)
+cmake_path(GET torch_cpu PARENT_PATH TORCH_LIBRARIES)
+
 add_library(torch INTERFACE)
 target_include_directories(torch SYSTEM INTERFACE ${torch_includes})
 # PyTorch is built with NDEBUG, and the layout of RecordFunction depends on that.
 target_compile_definitions(torch INTERFACE NDEBUG _GLIBCXX_USE_CXX11_ABI=${torch_cxx11_abi})
-target_link_directories(torch INTERFACE ${torch_library_dirs})
+target_link_directories(torch INTERFACE "${TORCH_LIBRARIES}")
 target_link_libraries(torch INTERFACE c10 torch_cpu)
