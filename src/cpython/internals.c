@@ -115,7 +115,8 @@ void slipstream_generator_suspend(PyObject* generator, int next_unit) {
   ((PyGenObject*)generator)->gi_frame_state = FRAME_SUSPENDED;
 #if PY_VERSION_HEX >= 0x030D0000
   // Earlier versions look at that instruction, which is a RESUME, each time.
-  const int argument = _PyCode_CODE(FRAME_CODE(slipstream_generator_frame(generator)))[next_unit].op.arg;
+  const int argument =
+      _PyCode_CODE(FRAME_CODE(slipstream_generator_frame(generator)))[next_unit].op.arg;
   if ((argument & RESUME_OPARG_LOCATION_MASK) == RESUME_AFTER_YIELD_FROM)
     ((PyGenObject*)generator)->gi_frame_state = FRAME_SUSPENDED_YIELD_FROM;
 #else

@@ -189,9 +189,12 @@ void native_group_norm(Call& call) {
 void group_norm_backward(Call& call) {
   const Operand& input = call[1];
   if (!describes_groups(call, input, 5) || !call.has(4) ||
-      !is_contiguous(call[0], suggested_format(input)) ||
-      !is_contiguous(input, suggested_format(input)) || std::ranges::count(input.sizes, 1) != 0)
+      !is_contiguous(call[0], suggested_format(input)))
     return call.unknown();
+  // Some releases give the gradient the input's strides, and others those of its format.
+  Dims strides;
+  set_strides(strides, input.sizes, suggested_format(input));
+  if (!same_dims(strides, input.strides)) return call.unknown();
   const Dtype dtype = parameter_dtype(call, input, {4}, {input.sizes[1]});
   if (parameter_dtype(call, input, {2, 3}, {input.sizes[0], call.integer(8)}) != dtype)
     return call.unknown();

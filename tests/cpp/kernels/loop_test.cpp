@@ -39,8 +39,8 @@ class Draws {
 
 // The first `loads` streams are read, and the others written. In place, the last is the first.
 std::vector<Term> random_formula(Draws& draw, Format domain, int loads, int stores, bool in_place) {
-  terms.reserve(loads);
   std::vector<Term> terms;
+  terms.reserve(loads);
   for (int stream = 0; stream < loads; ++stream)
     terms.push_back({.op = Op::Load, .stream = stream});
   if (in_place) terms[0].overwritten_by = loads + stores - 1;
