@@ -20,6 +20,9 @@ std::vector<ir::Node> admit_generators(ir::Graph& graph);
 // For a transaction: finds what it does to each of its inputs.
 std::vector<runtime::TransactionInput> study_inputs(const ir::Graph& graph);
 
+// For a dynamic transaction: lets it write to copies of its inputs, which become further outputs.
+void shadow_inputs(ir::Graph& graph, std::span<runtime::TransactionInput> inputs);
+
 // Where only the first or the last position of a result is read, computes only that one. It takes
 // the whole graph of a stretch, whose sizes may be dynamic.
 void narrow_to_what_is_read(ir::Graph& graph);

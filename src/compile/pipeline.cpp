@@ -89,11 +89,14 @@ Planned plan_transaction(ir::Graph graph, bool fuses_histories) {
   expand_dropouts(graph);
   std::vector<ir::Node> obstacles = admit_generators(graph);
   std::vector<runtime::TransactionInput> inputs = study_inputs(graph);
-  Planned planned = ir::is_dynamic(graph) ? Planned{plan_drawing(std::move(graph), tuning)}
-                                          : run_passes(std::move(graph), Writes::ToInputs, tuning);
+  const std::size_t outputs = graph.outputs.size();
+  const bool is_dynamic = ir::is_dynamic(graph);
+  if (is_dynamic) shadow_inputs(graph, inputs);
+  Planned planned = is_dynamic ? Planned{plan_drawing(std::move(graph), tuning)}
+                               : run_passes(std::move(graph), Writes::ToInputs, tuning);
   obstacles.insert(obstacles.end(), planned.obstacles.begin(), planned.obstacles.end());
   if (!obstacles.empty()) return {.obstacles = std::move(obstacles)};
-  return {runtime::make_transaction(std::move(planned.program), std::move(inputs), draws)};
+  return {runtime::make_transaction(std::move(planned.program), std::move(inputs), outputs, draws)};
 }
 
 }  // namespace slipstream::compile

@@ -62,7 +62,13 @@ struct Planned {
   std::vector<ir::Node> obstacles;  // if there is no program, the nodes that stand in its way
 };
 
-// For a graph that writes to its inputs or draws random numbers. A dynamic one may only draw.
+// A dynamic transaction writes to an input only through a shadow: a copy that replaces the input's
+// data at the commit. The first says whether one could serve, and the second gives the nodes that
+// the rest of the graph leaves without one.
+bool fits_a_shadow(const ir::Graph& graph, const ir::Node& writer, ir::ValueId written);
+std::vector<ir::Node> writes_without_shadow(const ir::Graph& graph);
+
+// For a graph that writes to its inputs or draws random numbers.
 Planned plan_transaction(ir::Graph graph, bool fuses_histories = false);
 
 }  // namespace slipstream::compile

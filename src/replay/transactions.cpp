@@ -20,15 +20,6 @@ constexpr int kMaxAttempts = 3;
 
 using Obstacles = std::set<std::size_t>;  // segments
 
-bool writes_to_input(const ir::Graph& graph) {
-  std::unordered_set<std::int32_t> given;
-  for (const ValueId id : graph.inputs) given.insert(graph[id].storage);
-  return std::ranges::any_of(graph.nodes, [&](const ir::Node& node) {
-    return std::ranges::any_of(node.writes,
-                               [&](ValueId id) { return given.contains(graph[id].storage); });
-  });
-}
-
 }  // namespace
 
 class TransactionFinder {
@@ -42,17 +33,17 @@ class TransactionFinder {
 
   void run() {
     find_last_reads();
+    // With changing sizes, a transaction may draw, and write to what it has made or can shadow.
+    is_dynamic_ = true;
+    if (std::ranges::any_of(work_.graph.nodes,
+                            [&](const ir::Node& node) { return is_worth_fusing(node); })) {
+      attempt_between(0, segments_.size(),
+                      obstacles_to([&](const Segment& each) { return keeps_to_itself(each); }), 0);
+    }
+    is_dynamic_ = false;
     attempt_between(0, segments_.size(),
                     obstacles_to([&](const Segment& each) { return is_fixed(each); }), 0);
     blame();
-    if (std::ranges::none_of(work_.graph.nodes, [&](const ir::Node& node) {
-          return node.varies && compile::drops_out(work_.graph, node);
-        }))
-      return;
-    // With changing sizes, a transaction may draw but write only to what it has made itself.
-    is_dynamic_ = true;
-    attempt_between(0, segments_.size(),
-                    obstacles_to([&](const Segment& each) { return keeps_to_itself(each); }), 0);
   }
 
  private:
@@ -99,13 +90,30 @@ class TransactionFinder {
     return fixed;
   }
 
+  [[nodiscard]] bool has_shadow(const ir::Node& node, ValueId written) const {
+    return work_.held_of_tensor[work_.tensor_of_value[written]] >= 0 &&
+           compile::fits_a_shadow(work_.graph, node, written);
+  }
+
+  [[nodiscard]] bool is_worth_fusing(const ir::Node& node) const {
+    if (compile::drops_out(work_.graph, node)) return !is_dynamic_ || node.varies;
+    if (!is_dynamic_)
+      return node.effect == ir::Effect::Writes || node.effect == ir::Effect::Backward;
+    // Such a write, as a batch norm's, would cut the history that could otherwise be fused.
+    return node.varies && node.effect == ir::Effect::Writes &&
+           ir::is_differentiated(work_.graph, node) &&
+           std::ranges::all_of(node.writes, [&](ValueId id) { return has_shadow(node, id); });
+  }
+
   bool keeps_to_itself(const Segment& segment) {
     const ir::Graph& graph = work_.graph;
-    const auto is_made = [&](ValueId id) { return made_.contains(graph[id].storage); };
     return std::ranges::all_of(nodes_of(segment), [&](const ir::Node& node) {
+      const auto may_write = [&](ValueId id) {
+        return made_.contains(graph[id].storage) || has_shadow(node, id);
+      };
       if (node.op && node.writes.empty() && !ir::gives_view(graph, node))
         ir::for_each_result(graph, node, [&](ValueId id) { made_.insert(graph[id].storage); });
-      return !node.is(ops::Reshapes) && std::ranges::all_of(node.writes, is_made) &&
+      return !node.is(ops::Reshapes) && std::ranges::all_of(node.writes, may_write) &&
              (node.effect <= ir::Effect::Writes || compile::drops_out(graph, node));
     });
   }
@@ -188,17 +196,15 @@ class TransactionFinder {
   }
 
   void attempt(std::size_t first, std::size_t end, int attempts) {
-    const auto is_worth_fusing = [&](const ir::Node& node) {
-      return compile::drops_out(work_.graph, node) ||
-             (!is_dynamic_ &&
-              (node.effect == ir::Effect::Writes || node.effect == ir::Effect::Backward));
-    };
+    const auto is_worth = [&](const ir::Node& node) { return is_worth_fusing(node); };
     const auto gains = [&](const Segment& segment) {
       return segment.barrier != nullptr &&
-             (!segment.barrier->resumes || std::ranges::any_of(nodes_of(segment), is_worth_fusing));
+             (!segment.barrier->resumes || std::ranges::any_of(nodes_of(segment), is_worth));
     };
-    if (attempts == kMaxAttempts ||
-        std::ranges::none_of(segments_.subspan(first, end - first), gains)) {
+    const std::span<Segment> run = segments_.subspan(first, end - first);
+    if (attempts == kMaxAttempts || std::ranges::none_of(run, gains) ||
+        (is_dynamic_ &&
+         std::ranges::all_of(run, [&](const Segment& each) { return is_fixed(each); }))) {
       return;
     }
     auto transaction = std::make_unique<Transaction>();
@@ -254,7 +260,10 @@ class TransactionFinder {
       transaction.leaves.push_back({Operand::Kind::Held, work_.held_of_tensor[leaf]});
     ir::insist_on_soundness(graph);
     if (is_dynamic_) {
-      if (stripper.slicer.reshapes_in_place || writes_to_input(graph)) return {first};
+      if (stripper.slicer.reshapes_in_place) return {first};
+      for (const ir::Node& node : compile::writes_without_shadow(graph))
+        obstacles.insert(stripper.segment_of_site.at(node.site));
+      if (!obstacles.empty()) return obstacles;
       merge_sites(graph, trace_.recording_);
     }
     compile::Planned planned = compile::plan_transaction(std::move(graph), fuses_histories_);

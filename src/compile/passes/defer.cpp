@@ -10,8 +10,7 @@
 namespace slipstream::compile {
 namespace {
 
-// A larger input gets a shadow only if the write covers a good part of it.
-constexpr std::int64_t kSmallShadow = 4096;
+// An input that is not small gets a shadow only if the write covers a good part of it.
 constexpr std::int64_t kLeastShareWritten = 4;
 // No signal handler can run among the writes, so they end after about so many operations.
 constexpr std::int64_t kLongestTail = std::int64_t{1} << 27;
@@ -250,7 +249,8 @@ class Deferrer {
     const bool is_dense =
         buffer.bytes == type.numel() * static_cast<std::int64_t>(c10::elementSize(type.dtype));
     if (!is_dense || buffer.bytes % kFloatBytes != 0 ||
-        (type.numel() > kSmallShadow && type.numel() > kLeastShareWritten * writer.elements)) {
+        (type.numel() > runtime::kSmallShadow &&
+         type.numel() > kLeastShareWritten * writer.elements)) {
       obstacles_.push_back(writer.nodes[0]);
     }
     const BufferId shadow = shadows_[input].buffer = schedule_.add_buffer(buffer.bytes);

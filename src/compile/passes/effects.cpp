@@ -1,6 +1,10 @@
 // What a transaction must know of the writes and the random numbers in its graph.
+#include <algorithm>
+#include <iterator>
 #include <optional>
+#include <unordered_map>
 
+#include "compile/graph_writer.h"
 #include "compile/passes.h"
 #include "compile/pipeline.h"
 #include "ops/relatives.h"
@@ -47,7 +51,8 @@ std::vector<runtime::TransactionInput> study_inputs(const ir::Graph& graph) {
   std::vector<std::optional<Origin>> origins(graph.values.size());
   for (const ir::ValueId id : graph.inputs) {
     origins[id] = {inputs.size(), true};
-    inputs.push_back({.bytes = graph[id].type.span_in_bytes()});
+    inputs.push_back(
+        {.bytes = graph[id].type.span_in_bytes(), .is_dynamic = graph[id].type.dynamic});
   }
   for (const ir::Node& node : graph.nodes) {
     if (!node.op) continue;
@@ -66,6 +71,72 @@ std::vector<runtime::TransactionInput> study_inputs(const ir::Graph& graph) {
     });
   }
   return inputs;
+}
+
+bool fits_a_shadow(const ir::Graph& graph, const ir::Node& writer, ir::ValueId written) {
+  ir::TensorType example = graph[written].type;
+  example.dynamic = false;
+  return !writer.is(ops::Selective) && example.is_plain() && !example.requires_grad &&
+         example.numel() <= runtime::kSmallShadow;
+}
+
+std::vector<ir::Node> writes_without_shadow(const ir::Graph& graph) {
+  // For each storage of an input, whether the graph knows it only as that tensor. Autograd must not
+  // save a shadow either, since it would then miss a later write to the input.
+  std::unordered_map<std::int32_t, bool> is_alone;
+  for (const ir::ValueId id : graph.inputs) {
+    const auto [entry, is_new] = is_alone.try_emplace(graph[id].storage, true);
+    entry->second = is_new;
+  }
+  const auto rule_out = [&](ir::ValueId id) {
+    if (const auto entry = is_alone.find(graph[id].storage); entry != is_alone.end())
+      entry->second = false;
+  };
+  std::ranges::for_each(graph.outputs, rule_out);
+  for (const ir::Node& node : graph.nodes) {
+    if (node.writes.empty()) ir::for_each_result(graph, node, rule_out);
+    if (ir::is_differentiated(graph, node) &&
+        !(node.is(ops::KeepsVersions) && !node.writes.empty()))
+      node.for_each_read(graph, rule_out);
+  }
+  std::vector<ir::Node> writers;
+  std::ranges::copy_if(graph.nodes, std::back_inserter(writers), [&](const ir::Node& node) {
+    return std::ranges::any_of(node.writes, [&](ir::ValueId id) {
+      const auto entry = is_alone.find(graph[id].storage);
+      return entry != is_alone.end() && !(entry->second && fits_a_shadow(graph, node, id));
+    });
+  });
+  return writers;
+}
+
+void shadow_inputs(ir::Graph& graph, std::span<runtime::TransactionInput> inputs) {
+  static const ops::Operator clone = ops::Operator::named("clone");
+  std::int32_t next_storage = unused_storage(graph);
+  // The input's value becomes the shadow, so that no reader has to change.
+  std::unordered_map<ir::ValueId, ir::ValueId> originals;
+  for (std::size_t index = 0; index < inputs.size(); ++index) {
+    if (!inputs[index].written) continue;
+    inputs[index].is_shadowed = true;
+    const ir::ValueId shadow = graph.inputs[index];
+    originals[shadow] = graph.inputs[index] = graph.add(graph[shadow]);
+    graph.values[graph.inputs[index]].storage = next_storage++;
+    graph.outputs.push_back(shadow);
+  }
+  for (ir::Node& node : std::exchange(graph.nodes, {})) {
+    std::vector<ir::ValueId> operands;
+    node.for_each_read(graph, [&](ir::ValueId id) { operands.push_back(id); });
+    for (const ir::ValueId id : operands) {
+      const auto original = originals.extract(id);
+      if (!original) continue;
+      graph.nodes.push_back({.op = clone,
+                             .inputs = {original.mapped(), graph.add_constant({})},
+                             .outputs = {id},
+                             .site = node.site,
+                             .varies = graph[id].type.dynamic,
+                             .derivable = true});
+    }
+    graph.nodes.push_back(std::move(node));
+  }
 }
 
 }  // namespace slipstream::compile
