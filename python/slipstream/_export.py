@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import linecache
 from collections.abc import Mapping
 from types import CodeType
@@ -28,6 +29,7 @@ _OBSTACLES = {
     "backward": "it runs a backward pass",
     "too long": "it has more than 20,000 operators and checks",
 }
+_CACHED_FUNCTION = type(functools.cache(int))
 _NO_LINE = "in code that has no Python source"
 
 
@@ -41,6 +43,19 @@ class _Value:
 
 class _Opaque:
     """Stands for what could not be built, or is known only in a call."""
+
+
+@dataclasses.dataclass
+class _Unread(_Opaque):
+    """Stands for a tensor among the arguments that no operator reads."""
+
+    slot: int
+
+
+def _leaves(tree: Json) -> list[Json]:
+    if "items" in tree:
+        return [leaf for item in tree["items"] for leaf in _leaves(item)]
+    return [] if tree["kind"] == "absent" else [tree]
 
 
 def _line(place: tuple[CodeType, int] | None) -> str:
@@ -134,6 +149,8 @@ class _Trace:
         self._new: dict[int, Any] = {}  # what the scripts have made, by identity
         for held, slot in taken:
             known = _Opaque() if is_given[slot] else objects[slot]
+            if is_given[slot] and self.signature.is_tensor(slot):
+                known = _Unread(slot)
             self._held[held] = _Value(inputs[held], True) if held in inputs else known
             if held in inputs and not is_given[slot]:
                 self._add_weight(slot, inputs[held])
@@ -158,6 +175,7 @@ class _Trace:
         nodes = [self._fixing(position, number) for position, number in self._fixed.items()]
         self.json["nodes"] = nodes + [self._node(each) for each in self._nodes]
         self.json["arguments"] = self._with_lines(self.signature.tree(self._inputs))
+        self._leaf_slots = [leaf.pop("slot", None) for leaf in _leaves(self.json["arguments"])]
         distinct = {self._inputs[slot] for slot in self.signature.distinct if slot in self._inputs}
         self.json["distinct"] = sorted(distinct) if len(distinct) > 1 else []
         for script in self._scripts:
@@ -236,6 +254,8 @@ class _Trace:
         is_of_set = action == "call" and (given[0] is set.add or given[0] is set.discard)
         if is_older and is_of_set and (given[2] in given[1]) == (given[0] is set.add):
             return None  # it changes nothing, as when a module's buffer is assigned
+        if is_older and isinstance(subject[0], _CACHED_FUNCTION):
+            return None  # its entries and counts, which no saved trace could tell
         if is_older and action in ("call", "append", "set through", "advance"):
             raise Unsaveable(
                 f"it changes a {type(subject[0]).__name__} that is older than the call"
@@ -285,6 +305,8 @@ class _Trace:
     def _tree(self, result: Any) -> Json:
         if isinstance(result, _Value):
             return {"kind": "value", "value": result.position}
+        if isinstance(result, _Unread) and result.slot in self._leaf_slots:
+            return {"kind": "any", "leaf": self._leaf_slots.index(result.slot)}
         if is_literal(result):
             return {"kind": "literal", "literal": encoded(result)}
         if isinstance(result, tuple | list):

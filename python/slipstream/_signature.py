@@ -100,7 +100,7 @@ class Argument:
                 "numbers, strings, None, and tuples, lists and dicts of a fixed size",
                 self.site,
             )
-        return {"kind": "any"}
+        return {"kind": "any", "slot": self.slot}
 
     def _dict(self, values: dict[int, int]) -> Json:
         parts = dict(self.parts)
@@ -162,6 +162,10 @@ class Signature:
                 keywords | {"name": "the keyword arguments"},
             ],
         }
+
+    def is_tensor(self, slot: int) -> bool:
+        found = self._arguments.get(slot)
+        return found is not None and found.type in (torch.Tensor, torch.nn.Parameter)
 
     def _follow_argument(self, step: Step) -> None:
         own = self._arguments[step.origin]

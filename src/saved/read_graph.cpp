@@ -276,7 +276,8 @@ const char* objection_to(const ops::Operator& op) {
     return "does more than compute with the elements of tensors";
   // ATen trusts the callers of these.
   const bool is_private = name.starts_with('_') && !name.starts_with("__") &&
-                          !name.starts_with("_unique") && op.row().name.empty();
+                          !name.starts_with("_unique") && name != "_grouped_mm" &&
+                          op.row().name.empty();
   const auto has = [&](std::string_view word) { return name.find(word) != std::string::npos; };
   if (is_private || has("as_strided") || has("_reshape_alias") || has("backward") ||
       has("mkldnn") || has("fbgemm") || has("sparse") || has("quant") || has("pack_mm"))

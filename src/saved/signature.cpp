@@ -42,6 +42,7 @@ Tree Tree::read(const Json& json, std::size_t values, std::size_t sites) {
   if (const Json* literal = json.find("literal")) tree.literal = read_literal(*literal);
   if (const Json* name = json.find("name")) tree.name = name->text();
   if (const Json* site = json.find("site")) tree.site = site->index(sites);
+  if (const Json* leaf = json.find("leaf")) tree.leaf = leaf->index(INT32_MAX);
   if (tree.kind == Kind::Value) tree.value = json["value"].index(values);
   if (tree.kind < Kind::Tuple) return tree;
   for (const Json& item : json["items"].items()) tree.items.push_back(read(item, values, sites));
@@ -80,7 +81,7 @@ bool is_same_literal(const c10::IValue& a, const c10::IValue& b) {
 std::string requirement_of(const Tree& pattern, const ir::Graph& graph) {
   switch (pattern.kind) {
     case Kind::Literal: return c10::str(pattern.literal);
-    case Kind::Any: return "given";
+    case Kind::Any: return "a CPU tensor";
     case Kind::Absent: return "absent";
     case Kind::Tuple: return c10::str("a tuple of ", pattern.items.size());
     case Kind::List: return c10::str("a list of ", pattern.items.size());

@@ -20,7 +20,7 @@ struct Tree {
   enum class Kind : std::uint8_t {
     Value,  // of the graph
     Literal,
-    Any,     // an argument that the trace does not read
+    Any,     // an argument that the trace does not read; in a result, such a tensor handed back
     Absent,  // a key that a dict must lack
     Tuple,
     List,
@@ -30,7 +30,8 @@ struct Tree {
 
   Kind kind = Kind::Any;
   ir::ValueId value = 0;
-  c10::IValue literal;  // for a number of the graph, an example of its kind
+  std::size_t leaf = 0;  // Any, in a result: its position among the leaves of the arguments
+  c10::IValue literal;   // for a number of the graph, an example of its kind
   std::vector<Tree> items;
   std::vector<std::string> keys;
   // Of an argument.

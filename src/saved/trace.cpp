@@ -56,6 +56,10 @@ class Trace::Call {
       if (const char* detail = bind(leaf, given[index]))
         return Miss{&leaf, detail, leaf.site, index + 1};
     }
+    for (const std::size_t index : trace_.handed_back_) {
+      if (!given[index].isTensor() || !is_usable(given[index].toTensor()))
+        return Miss{trace_.leaves_[index], "", trace_.leaves_[index]->site, index + 1};
+    }
     for (const auto& [weight, id] : trace_.weights_) {
       if (trace_.has_state_ && !graph_[id].type.matches(weights_[weight]))
         return Miss{nullptr, "the program's state has other sizes than it was recorded with"};
@@ -74,7 +78,7 @@ class Trace::Call {
                                          : "a check of a size or of data goes the other way";
       return Miss{nullptr, detail, host.site, given.size() + 1 + host.site};
     }
-    result = build(trace_.result_);
+    result = build(trace_.result_, given);
     update_state();
     return std::nullopt;
   }
@@ -153,16 +157,17 @@ class Trace::Call {
     generator.set_state(random_state_);
   }
 
-  [[nodiscard]] c10::IValue build(const Tree& tree) const {
+  [[nodiscard]] c10::IValue build(const Tree& tree, std::span<const c10::IValue> given) const {
     using Kind = Tree::Kind;
     if (tree.kind == Kind::Value) {
       const ir::NumberId number = graph_[tree.value].number;
       return number != ir::kNoNumber ? ir::to_ivalue(numbers_[number]) : tensor(tree.value);
     }
+    if (tree.kind == Kind::Any) return given[tree.leaf];
     if (tree.kind < Kind::Tuple) return tree.literal;
     std::vector<c10::IValue> items;
     items.reserve(tree.items.size());
-    for (const Tree& item : tree.items) items.push_back(build(item));
+    for (const Tree& item : tree.items) items.push_back(build(item, given));
     if (tree.kind == Kind::Tuple) return c10::ivalue::Tuple::create(std::move(items));
     if (tree.kind == Kind::List) {
       c10::impl::GenericList list(c10::AnyType::get());
@@ -242,6 +247,9 @@ void Trace::connect(std::span<const at::Tensor> weights) {
   }
   result_.for_each_leaf([&](const Tree& leaf) {
     if (leaf.kind == Tree::Kind::Value) place(leaf.value, graph_.outputs);
+    if (leaf.kind != Tree::Kind::Any) return;
+    insist(leaf.leaf < leaves_.size(), "a result is an argument that there is not");
+    handed_back_.push_back(leaf.leaf);
   });
   for (const auto& [weight, id] : updates_) place(id, graph_.outputs);
 

@@ -49,6 +49,7 @@ class Trace {
   Tree arguments_;  // a pair: the positional ones, and the keywords
   Tree result_;
   std::vector<const Tree*> leaves_;
+  std::vector<std::size_t> handed_back_;  // leaves
   // Each has a weight, and then a value.
   std::vector<std::pair<std::int32_t, ir::ValueId>> weights_;
   std::vector<std::pair<std::int32_t, ir::ValueId>> updates_;

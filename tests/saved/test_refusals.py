@@ -1,6 +1,7 @@
 """What cannot be saved, what a loaded program does not cover, and files that must not load."""
 
 import dataclasses
+import functools
 import os
 import subprocess
 import sys
@@ -94,6 +95,19 @@ def test_arguments_that_were_one_tensor_must_be_again(ship):
     assert_same(loaded(X, X), 3 * X)
     with pytest.raises(slipstream.NotCovered, match="the very tensor"):
         loaded(X, X + 1)
+
+
+def test_a_tensor_that_is_only_handed_back_must_be_a_tensor(ship):
+    loaded = ship(lambda x, pair: (x * 2, pair[1], pair[0] + 1), (X, [X + 1, X + 2]))
+    other = torch.arange(5)
+    assert_same(loaded(X, [X * 3, other]), (2 * X, other, 4 * X))
+    with pytest.raises(slipstream.NotCovered, match=r"pair\[1\] must be a CPU tensor"):
+        loaded(X, [X * 3, object()])
+
+
+def test_a_cached_function_is_no_state(ship):
+    gain = functools.cache(lambda size: 1 / size)
+    assert_same(ship(lambda x: x * gain(len(x)), *[(X,)] * 3)(X), X / 3)
 
 
 def printing(x):
