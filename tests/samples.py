@@ -12,6 +12,8 @@ import random
 import sys
 import warnings
 from collections import Counter
+from functools import partial
+from itertools import product
 
 import torch
 from torch.testing._internal.common_methods_invocations import op_db
@@ -121,19 +123,29 @@ def is_well_conditioned(function, make, seed, want):
     return True
 
 
+def amid_others(function):
+    """Other operators on both sides let the function join a fused node."""
+    touched = partial(tree_map_only, torch.Tensor, lambda x: x * 1 if x.requires_grad else x)
+    return lambda *args, **kwargs: touched(function(*touched(args), **touched(kwargs)))
+
+
 def check_gradients(info):
+    """With the backward pass inside the compiled call, and outside it."""
     functions = [info.op]
     if info.inplace_variant and info.supports_inplace_autograd:
         functions.append(
             lambda x, /, *args, **kwargs: info.inplace_variant(x.clone(), *args, **kwargs)
         )
-    for function in map(differentiated, functions):
+    for is_inside, given_function in product((True, False), functions):
+        forward = given_function if is_inside else amid_others(given_function)
+        function = differentiated(forward)
         rounds = []
         for seed in range(3):
             torch.manual_seed(seed)
             rounds.append(list(info.sample_inputs("cpu", torch.float32, True, set_seed=False)))
         for samples in list(zip(*rounds))[:MOST_GRADIENT_SAMPLES]:
-            compiled = slipstream.compile(function, dynamic=False)
+            compiled = slipstream.compile(function if is_inside else forward, dynamic=False)
+            compiled = compiled if is_inside else differentiated(compiled)
             for seed, sample in enumerate(samples):
                 given = ((sample.input, *sample.args), sample.kwargs)
                 make = lambda: tree_map_only(torch.Tensor, copied, given)

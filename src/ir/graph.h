@@ -71,6 +71,8 @@ struct Node {
   bool reads_data = false;
   // Its type function gave just the results that the recorded call had.
   bool derivable = false;
+  // The program wrote this result over the first operand, so autograd may not save that.
+  bool was_in_place = false;
   // If not zero, it is a slice that checks have shown to have this length, wherever it starts.
   std::int32_t window = 0;
 

@@ -168,12 +168,16 @@ class FusedBackward final : public torch::autograd::Node {
     }
     torch::jit::Stack stack;
     EngineHost host;
-    for (const ir::Node& node : forward.nodes) {
-      run_boxed(forward, node, values, stack, host);
+    const auto restore = [&](ir::ValueId id, const at::Tensor& data) {
       const at::AutoDispatchBelowADInplaceOrView unseen;
-      for (const ir::ValueId id : node.outputs) {
-        if (known[id].defined()) values[id].toTensor().copy_(known[id]);
-      }
+      if (data.defined()) values[id].toTensor().copy_(data);
+    };
+    for (const ir::Node& node : forward.nodes) {
+      // Its node now saves the operand, where eager's saved the result that took its place.
+      if (node.was_in_place && !known[node.inputs[0]].defined())
+        restore(node.inputs[0], known[node.outputs[0]]);
+      run_boxed(forward, node, values, stack, host);
+      for (const ir::ValueId id : node.outputs) restore(id, known[id]);
     }
     for (std::size_t index = 0; index < saved.size(); ++index) {
       const ir::ValueId id = derivative_->saved[index].value;

@@ -71,6 +71,32 @@ FORMULAS = {
         F.avg_pool2d((x * y)[None, 1:, 1:], 2) * F.adaptive_avg_pool2d(z[None], 1)
         + F.adaptive_avg_pool2d(x[None], (1, 3))
     ),
+    "bounds": lambda x, y, z: (
+        (x * y).clamp(0.8, 1.2) * x.clamp_min(1) + torch.max(y, z) * x.minimum(z.erf())
+    ),
+    "ties": lambda x, y, z: (
+        (x - x.detach()).clamp(0, 1) * y + (y - y.detach()).clamp_max(0) + z.maximum(z.detach())
+    ),
+    "gates": lambda x, y, z: (
+        F.elu(x - 1, 2.0) * F.relu6(5 * y) + F.hardswish(6 * z - 6) + F.prelu(x - y, z[0])
+    ),
+    "leaks": lambda x, y, z: F.leaky_relu(x - y, 0.2, True) * F.hardswish(y - z, True),
+    "extremes": lambda x, y, z: (x * y).max(1).values * z.amin(0) + y.logsumexp(-1, True),
+    "spreads": lambda x, y, z: x.var(0) * y.std(1, False, True) + F.normalize(z).cumsum(0),
+    "moves": lambda x, y, z: (
+        F.pad(x.flip(0), (1, 2)) * y.roll(1, 1).repeat(2, 1, 2) * z[0, 0].expand_as(x).sum()
+    ),
+    "enlargements": lambda x, y, z: (
+        F.interpolate(x[None, None], scale_factor=2)
+        * F.pixel_shuffle(torch.stack([x, y, z, x]), 2)
+        * F.conv_transpose2d(y[None, None], z[None, None], x[0, :1], 2, 1, 1)
+    ),
+    "contractions": lambda x, y, z: torch.einsum("ij,kj->ki", x.sin(), y.cos()).baddbmm(
+        y[None], z[None], beta=2, alpha=3
+    ),
+    "other_norms": lambda x, y, z: (
+        F.rms_norm(x, (3,), y[0]) * F.group_norm(z[None], 1, x[0], y[1]) + F.instance_norm(y[None])
+    ),
     "types": lambda x, y, z: (x.double() * y).sin() + z,
     "losses": lambda x, y, z: F.cross_entropy(x * y, PLACES[0], ignore_index=0) + F.mse_loss(z, x),
 }
@@ -103,7 +129,7 @@ def test_a_formula_has_one_node_and_eager_s_gradients(name):
     }
 
 
-@pytest.mark.parametrize("name", FORMULAS)
+@pytest.mark.parametrize("name", sorted(FORMULAS.keys() - {"ties"}))
 def test_its_second_derivatives_are_right(name):
     compiled, args = slipstream.compile(FORMULAS[name]), matrices(torch.float64)
     warm(compiled, *args)
@@ -233,6 +259,46 @@ def test_a_batch_norm_updates_its_statistics_once_for_any_passes():
     both(
         fn, use, lambda: [*matrices(torch.float64)[:2], [torch.ones(3).double() for _ in range(2)]]
     )
+
+
+def test_batch_norms_are_fused_under_changing_sizes():
+    layers = nn.Conv2d(2, 4, 3), nn.BatchNorm2d(4), nn.ReLU(), nn.BatchNorm2d(4, momentum=0.3)
+    model = nn.Sequential(*layers)
+    twin = copy.deepcopy(model)
+    compiled = slipstream.compile(twin, dynamic=True)
+    for size in range(5, 10):
+        x = torch.randn(size, 2, size, 7)
+        results = [each(x) for each in (compiled, model)]
+        for result in results:
+            result.sin().sum().backward()
+        assert_same(*results, rtol=1e-4, atol=1e-4)
+    assert results[0].grad_fn.name() == FUSED
+    assert_same(twin[0].weight.grad, model[0].weight.grad, rtol=1e-3, atol=1e-2)
+    assert_same(list(twin.buffers()), list(model.buffers()), rtol=1e-4, atol=1e-5)
+    assert [x._version for x in twin.buffers()] == [x._version for x in model.buffers()]
+
+
+@pytest.mark.parametrize("trouble", ["a failed check", "an error", "an alias"])
+def test_statistics_change_once_when_such_a_replay_is_given_up(trouble):
+    def fn(x, mean, variance, other):
+        hidden = F.batch_norm(x * 2, mean, variance, training=True).sin()
+        return hidden[:, other.long() + 2] * other if x.sum() > 0 else hidden
+
+    def outcome(target, rows, trouble=None):
+        torch.manual_seed(rows)
+        x, mean, variance = torch.rand(rows, 3), torch.zeros(3), torch.ones(3)
+        other = {"an error": variance * 9, "an alias": mean}.get(trouble, torch.zeros(3))
+        x = (-x if trouble == "a failed check" else x).requires_grad_()
+        try:
+            return target(x, mean, variance, other), mean, variance
+        except IndexError:
+            return None, mean, variance
+
+    compiled = slipstream.compile(fn, dynamic=True)
+    for rows in 4, 5, 6:
+        outcome(compiled, rows)
+    assert "taken 2 times" in slipstream.explain(compiled).traces[0].ir
+    assert_same(outcome(compiled, 7, trouble), outcome(fn, 7, trouble), rtol=1e-4, atol=1e-5)
 
 
 def test_a_write_over_a_saved_result_still_raises():

@@ -78,8 +78,7 @@ const ir::Node* PassWriter::view_that_gives(ir::ValueId id) const {
   return maker != nullptr && ir::gives_view(forward_, *maker) ? maker : nullptr;
 }
 
-bool PassWriter::is_private(std::string_view name) const {
-  ir::ValueId id = operand(name);
+bool PassWriter::is_private(ir::ValueId id) const {
   while (const ir::Node* view = view_that_gives(id)) id = view->inputs[0];
   return makers_[id] != kNone;
 }

@@ -31,15 +31,18 @@ class PassWriter : public GraphWriter {
   [[nodiscard]] std::int64_t rank(std::string_view name) const {
     return std::ssize(type(name).sizes);
   }
-  [[nodiscard]] bool wants(std::string_view name) const { return passed_[operand(name)]; }
+  [[nodiscard]] bool wants(std::string_view name) const { return wants(operand(name)); }
+  [[nodiscard]] bool wants(ir::ValueId operand) const { return passed_[operand]; }
   [[nodiscard]] const ir::Node& node() const { return forward_.nodes[index_]; }
   [[nodiscard]] const ir::Graph& forward() const { return forward_; }
   // Whether only these operators can reach its memory.
-  [[nodiscard]] bool is_private(std::string_view name) const;
+  [[nodiscard]] bool is_private(std::string_view name) const { return is_private(operand(name)); }
+  [[nodiscard]] bool is_private(ir::ValueId id) const;
 
   // ---- Values of the pass. To ask for an argument or a result is to save it.
 
   [[nodiscard]] ir::ValueId gradient() const { return gradient_; }
+  ir::ValueId save(ir::ValueId id);
   ir::ValueId operator[](std::string_view name) { return save(operand(name)); }
   ir::ValueId saved_result(std::size_t index = 0) { return save(node().outputs[index]); }
 
@@ -54,6 +57,7 @@ class PassWriter : public GraphWriter {
   ir::ValueId times(ir::ValueId a, ir::ValueId b) { return arithmetic("mul", a, b); }
   ir::ValueId over(ir::ValueId a, ir::ValueId b) { return arithmetic("div", a, b); }
   ir::ValueId reshaped(ir::ValueId x, const Ints& sizes);
+  ir::ValueId list_of(std::vector<ir::ValueId> items, const c10::TypePtr& type);
 
  private:
   struct Part {
@@ -63,14 +67,12 @@ class PassWriter : public GraphWriter {
   };
 
   ir::ValueId whole_gradient_of(ir::ValueId id);
-  ir::ValueId list_of(std::vector<ir::ValueId> items, const c10::TypePtr& type);
   [[nodiscard]] ir::ValueId operand(std::string_view name) const {
     return ir::argument(node(), name);
   }
   [[nodiscard]] const ir::Node* view_that_gives(ir::ValueId id) const;
   ir::ValueId arithmetic(const std::string& name, ir::ValueId a, ir::ValueId b);
   ir::ValueId add_input(ir::TensorType type, std::int64_t offset);
-  ir::ValueId save(ir::ValueId id);
 
   const runtime::Derivative& derivative_;
   runtime::Derivative* unfinished_;

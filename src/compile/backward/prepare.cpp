@@ -67,6 +67,11 @@ void one_by_one(Expansion& e) {
   }
 }
 
+// The second operand gives only its sizes, and must get no edge.
+void with_sizes(Expansion& e, std::string_view view) {
+  e.give(0, e.call(view, {e["self"], e.value(e.sizes(e["other"]))}));
+}
+
 using Expander = void (*)(Expansion& expansion);
 
 Expander expander_of(const ir::Node& node) {
@@ -79,6 +84,8 @@ Expander expander_of(const ir::Node& node) {
       {named("scaled_dot_product_attention"), with_additive_mask},
       {named("cross_entropy_loss"), with_logarithms},
       {named("nll_loss_nd"), of_logarithms},
+      {named("expand_as"), [](Expansion& e) { with_sizes(e, "expand"); }},
+      {named("view_as"), [](Expansion& e) { with_sizes(e, "view"); }},
       {named("split.Tensor"), one_by_one<false>},
       {named("split_with_sizes"), one_by_one<false>},
       {named("chunk"), one_by_one<false>},
@@ -117,8 +124,10 @@ void expand_composites(ir::Graph& graph, std::int32_t& next_storage) {
 bool leaves_result_free(const ir::Graph& graph, const ir::Node& maker) {
   static const auto rows = [] {
     std::unordered_set<const ops::Row*> found;
-    for (const std::string_view name : {"add", "sub", "mul", "div", "clone", "linear", "matmul",
-                                        "conv1d", "conv2d", "conv3d", "batch_norm", "scatter_add"})
+    for (const std::string_view name :
+         {"add", "sub", "mul", "div", "clone", "linear", "matmul", "conv1d", "conv2d", "conv3d",
+          "batch_norm", "scatter_add", "group_norm", "conv_transpose1d", "conv_transpose2d",
+          "conv_transpose3d"})
       found.insert(ops::row_named(name));
     return found;
   }();
@@ -131,7 +140,8 @@ std::optional<ops::Operator> differentiable_form_of(const ir::Node& writer) {
     std::unordered_map<c10::OperatorHandle, std::optional<ops::Operator>> found;
     for (const std::string_view name :
          {"add_.Tensor", "sub_.Tensor", "mul_.Tensor", "div_.Tensor", "relu_", "tanh_", "sigmoid_",
-          "silu_", "hardtanh_", "masked_fill_.Scalar", "scatter_add_", "index_add_"}) {
+          "silu_", "leaky_relu_", "hardswish_", "hardsigmoid_", "relu6_", "hardtanh_",
+          "masked_fill_.Scalar", "scatter_add_", "index_add_"}) {
       const ops::Operator op = ops::Operator::named(name);
       found.emplace(op.handle(), ops::out_of_place(op));
     }
@@ -139,6 +149,13 @@ std::optional<ops::Operator> differentiable_form_of(const ir::Node& writer) {
   }();
   const auto found = writer.op ? forms.find(writer.op->handle()) : forms.end();
   return found != forms.end() && !writer.op->autocast().is_on() ? found->second : std::nullopt;
+}
+
+// Eager cannot find the gradient of `leaky_relu_` from its result then, and raises.
+bool may_change_signs(const ir::Graph& graph, const ir::Node& writer) {
+  if (!writer.op.value().schema().argumentIndexWithName("negative_slope")) return false;
+  const c10::IValue& slope = graph[ir::argument(writer, "negative_slope")].constant;
+  return !slope.isScalar() || slope.toScalar().toDouble() < 0;
 }
 
 // As in `out += skip`, where nothing else has seen `out`. The write then gives a new tensor.
@@ -153,7 +170,9 @@ void avoid_writes(ir::Graph& graph, std::int32_t& next_storage) {
   ir::Typing typing;
   for (ir::Node& node : graph.nodes) {
     const std::optional<ops::Operator> op = differentiable_form_of(node);
-    if (!op || node.varies || !node.derivable || !ir::is_differentiated(graph, node)) continue;
+    if (!op || node.varies || !node.derivable || !ir::is_differentiated(graph, node) ||
+        may_change_signs(graph, node))
+      continue;
     const ir::ValueId old = node.inputs[0];
     const ir::Node* maker = makers[old];
     if (maker == nullptr || reads[old] != 1 || ir::gives_view(graph, *maker) ||
@@ -163,6 +182,7 @@ void avoid_writes(ir::Graph& graph, std::int32_t& next_storage) {
     ir::Node pure = node;
     pure.op = op;
     pure.writes.clear();
+    pure.was_in_place = true;
     pure.effect = ir::Effect::Pure;
     ops::Modes modes = ops::Modes::current();
     modes.grad_enabled = true;

@@ -69,6 +69,17 @@ Array of_hardtanh(Builder& b, const Array& given, const Array& x) {
   return b.map(Where, {is_outside, 0.0, given});
 }
 
+Array of_hardswish(Builder& b, const Array& given, const Array& x) {
+  const Array bent = b.map(Mul, {given, b.map(Add, {b.map(Div, {x, 3.0}), 0.5})});
+  return b.map(Where, {b.map(LessEqual, {x, -3.0}), 0.0,
+                       b.map(Where, {b.map(Less, {x, 3.0}), bent, given})});
+}
+
+Array of_hardsigmoid(Builder& b, const Array& given, const Array& x) {
+  const Array is_inside = b.map(And, {b.map(Less, {-3.0, x}), b.map(Less, {x, 3.0})});
+  return b.map(Where, {is_inside, b.map(Mul, {given, 1.0 / 6}), 0.0});
+}
+
 Dims softmax_dim(Builder& b, const Array& y) {
   return b.require(y.rank() > 0) ? Dims().set(y.wrap(b.constant("dim").toInt())) : Dims();
 }
@@ -146,6 +157,8 @@ constexpr Rule kGradientRules[] = {
     {"threshold_backward", gradient<of_threshold>},
     {"leaky_relu_backward", gradient<of_leaky_relu>},
     {"hardtanh_backward", gradient<of_hardtanh>},
+    {"hardswish_backward", gradient<of_hardswish>},
+    {"hardsigmoid_backward", gradient<of_hardsigmoid>},
     {"silu_backward", gradient<of_silu>},
     {"gelu_backward", gradient<of_gelu>},
     {"_softmax_backward_data", gradient<of_softmax>},
