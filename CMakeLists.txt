@@ -60,9 +60,13 @@ set_target_properties(slipstream PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${package}
                                             INSTALL_RPATH "$ORIGIN/${to_torch}")
 add_dependencies(_core slipstream)
 configure_file(src/library/slipstream.h "${package}/include/slipstream.h" COPYONLY)
-configure_file(cmake/SlipstreamConfig.cmake "${package}/cmake/SlipstreamConfig.cmake" COPYONLY)
+set(torch_libraries "${TORCH_LIBRARIES}")
+configure_file(cmake/SlipstreamConfig.cmake.in "${package}/cmake/SlipstreamConfig.cmake" @ONLY)
+set(torch_libraries "\${slipstream_package}/lib/${to_torch}")
+configure_file(cmake/SlipstreamConfig.cmake.in installed/SlipstreamConfig.cmake @ONLY)
 install(TARGETS slipstream LIBRARY DESTINATION slipstream/lib)
-install(DIRECTORY "${package}/include" "${package}/cmake" DESTINATION slipstream)
+install(DIRECTORY "${package}/include" DESTINATION slipstream)
+install(FILES "${PROJECT_BINARY_DIR}/installed/SlipstreamConfig.cmake" DESTINATION slipstream/cmake)
 
 # PyTorch is imported first, so its libraries are loaded and the extension needs no path to them.
 install(TARGETS _core LIBRARY DESTINATION slipstream)
