@@ -184,7 +184,14 @@ $x[:1] * $x[1:]; $x[-2:]; $x[$i]; $x[..., $i]; $x.index_add($d, $i, $y.index_sel
 ($x * $y).<relu_|tanh_|sigmoid_>(); ($x + 1).<add_|sub_|mul_>($y); F.silu($x * 2, True)
 $x.exp().mul_(2); F.scaled_dot_product_attention($x, $y, $x, dropout_p=<0.0|0.2>, is_causal=$b)
 F.scaled_dot_product_attention($x, $y, $y, ($x @ $y.mT).detach()<.gt(0)|.sin()>, <0.0|0.2>)
-$x.double().sin().float()
+$x.double().sin().float(); F.<relu6|hardswish|hardsigmoid|elu>($x); F.prelu($x, W(1)); $x.erf()
+F.leaky_relu($x * $y, 0.2, True); $x.clamp(<min|max>=$k); torch.<maximum|minimum>($x, $y)
+$x.<amax|logsumexp|var|std>($d, keepdim=$b); $x.<max|min>($d, $b).values; F.normalize($x, dim=$d)
+$x.<flip|cumsum>($d); $x.roll($p, $d); F.pad($x, ($z, $p)); $x.repeat(*[1] * $x.dim(), 2)
+$x[:1].expand_as($x); F.interpolate($x, scale_factor=2); torch.einsum('ij,kj->ik', $x * 2, $y.sin())
+F.rms_norm($x, $x.shape[-1:], W($x.shape[-1]), 0.1); F.instance_norm($x, eps=0.1)
+F.group_norm($x, 1, W($x.shape[1]), V($x.shape[1]), 0.1)
+F.conv_transpose<1|2>d($x, W($x.shape[1], 2, *[2] * ($x.dim() - 2)), W(2), $p)
 """)
 
 AUTOGRAD = table("""
