@@ -77,9 +77,7 @@ FORMULAS = {
     "ties": lambda x, y, z: (
         (x - x.detach()).clamp(0, 1) * y + (y - y.detach()).clamp_max(0) + z.maximum(z.detach())
     ),
-    "gates": lambda x, y, z: (
-        F.elu(x - 1, 2.0) * F.relu6(5 * y) + F.hardswish(6 * z - 6) + F.prelu(x - y, z[0])
-    ),
+    "gates": lambda x, y, z: F.elu(x - 1, 2.0) * F.relu6(5 * y) + F.hardswish(6 * z - 6),
     "leaks": lambda x, y, z: F.leaky_relu(x - y, 0.2, True) * F.hardswish(y - z, True),
     "extremes": lambda x, y, z: (x * y).max(1).values * z.amin(0) + y.logsumexp(-1, True),
     "spreads": lambda x, y, z: x.var(0) * y.std(1, False, True) + F.normalize(z).cumsum(0),
@@ -259,6 +257,68 @@ def test_a_batch_norm_updates_its_statistics_once_for_any_passes():
     both(
         fn, use, lambda: [*matrices(torch.float64)[:2], [torch.ones(3).double() for _ in range(2)]]
     )
+
+
+def test_a_weight_that_is_also_a_batch_norm_s_statistic():
+    def fn(x, mean, variance):
+        return F.batch_norm(x * 2, mean, variance, mean, training=True).sin()
+
+    def use(out, x, *_):
+        grad(out.sum(), x, create_graph=True)[0].square().sum().backward()
+
+    both(fn, use, lambda: [matrices()[0], torch.rand(3), torch.rand(3)])
+
+
+def test_a_tensor_may_be_resized_after_it_is_given_a_gradient():
+    def fn(x):
+        out = torch.ones(0)
+        out.grad = x[:0] * 3
+        return torch.mul(x, x, out=out)
+
+    compiled = slipstream.compile(fn)
+    for _ in range(3):
+        x = torch.rand(5)
+        got = compiled(x)
+        assert_same((got, got.grad), (x * x, x[:0] * 3))
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda x, w: F.batch_norm(x, w[0, 0], w[1, 0]),
+        lambda x, w: F.conv_transpose1d(x[None], w),
+    ],
+)
+def test_a_constant_gradient_has_a_graph_where_it_has_in_eager(layer):
+    def use(out, x, _):
+        grad(out.sum(), x, create_graph=True)[0].sum().backward()
+
+    both(lambda x, w: layer(x * 2, w) + 1, use, lambda: [matrices()[0], torch.rand(3, 3, 3)])
+
+
+@pytest.mark.parametrize("convolve", [F.conv1d, F.conv_transpose1d])
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_the_gradient_of_a_bias_alone(convolve, create_graph):
+    both(
+        lambda x, y, z: convolve(x[None], y[..., None], z[0]).sin(),
+        lambda out, x, y, z: grad(out.sum(), z, create_graph=create_graph),
+    )
+
+
+@pytest.mark.parametrize(
+    "equation",
+    ["ij,kj->ik", "ij,kj->ki", "bqhd,bkhd->bhqk", "bhqk,bkhd->bqhd", "azb,bcz->ca", "ij,j->i"],
+)
+def test_the_gradients_of_an_einsum_have_eager_s_strides(equation):
+    def operands():
+        sides = equation.split("->")[0].split(",")
+        return [torch.rand([2 + ord(c) % 3 for c in side], requires_grad=True) for side in sides]
+
+    def use(out, *leaves):
+        return [(each, each.stride()) for each in grad(out.sum(), leaves)]
+
+    compiled = both(lambda x, y: torch.einsum(equation, x * 2, y * 3).sin(), use, operands)
+    assert compiled(*operands()).grad_fn.name() == FUSED
 
 
 def test_batch_norms_are_fused_under_changing_sizes():

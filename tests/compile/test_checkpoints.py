@@ -82,6 +82,19 @@ def test_it_behaves_as_in_eager(use):
     assert follow(block(), use) == RECOMPUTES
 
 
+def test_a_view_that_was_taken_without_gradients_passes_none_on():
+    def blind(x):
+        hidden = x.sin()
+        with torch.no_grad():
+            return hidden[1:]
+
+    compiled = slipstream.compile(lambda x: checkpoint(blind, x, use_reentrant=False) * 2)
+    for _ in range(STEPS):
+        x = torch.ones(3, requires_grad=True)
+        compiled(x).sum().backward()
+        assert x.grad is None
+
+
 def test_it_takes_any_sizes():
     assert follow(block(), backward, rows=(4, 4, 4, 2, 3, 5, 7, 1, 9)) == RECOMPUTES
 

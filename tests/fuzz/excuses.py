@@ -34,6 +34,10 @@ PATTERNS = {
         "",
     ),
     "the offset of a tangent": (r"^offsets", r"func\.(jvp|jacfwd|hessian)"),
+    "the second derivative of attention": (
+        r"^exception.*None but eager RuntimeError: derivative for aten::_scaled_dot_product_flash",
+        "",
+    ),
     "gelu of infinity": (r"^non-finite.*: inf but eager nan,", r"(?s)gelu\(.*'wild'"),
     "the bits of a NaN": (
         rf"^values.*: {NAN_BITS} but eager {NAN_BITS},",

@@ -184,7 +184,7 @@ $x[:1] * $x[1:]; $x[-2:]; $x[$i]; $x[..., $i]; $x.index_add($d, $i, $y.index_sel
 ($x * $y).<relu_|tanh_|sigmoid_>(); ($x + 1).<add_|sub_|mul_>($y); F.silu($x * 2, True)
 $x.exp().mul_(2); F.scaled_dot_product_attention($x, $y, $x, dropout_p=<0.0|0.2>, is_causal=$b)
 F.scaled_dot_product_attention($x, $y, $y, ($x @ $y.mT).detach()<.gt(0)|.sin()>, <0.0|0.2>)
-$x.double().sin().float(); F.<relu6|hardswish|hardsigmoid|elu>($x); F.prelu($x, W(1)); $x.erf()
+$x.double().sin().float(); F.<relu6|hardswish|hardsigmoid|elu>($x); $x.erf()
 F.leaky_relu($x * $y, 0.2, True); $x.clamp(<min|max>=$k); torch.<maximum|minimum>($x, $y)
 $x.<amax|logsumexp|var|std>($d, keepdim=$b); $x.<max|min>($d, $b).values; F.normalize($x, dim=$d)
 $x.<flip|cumsum>($d); $x.roll($p, $d); F.pad($x, ($z, $p)); $x.repeat(*[1] * $x.dim(), 2)

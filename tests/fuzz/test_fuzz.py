@@ -152,6 +152,18 @@ def test_eager_gives_zero_or_nan_for_scores_that_are_not_finite():
     assert by_each_back_end(*operands) == {"nan", "0.0"}
 
 
+def test_eager_has_a_second_derivative_of_attention_only_on_one_back_end():
+    def differentiate_twice(back_end):
+        x = torch.ones(1, 1, 2, 4, requires_grad=True)
+        with sdpa_kernel(back_end):
+            out = F.scaled_dot_product_attention(x, x, x)
+        torch.autograd.grad(out.sum(), x, create_graph=True)[0].sum().backward()
+
+    differentiate_twice(SDPBackend.MATH)
+    with pytest.raises(RuntimeError, match="is not implemented"):
+        differentiate_twice(SDPBackend.FLASH_ATTENTION)
+
+
 def test_a_score_overflows_in_eager_only_if_it_is_scaled_last():
     query, key, value = torch.ones(3, 1, 1, 2, 16)
     query[..., 0], key[..., 0, 0] = 3e38, 2

@@ -89,7 +89,7 @@ ValueId by_padding(PassWriter& w, ValueId g) {
     g = w.call("narrow",
                {g, w.value(dim), w.value(widths[2 * pair]), w.value(w.sizes_of("self")[dim])});
   }
-  return g;
+  return w.call("clone", {g});
 }
 
 // Sums the copies that each dimension has been given: whole ones, or those of each element.

@@ -3,6 +3,7 @@
 #include <c10/util/strides.h>
 
 #include <algorithm>
+#include <iterator>
 #include <limits>
 #include <numeric>
 #include <string>
@@ -69,6 +70,31 @@ void of_addmm(PassWriter& w) {
   w.has("mat1") ? give_to_factors(w, g, "mat1", "mat2") : give_to_factors(w, g, "batch1", "batch2");
 }
 
+// The labels of an operand, in the order in which eager's batched product has them. Its gradient
+// lies so in memory. It is empty if nothing is summed.
+std::string order_in_product(const std::string& own, const std::string& other,
+                             const std::string& result, bool is_first) {
+  const auto among = [](const std::string& labels, const std::string& in,
+                        const std::string& not_in) {
+    std::string found;
+    std::ranges::copy_if(labels, std::back_inserter(found), [&](char label) {
+      return in.find(label) != std::string::npos && not_in.find(label) == std::string::npos;
+    });
+    return found;
+  };
+  const std::string kept = among(result, own, other);
+  const std::string others = among(result, other, own);
+  std::string summed = among(own, other, result);
+  if (summed.empty()) return "";
+  std::ranges::sort(summed);
+  // The factors change places if that leaves the result's dimensions in order.
+  if (!kept.empty() && !others.empty()) {
+    is_first = is_first ? result.find(kept[0]) < result.find(others.back())
+                        : result.find(kept.back()) < result.find(others[0]);
+  }
+  return among(result, own, kept) + (is_first ? kept + summed : summed + kept);
+}
+
 // Of two operands. Eager may save copies of them, so nothing else may be able to write to them.
 void of_einsum(PassWriter& w) {
   std::string equation = w.constant("equation").toStringRef();
@@ -91,12 +117,17 @@ void of_einsum(PassWriter& w) {
     });
     // With a size of 1, eager takes other steps, which give the gradient other strides.
     w.require(std::ranges::count(w.forward()[operands[one]].type.sizes, 1) == 0);
-    if (!w.require(is_product) || !w.wants(operands[one]) ||
+    const std::string order = order_in_product(labels[one], labels[other], result, one == 0);
+    if (!w.require(is_product && !order.empty()) || !w.wants(operands[one]) ||
         !w.require(w.is_private(operands[other])))
       continue;
+    Ints back;
+    for (const char label : labels[one])
+      back.push_back(static_cast<std::int64_t>(order.find(label)));
     const ValueId pair = w.list_of({w.gradient(), w.save(operands[other])}, c10::TensorType::get());
-    w.give(operands[one],
-           w.call("einsum", {w.value(result + "," + labels[other] + "->" + labels[one]), pair}));
+    const ValueId product =
+        w.call("einsum", {w.value(c10::str(result, ",", labels[other], "->", order)), pair});
+    w.give(operands[one], w.call("permute", {w.call("contiguous", {product}), w.value(back)}));
   }
 }
 
@@ -136,17 +167,22 @@ ValueId for_each_axis(PassWriter& w, std::string_view name) {
   return w.value(given.size() == 1 ? Ints(w.rank("weight") - 2, given[0]) : given);
 }
 
-// Of a convolution that is not transposed, and has the node's weight and settings.
-void call_convolution_backward(PassWriter& w, ValueId g, ValueId input, ValueId mask) {
-  w.call("convolution_backward",
-         {g, input, w["weight"], w.value(Ints{w.sizes_of("weight")[0]}), for_each_axis(w, "stride"),
-          for_each_axis(w, "padding"), for_each_axis(w, "dilation"), w.value(false),
-          w.value(Ints(w.rank("weight") - 2, 0)), w["groups"], mask});
+void call_convolution_backward(PassWriter& w, ValueId g, ValueId input, bool is_transposed,
+                               const c10::List<bool>& mask) {
+  w.call(
+      "convolution_backward",
+      {g, input, w["weight"], w.value(Ints{w.sizes(g)[1]}), for_each_axis(w, "stride"),
+       for_each_axis(w, "padding"), for_each_axis(w, "dilation"), w.value(is_transposed),
+       is_transposed ? for_each_axis(w, "output_padding") : w.value(Ints(w.rank("weight") - 2, 0)),
+       w["groups"], w.value(mask)});
 }
 
+// The bias has no gradient without the weight's.
 void of_convolution(PassWriter& w) {
   if (!w.require(w.rank("input") == w.rank("weight") && w.constant("padding").isIntList())) return;
-  call_convolution_backward(w, w.gradient(), w["input"], mask_of_layer(w));
+  call_convolution_backward(
+      w, w.gradient(), w["input"], w.has("output_padding"),
+      c10::List<bool>({w.wants("input"), w.wants("weight") || w.wants("bias"), w.wants("bias")}));
   give_to_layer(w);
 }
 
@@ -154,6 +190,7 @@ void of_convolution(PassWriter& w) {
 void of_transposed_convolution(PassWriter& w) {
   if (!w.require(w.rank("input") == w.rank("weight"))) return;
   const ValueId g = w.gradient();
+  if (w.may_create_graph) return of_convolution(w);
   if (w.wants("input")) {
     w.give("input",
            w.call("conv" + std::to_string(w.rank("weight") - 2) + "d",
@@ -161,7 +198,7 @@ void of_transposed_convolution(PassWriter& w) {
                    for_each_axis(w, "padding"), for_each_axis(w, "dilation"), w["groups"]}));
   }
   if (w.wants("weight")) {
-    call_convolution_backward(w, w["input"], g, w.value(c10::List<bool>({false, true, false})));
+    call_convolution_backward(w, w["input"], g, false, c10::List<bool>({false, true, false}));
     w.give("weight", w.result(1));
   }
   if (w.wants("bias")) w.give("bias", channel_totals(w, g));
@@ -242,6 +279,13 @@ void of_batch_norm_in_training(PassWriter& w) {
 void of_batch_norm_in_eval(PassWriter& w) {
   if (!w.require(!w.constant("training").toBool() && w.has("running_mean") && w.has("running_var")))
     return;
+  if (w.may_create_graph) {
+    const ValueId none = w.value({});
+    w.call("native_batch_norm_backward",
+           {w.gradient(), w["input"], w["weight"], w["running_mean"], w["running_var"], none, none,
+            w.value(false), w["eps"], mask_of_layer(w)});
+    return give_to_layer(w);
+  }
   const std::int64_t rank = w.rank("input");
   const ValueId g = w.gradient();
   const ValueId centred =

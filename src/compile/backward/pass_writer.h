@@ -22,6 +22,10 @@ class PassWriter : public GraphWriter {
   // Gives the node of the forward graph whose rule has failed, if one has.
   std::optional<std::size_t> write(const ir::TensorType& gradient, runtime::Derivative::Pass& pass);
 
+  // The pass will not be fused, and its operators may get histories. Those of a layer must then be
+  // eager's own, whose results have a history even if their values depend on nothing that has one.
+  bool may_create_graph = false;
+
   // ---- The operator.
 
   [[nodiscard]] bool has(std::string_view name) const;

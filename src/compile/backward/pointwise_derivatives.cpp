@@ -131,20 +131,6 @@ ValueId by_elu(PassWriter& w, ValueId g) {
                 {g, w["alpha"], w["scale"], w["input_scale"], w.value(false), w["self"]});
 }
 
-void of_prelu(PassWriter& w) {
-  const ValueId g = w.gradient();
-  const ValueId is_positive = w.call("gt.Scalar", {w["self"], w.value(0)});
-  if (w.wants("self"))
-    w.give("self",
-           w.call("where.self",
-                  {is_positive, g, w.times(along_channels(w, w["weight"], w.rank("self")), g)}));
-  if (!w.wants("weight")) return;
-  const ValueId each = w.call("where.ScalarSelf", {is_positive, w.value(0), w.times(w["self"], g)});
-  const bool is_shared = w.type("weight").numel() == 1;
-  w.give("weight", is_shared ? w.reshaped(w.call("sum", {each}), w.sizes_of("weight"))
-                             : channel_totals(w, each));
-}
-
 ValueId by_clamp(PassWriter& w, ValueId g) {
   // From PyTorch 2.14, a value that lies on a bound has no gradient.
   constexpr bool kIsStrict = TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 14;
@@ -201,7 +187,6 @@ const DerivativeRow kPointwiseDerivatives[] = {
     {{"hardswish"}, of_unary<by_hardswish>},
     {{"hardsigmoid"}, of_unary<by_hardsigmoid>},
     {{"elu"}, of_unary<by_elu>},
-    {{"prelu"}, of_prelu},
     {{"clamp", "clamp_min", "clamp_max", "clip"}, of_unary<by_clamp>},
     {{"maximum", "max.other"}, of_extreme_of_two<true>},
     {{"minimum", "min.other"}, of_extreme_of_two<false>},

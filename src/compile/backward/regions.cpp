@@ -40,12 +40,12 @@ class PlannedDerivative final : public runtime::Derivative {
   std::optional<std::size_t> study() {
     keeps_number.resize(forward.nodes.size());
     Pass pass;
-    return write(pass, std::vector(edges, true), forward[forward.outputs[0]].type, this);
+    return write(pass, std::vector(edges, true), forward[forward.outputs[0]].type, Use::Any, this);
   }
 
   [[nodiscard]] Pass unplanned_pass(const std::vector<bool>& wanted) const override {
     Pass pass;
-    TORCH_INTERNAL_ASSERT(!write(pass, wanted, forward[forward.outputs[0]].type));
+    TORCH_INTERNAL_ASSERT(!write(pass, wanted, forward[forward.outputs[0]].type, Use::Any));
     return pass;
   }
 
@@ -62,7 +62,8 @@ class PlannedDerivative final : public runtime::Derivative {
     const auto is_pytorchs = [&](const ir::Node& node) {
       return pass->kernels.add(node.op.value().handle(), gradient.keys);
     };
-    if (write(*pass, wanted, gradient) || !std::ranges::all_of(pass->graph.nodes, is_pytorchs)) {
+    if (write(*pass, wanted, gradient, Use::Fused) ||
+        !std::ranges::all_of(pass->graph.nodes, is_pytorchs)) {
       pass = nullptr;
     } else {
       pass->program = plan_stretch(std::move(pass->graph), {.isa = isa_});
@@ -72,12 +73,15 @@ class PlannedDerivative final : public runtime::Derivative {
   }
 
  private:
+  enum class Use : std::uint8_t { Any, Fused };
+
   std::optional<std::size_t> write(Pass& pass, const std::vector<bool>& wanted,
-                                   const ir::TensorType& gradient,
+                                   const ir::TensorType& gradient, Use use,
                                    Derivative* unfinished = nullptr) const {
     std::int32_t storages = 0;
-    return PassWriter(pass.graph, storages, *this, modes_, unfinished, wanted)
-        .write(gradient, pass);
+    PassWriter writer(pass.graph, storages, *this, modes_, unfinished, wanted);
+    writer.may_create_graph = use == Use::Any;
+    return writer.write(gradient, pass);
   }
 
   struct Known {
@@ -129,8 +133,9 @@ class RegionFinder {
                 node.is(ops::Builtin) && ir::is_differentiated(graph_, node);
     node.for_each_read(graph_, [&](ir::ValueId id) {
       const auto write = last_writes_.find(graph_[id].storage);
-      free &= write == last_writes_.end() || write->second < index ||
-              std::ranges::count(node.writes, id) != 0;
+      free &=
+          write == last_writes_.end() || write->second < index ||
+          (std::ranges::count(node.writes, id) != 0 && std::ranges::count(node.inputs, id) == 1);
     });
     return free;
   }

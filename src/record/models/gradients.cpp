@@ -243,7 +243,11 @@ std::optional<Coroutine> set_tensor_attribute(Recorder& r, PyObject* descriptor,
   // The setter compares the two tensors' sizes, which must be the same on each replay.
   const bool is_fixed = value->is_none() || (value->is_tensor() && !r.tape().is_dynamic());
   if (!is_fixed || r.gradient(tensor, !value->is_none()) == nullptr) return std::nullopt;
-  if (!value->is_none()) r.tensor_id(value);
+  if (!value->is_none()) {
+    const auto ids = {r.tensor_id(tensor), r.tensor_id(value)};
+    if (r.refused()) return std::nullopt;
+    for (const auto id : ids) r.tape().note_comparison(id);
+  }
   r.set_gradient(tensor, value);
   return r.none();
 }

@@ -240,6 +240,10 @@ void Tape::note_hook(TensorId tensor) {
   state_->hooked.insert(state_->graph[state_->tensors[tensor].latest].storage);
 }
 
+void Tape::note_comparison(TensorId tensor) {
+  state_->compared.insert(state_->graph[state_->tensors[tensor].latest].storage);
+}
+
 bool Tape::has_hooks() const { return !state_->hooked.empty(); }
 
 void Tape::add_requires_grad(TensorId tensor) {

@@ -90,8 +90,10 @@ void Tape::State::begin(const ops::Operator& op, Arguments arguments) {
   for (const c10::IValue& value : arguments) running.inputs.push_back(argument(value));
   first_new_tensor = static_cast<TensorId>(tensors.size());
   note_writes(running, arguments);
+  const bool may_resize = running.is(ops::Reshapes) || !running.is(ops::InPlace);
   for (const ValueId id : running.writes) {
-    if (hooked.contains(graph[id].storage)) give_up();
+    if (hooked.contains(graph[id].storage) || (may_resize && compared.contains(graph[id].storage)))
+      give_up();
   }
   note_effects(op, arguments);
   if (!dynamic || !follows_backward || running.effect > ir::Effect::Writes ||

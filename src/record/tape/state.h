@@ -182,7 +182,8 @@ struct Tape::State final : Identities, c10::WarningHandler {
   ValueId first_new_value = 0;
   std::size_t epoch_start = 0;  // a node
   bool descended = false;
-  std::unordered_set<std::int32_t> hooked;  // storages, in this epoch
+  std::unordered_set<std::int32_t> compared;  // storages, since the last barrier
+  std::unordered_set<std::int32_t> hooked;    // storages, in this epoch
   std::vector<std::pair<TensorId, ValueId>> overwritten_by_parts;
   std::unordered_set<ValueId> outer_results;
   // For each differentiated node, the sequence number that follows its own, and a result.

@@ -243,6 +243,7 @@ std::optional<ir::Hazard> Tape::first_hazard(std::size_t first_node) const {
 
 void Tape::close_barrier(bool begins_epoch) {
   state_->barrier_end = taken_nodes();
+  state_->compared.clear();
   if (!begins_epoch) return;
   state_->epoch_start = taken_nodes();
   state_->owns_casts = false;

@@ -187,6 +187,8 @@ class Tape {
   // can a write to it, which would leave the hook with another history.
   void note_hook(TensorId tensor);
   [[nodiscard]] bool has_hooks() const;
+  // The next commit compares its sizes with another's, so they must not change until then.
+  void note_comparison(TensorId tensor);
   // Records `tensor.requires_grad_()`, which the dispatcher does not see.
   void add_requires_grad(TensorId tensor);
 
