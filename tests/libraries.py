@@ -266,8 +266,8 @@ def test_the_trainer_of_transformers_trains_a_compiled_model(tmp_path):
 
         class Trainer(transformers.Trainer):
             def compute_loss(self, *args, **kwargs):
-                loss = super().compute_loss(*args, **kwargs)
-                nodes.append(loss.grad_fn.name())
+                loss, outputs = super().compute_loss(*args, return_outputs=True, **kwargs)
+                nodes.append(outputs.logits.grad_fn.name())
                 return loss
 
         settings = transformers.TrainingArguments(
