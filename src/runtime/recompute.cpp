@@ -60,10 +60,8 @@ class RecomputingBackward final : public torch::autograd::Node {
       if (task_should_compute_output(edge)) targets.push_back(inputs[programs_->edges[edge]]);
     }
     if (targets.empty()) return results;
-    const at::Tensor again = run_again(*kept, inputs);
-    if (!again.grad_fn()) return results;  // a view that was taken under `no_grad`
-    const variable_list found =
-        torch::autograd::grad({again}, targets, gradients, creates_graph, creates_graph, true);
+    const variable_list found = torch::autograd::grad(
+        {run_again(*kept, inputs)}, targets, gradients, creates_graph, creates_graph, true);
     for (std::size_t edge = 0, next = 0; edge < results.size(); ++edge) {
       if (task_should_compute_output(edge)) results[edge] = found[next++];
     }

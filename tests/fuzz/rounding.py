@@ -76,7 +76,7 @@ def is_rounding(program, want, difference):
         moved = differences(shaken, want)
         if any(each.excess is None and each.category != "versions" for each in moved):
             return True
-        if difference.excess is not None:
+        if difference.excess is not None and torch.is_tensor(want.values[difference.name]):
             reach = distance(shaken.values[difference.name], want.values[difference.name]).max()
             if difference.excess.max() <= 10 * reach:
                 return True

@@ -148,10 +148,11 @@ void of_extreme_of_two(PassWriter& w) {
   const ValueId g = w.gradient();
   const ValueId shared = w.call(
       "where.self", {w.call("eq.Tensor", {w["self"], w["other"]}), w.over(g, w.value(2)), g});
-  for (const auto& [one, other] : {std::pair("self", "other"), std::pair("other", "self")}) {
-    if (!w.wants(one)) continue;
-    const ValueId loses = w.call(IsMaximum ? "lt.Tensor" : "gt.Tensor", {w[one], w[other]});
-    w.give(one, w.call("masked_fill.Scalar", {shared, loses, w.value(0)}));
+  for (const auto& [name, test] : {std::pair("self", IsMaximum ? "lt.Tensor" : "gt.Tensor"),
+                                   std::pair("other", IsMaximum ? "gt.Tensor" : "lt.Tensor")}) {
+    if (w.wants(name))
+      w.give(name, w.call("where.ScalarSelf",
+                          {w.call(test, {w["self"], w["other"]}), w.value(0), shared}));
   }
 }
 

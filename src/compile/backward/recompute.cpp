@@ -23,7 +23,12 @@ bool is_repeatable(const ir::Graph& graph) {
   return std::ranges::none_of(graph.outputs, is_given) &&
          std::ranges::none_of(graph.values, is_elsewhere) &&
          std::ranges::none_of(graph.nodes, [&](const ir::Node& node) {
-           return node.effect > ir::Effect::Draws || node.reads_data ||
+           // A view that is taken under `no_grad` requires grad, and yet has no history.
+           bool is_blind = false;
+           ir::for_each_result(graph, node, [&](ir::ValueId id) {
+             is_blind |= !node.grad_enabled && graph[id].type.requires_grad;
+           });
+           return is_blind || node.effect > ir::Effect::Draws || node.reads_data ||
                   node.op == ops::known().require_grad ||
                   std::ranges::any_of(node.writes, is_given);
          });

@@ -75,8 +75,8 @@ ValueId by_variance(PassWriter& w, ValueId g) {
 
 // Where the divisor is zero, so is the quotient.
 ValueId over_nonzero(PassWriter& w, ValueId x, ValueId divisor) {
-  return w.call("masked_fill.Scalar",
-                {w.over(x, divisor), w.call("eq.Scalar", {divisor, w.value(0)}), w.value(0)});
+  return w.call("where.ScalarSelf",
+                {w.call("eq.Scalar", {divisor, w.value(0)}), w.value(0), w.over(x, divisor)});
 }
 
 ValueId by_deviation(PassWriter& w, ValueId g) {
