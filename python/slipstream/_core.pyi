@@ -94,8 +94,15 @@ def counts(compiled: Compiled | None, /) -> _Counts:
 def describe(compiled: Compiled, /) -> str:
     """The programs of the callable's traces, as text."""
 
-def export_traces(compiled: Compiled, /) -> list[tuple[Any, ...]]:
-    """For each trace that the model's present state admits, its parts or else an obstacle."""
+def export_traces(
+    compiled: Compiled, callee: CodeType | None, code: CodeType | None, unit: int, /
+) -> tuple[object, list[tuple[Any, ...]]]:
+    """Its target, and the traces that begin at one place in it or in one of its callees."""
+
+def walk_guards(
+    guards: object, slots: dict[int, object], stand_in: type, /
+) -> tuple[list[tuple[Any, ...]], list[Any]] | None:
+    """The steps and the slots, unless a step fails. Those that meet a stand-in are not run."""
 
 def load_program(path: bytes, /) -> object: ...
 def call_program(

@@ -70,14 +70,13 @@ def save(compiled: Callable[..., object], path: str | os.PathLike[str]) -> None:
         ValueError: It has no trace, or one that needs Python. The message names the line.
     """
     # A module has one entry for `m(x)`, and then one for `m.forward(x)`.
-    exported = next(filter(None, map(_core.export_traces, entries_of(compiled))), None)
-    if not exported:
+    program = Program()
+    traces = next(filter(None, map(program.json_of, entries_of(compiled))), None)
+    if not traces:
         raise ValueError(
             "there is no trace to save. Call it first, in the state in which it is to be saved, "
             "and see slipstream.explain if its calls were not recorded"
         )
-    program = Program()
-    traces = program.json_of(exported)
     tensors, weights = _stored(program.weights)
     described = {"weights": weights, "sites": list(program.sites), "traces": traces}
     path = Path(path)

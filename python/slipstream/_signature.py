@@ -1,4 +1,4 @@
-"""What a trace's guards ask of its arguments, and where they find the model's tensors."""
+"""What guards ask of a saved program's arguments."""
 
 import math
 from dataclasses import dataclass, field
@@ -7,19 +7,26 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 
 Json: TypeAlias = Any
-# The identity of a container, and a key, an index or an offset within it.
-Place: TypeAlias = tuple[int, object]
 
 _EXAMPLES = {int: 0, float: 0.0, bool: False}
-_LEAF_TYPES = (torch.Tensor, torch.nn.Parameter, str, *_EXAMPLES)
+TENSOR_TYPES = (torch.Tensor, torch.nn.Parameter)
+_LEAF_TYPES = (*TENSOR_TYPES, str, *_EXAMPLES)
 
 
 class Unsaveable(Exception):
     """A trace needs something that no file can hold."""
 
-    def __init__(self, what: str, site: int | None = None) -> None:
+    def __init__(self, what: str, site: str | None = None) -> None:
         super().__init__(what)
         self.site = site
+
+
+class Infeasible(Exception):
+    """No call could pass all the guards so far."""
+
+
+class StandIn:
+    """Takes the place of an object that is known only in a call."""
 
 
 class Step(NamedTuple):
@@ -36,6 +43,7 @@ class Step(NamedTuple):
     expected: Any
     path: str
     slots: list[int]
+    found: StandIn | None  # in a real object
 
 
 def is_literal(value: object) -> bool:
@@ -58,31 +66,83 @@ def tree_of_constant(constant: object) -> Json | None:
     return None if None in items else {"kind": "tuple", "items": items}
 
 
-@dataclass
-class Argument:
+@dataclass(eq=False)
+class Argument(StandIn):
     """All that the guards have asked of one argument, or of a part of one."""
 
     name: str
-    site: int = 0
+    site: str = ""
     type: Any = None
-    slot: int | None = None
+    twin: "Argument | None" = None  # it must be that very object
+    value: int | None = None  # of the graph
     constant: Json | None = None
     length: int | None = None
-    is_absent: bool = False
+    is_absent: bool | None = None
     parts: dict[object, "Argument"] = field(default_factory=dict)
     entries: list[tuple["Argument", "Argument"]] | None = None
 
-    def tree(self, values: dict[int, int]) -> Json:
-        """`values` has the graph's value for each slot that is one of its inputs."""
-        return {"name": self.name, "site": self.site} | self._content(values)
+    @property
+    def original(self) -> "Argument":
+        return self.twin.original if self.twin else self
 
-    def _content(self, values: dict[int, int]) -> Json:
+    def follow(self, step: Step, site: str) -> "Argument | None":
+        """Gives the part that the step looks at, and notes what it asks of that alone."""
+        own = self
+        if step.found is None and step.source in ("item", "dict item"):
+            key = step.key if step.source == "dict item" else step.number
+            own = self.parts.setdefault(key, Argument(step.path))
+        elif step.found is None and step.source != "slot":
+            if self.type in _LEAF_TYPES and step.test in ("absent", "inert"):
+                return None  # a plain tensor has no attributes of its own
+            raise Unsaveable(f"it reads {step.path}, an attribute of an argument", site)
+        if step.test == "type":
+            own._learn(type=step.expected)
+        elif step.test == "equals":
+            if (constant := tree_of_constant(step.expected)) is None:
+                raise Unsaveable(f"the argument {step.path} is {step.expected!r}", site)
+            own._learn(type=type(step.expected), constant=constant)
+        elif step.test in ("length", "entries"):
+            own._learn(length=step.length)
+        elif step.test == "other":
+            raise Unsaveable(f"{step.path} is a {own.type.__name__}", site)
+        if step.test != "inert":
+            own._learn(is_absent=step.test == "absent")
+        if step.test in ("type", "equals", "same"):
+            own.name = step.path
+        if step.test == "entries" and own.entries is None:
+            own.entries = [
+                (Argument(step.path, site), Argument(step.path, site)) for _ in range(step.length)
+            ]
+        own.site = site
+        return own
+
+    def become(self, twin: "Argument") -> None:
+        own, twin = self.original, twin.original
+        if own is twin:
+            return
+        if twin.type not in _LEAF_TYPES:
+            raise Unsaveable(f"{self.name} and {twin.name} are one object", self.site)
+        if own.value is not None or own.constant is not None:
+            raise Infeasible  # an earlier part of the call has taken it for another
+        own._learn(type=twin.type)
+        own.twin = twin
+
+    def _learn(self, **facts: object) -> None:
+        for name, fact in facts.items():
+            if getattr(self, name) is not None and repr(getattr(self, name)) != repr(fact):
+                raise Infeasible
+            setattr(self, name, fact)
+
+    def tree(self) -> Json:
+        return {"name": self.name, "site": self.site} | self._content()
+
+    def _content(self) -> Json:
         if self.is_absent:
             return {"kind": "absent"}
-        if self.slot in values:
+        if self.original.value is not None:
             return {
                 "kind": "value",
-                "value": values[self.slot],
+                "value": self.original.value,
                 "literal": _EXAMPLES.get(self.type),
             }
         if self.constant is not None:
@@ -91,22 +151,22 @@ class Argument:
             parts = [
                 self.parts.get(at, Argument(f"{self.name}[{at}]")) for at in range(self.length)
             ]
-            return {"kind": self.type.__name__, "items": [each.tree(values) for each in parts]}
+            return {"kind": self.type.__name__, "items": [each.tree() for each in parts]}
         if self.type is dict:
-            return self._dict(values)
+            return self._dict()
         if self.parts or self.type not in (None, tuple, list, *_LEAF_TYPES):
             raise Unsaveable(
                 f"{self.name} is a {self.type.__name__}, and a saved program takes only tensors, "
                 "numbers, strings, None, and tuples, lists and dicts of a fixed size",
                 self.site,
             )
-        return {"kind": "any", "slot": self.slot}
+        return {"kind": "any", "argument": self}
 
-    def _dict(self, values: dict[int, int]) -> Json:
+    def _dict(self) -> Json:
         parts = dict(self.parts)
         if self.entries is not None or self.length == 0:
             listed = {(key.constant or {}).get("literal"): item for key, item in self.entries or ()}
-            parts = {key: _better(item, parts.get(key), values) for key, item in listed.items()}
+            parts = {key: _better(item, parts.get(key)) for key, item in listed.items()}
         elif self.length is not None:
             raise Unsaveable(f"it reads the length of {self.name}, but not its keys", self.site)
         if not all(isinstance(key, str) for key in parts):
@@ -114,113 +174,15 @@ class Argument:
         return {
             "kind": "open dict" if self.length is None else "dict",
             "keys": list(parts),
-            "items": [each.tree(values) for each in parts.values()],
+            "items": [each.tree() for each in parts.values()],
         }
 
 
-def _better(listed: Argument, looked_up: Argument | None, values: dict[int, int]) -> Argument:
+def _better(listed: Argument, looked_up: Argument | None) -> Argument:
     """A dict's item may have been read both ways, and the file has room for only one."""
-    if looked_up is None or looked_up.tree(values)["kind"] == "any":
+    if looked_up is None or looked_up.tree()["kind"] == "any":
         return listed
-    ways = [each._content(values) for each in (listed, looked_up)]
+    ways = [each._content() for each in (listed, looked_up)]
     if ways[0]["kind"] != "any" and ways[0] != ways[1]:
         raise Unsaveable(f"it reads {looked_up.name} both by its key and in a loop", listed.site)
     return looked_up
-
-
-class Signature:
-    """The guards of one trace. `objects` has what the model's slots now hold."""
-
-    def __init__(self, steps: list[Step], objects: list[Any], is_given: list[bool]) -> None:
-        self.objects = objects
-        self.paths: dict[int, str] = {}
-        self.places: dict[int, Place] = {}  # for each slot of the model's
-        self.read: set[Place] = set()
-        self.shared: set[Place] = set()  # they must hold the same object as another does
-        self.distinct: list[int] = []
-        self.keywords: tuple[str, ...] = steps[0].key or ()
-        count = steps[0].length + len(self.keywords)
-        self._arguments = {slot: Argument(f"argument {slot}") for slot in range(1, count + 1)}
-        self._given = list(self._arguments.values())
-        for step in steps[1:]:
-            if step.test in ("distinct", "not same"):
-                slots = step.slots or [step.origin, step.length]
-                self.distinct += [slot for slot in slots if is_given[slot]]
-            elif step.origin >= 0 and is_given[step.origin]:
-                self._follow_argument(step)
-            else:
-                self._follow_model(step)
-
-    def tree(self, values: dict[int, int]) -> Json:
-        items = [each.tree(values) for each in self._given]
-        split = len(items) - len(self.keywords)
-        keywords = {"kind": "dict", "keys": self.keywords, "items": items[split:]}
-        return {
-            "kind": "tuple",
-            "items": [
-                {"kind": "tuple", "name": "the positional arguments", "items": items[:split]},
-                keywords | {"name": "the keyword arguments"},
-            ],
-        }
-
-    def is_tensor(self, slot: int) -> bool:
-        found = self._arguments.get(slot)
-        return found is not None and found.type in (torch.Tensor, torch.nn.Parameter)
-
-    def _follow_argument(self, step: Step) -> None:
-        own = self._arguments[step.origin]
-        if step.source in ("item", "dict item"):
-            key = step.key if step.source == "dict item" else step.number
-            own = own.parts.setdefault(key, Argument(step.path, step.site))
-        elif step.source != "slot":
-            if own.type in _LEAF_TYPES and step.test in ("absent", "inert"):
-                return  # a plain tensor has no attributes of its own
-            raise Unsaveable(f"it reads {step.path}, an attribute of an argument", step.site)
-        if step.test == "type":
-            own.name, own.type, own.slot = step.path, step.expected, step.into
-            self._arguments[step.into] = own
-        elif step.test == "equals":
-            own.name, own.constant = step.path, tree_of_constant(step.expected)
-            if own.constant is None:
-                raise Unsaveable(f"the argument {step.path} is {step.expected!r}", step.site)
-        elif step.test == "same":
-            twin = self._arguments[step.length]
-            if twin is not own and twin.type not in _LEAF_TYPES:
-                raise Unsaveable(f"{step.path} and {twin.name} are one object", step.site)
-            own.name, own.type, own.slot = step.path, twin.type, twin.slot
-        elif step.test in ("length", "entries"):
-            own.length = step.length
-        elif step.test == "other":
-            raise Unsaveable(f"{step.path} is a {own.type.__name__}", step.site)
-        own.is_absent = step.test == "absent"
-        own.site = step.site
-        if step.test == "entries":
-            slots = range(step.into, step.into + 2 * step.length)
-            listed = [
-                self._arguments.setdefault(at, Argument(step.path, step.site)) for at in slots
-            ]
-            own.entries = list(zip(listed[::2], listed[1::2], strict=True))
-
-    def _follow_model(self, step: Step) -> None:
-        if step.test == "entries" and isinstance(self.objects[step.origin], dict):
-            for slot in range(step.into + 1, step.into + 2 * step.length, 2):
-                self.places[slot] = id(self.objects[step.origin]), self.objects[slot - 1]
-                self.read.add(self.places[slot])
-        if step.into >= 0:
-            self.paths.setdefault(step.into, step.path)
-        place = self.places.get(step.origin) if step.source == "slot" else self._place_of(step)
-        if place is None or step.test == "inert":
-            return
-        self.read.add(place)
-        if step.test == "type":
-            self.places[step.into] = place
-        if step.test == "same" and self.places.get(step.length, place) != place:
-            self.shared |= {place, self.places[step.length]}
-
-    def _place_of(self, step: Step) -> Place | None:
-        owner = self.objects[step.origin] if step.origin >= 0 else None
-        if step.source == "attribute":
-            return id(getattr(owner, "__dict__", None)), step.key
-        if step.source == "dict item":
-            return id(owner), step.key
-        return (id(owner), step.number) if step.source in ("item", "field") else None

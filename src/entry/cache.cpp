@@ -266,6 +266,14 @@ std::vector<const Entry*> Cache::entries() const {
   return all;
 }
 
+const Anchor* Cache::find_anchor(PyObject* code, int unit) const {
+  if (code == nullptr) return &start_;
+  const auto found = std::ranges::find_if(junctions_, [&](const std::unique_ptr<Anchor>& anchor) {
+    return anchor->unit == unit && anchor->code.get() == code;
+  });
+  return found != junctions_.end() ? found->get() : nullptr;
+}
+
 bool Cache::is_idle() const {
   if (counts_.replays != 0) return false;
   if (last_refusal_) return counts_.fallbacks >= kRefusalsOfIdle;

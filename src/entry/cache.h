@@ -99,6 +99,8 @@ class Cache {
   [[nodiscard]] const Options& options() const { return options_; }
   // Those of the call's start come first.
   [[nodiscard]] std::vector<const Entry*> entries() const;
+  // Of the call's start if there is no code. Null if no trace has ended there.
+  [[nodiscard]] const Anchor* find_anchor(PyObject* code, int unit) const;
   [[nodiscard]] const Journal& journal() const { return journal_; }
   [[nodiscard]] guards::Coverage coverage() const { return start_.tree.coverage(); }
   // Null for a callee.

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "cpython/lists.h"
+#include "entry/callees.h"
 #include "guards/paths.h"
 #include "ir/compute.h"
 #include "ir/tensor_work.h"
@@ -39,17 +40,33 @@ PyObject* line_data(const trace::Site& site) {
   return Py_BuildValue("Oi", site.user_code, trace::Site{site.user_code, site.user_unit}.line());
 }
 
-// Runs the guards that lead from the target, and marks the slots that lead from an argument.
+constexpr const char* kGuardsCapsule = "slipstream.guards";
+
+// A copy, since the trace may be dropped while Python code runs.
+struct KeptGuards {
+  guards::Program program;
+  Ref constants;
+};
+
+PyObject* guards_capsule(const guards::Program& program, const Ref& constants) {
+  const auto free = [](PyObject* capsule) {
+    delete static_cast<KeptGuards*>(PyCapsule_GetPointer(capsule, kGuardsCapsule));
+  };
+  auto* kept = new KeptGuards{program, Ref::borrow(constants.get())};
+  PyObject* capsule = PyCapsule_New(kept, kGuardsCapsule, free);
+  if (capsule == nullptr) delete kept;
+  return capsule;
+}
+
+// Runs the steps that look at real objects, and leaves to Python those that lead from a stand-in.
 class GuardWalk {
  public:
-  explicit GuardWalk(const guards::Program& guards)
-      : guards_(guards), slots_(guards.slots), is_given_(guards.slots) {}
+  GuardWalk(const guards::Program& guards, PyTypeObject* stand_in)
+      : slots(guards.slots), guards_(guards), stand_in_(stand_in), is_given_(guards.slots) {}
 
-  bool holds(PyObject* target) {
-    const guards::Step& signature = guards_.steps[0];
-    const Py_ssize_t keywords = signature.key != nullptr ? PyTuple_GET_SIZE(signature.key) : 0;
-    slots_[0] = target;
-    std::fill_n(is_given_.begin() + 1, signature.count + keywords, true);
+  std::vector<PyObject*> slots;
+
+  bool holds() {
     return std::ranges::all_of(guards_.steps,
                                [&](const guards::Step& step) { return follow(step); });
   }
@@ -60,15 +77,15 @@ class GuardWalk {
       const bool has_object = step.test < Test::Signature;
       const std::vector<guards::Slot> none;
       return Py_BuildValue(
-          "ssiiiiiOONN", name_of(step.source), name_of(step.test), step.from, step.into,
+          "ssiiiiiOONNO", name_of(step.source), name_of(step.test), step.from, step.into,
           step.number, step.count, step.site, or_none(step.key), or_none(step.expected),
           text_object(has_object ? paths.of(step) : ""),
-          list_object(step.test == Test::Distinct ? step.detail->slots : none, PyLong_FromLong));
+          list_object(step.test == Test::Distinct ? step.detail->slots : none, PyLong_FromLong),
+          or_none(found_[&step - guards_.steps.data()]));
     };
     return Py_BuildValue(
-        "NNN", list_object(guards_.steps, step_data),
-        list_object(slots_, [](PyObject* each) { return Py_NewRef(or_none(each)); }),
-        list_object(is_given_, [](bool each) { return PyBool_FromLong(each ? 1 : 0); }));
+        "NN", list_object(guards_.steps, step_data),
+        list_object(slots, [](PyObject* each) { return Py_NewRef(or_none(each)); }));
   }
 
  private:
@@ -102,22 +119,35 @@ class GuardWalk {
     }
   }
 
+  [[nodiscard]] bool is_stand_in(PyObject* object) const {
+    return object != nullptr && PyObject_TypeCheck(object, stand_in_);
+  }
+
+  [[nodiscard]] bool is_given(guards::Slot slot) const {
+    return slot != guards::kNoSlot && (is_given_[slot] || is_stand_in(slots[slot]));
+  }
+
   bool follow(const guards::Step& step) {
+    PyObject*& found = found_.emplace_back();
     if (step.test >= Test::Signature) return true;
-    const bool leads_from_argument = step.from != guards::kNoSlot && is_given_[step.from];
-    if (leads_from_argument && step.into != guards::kNoSlot)
+    if (!is_given(step.from)) {
+      PyObject* object = guards::fetch(step, slots.data());
+      if (is_stand_in(object)) found = object;
+    }
+    const bool is_left = found != nullptr || is_given(step.from);
+    if (is_left && step.into != guards::kNoSlot)
       std::fill_n(is_given_.begin() + step.into, step.test == Test::Entries ? 2 * step.count : 1,
                   true);
     const bool compares = step.test == Test::SameAs || step.test == Test::NotSameAs;
     // An argument that was also a part of the model is no case that a caller could repeat.
-    if (compares && is_given_[step.count] != leads_from_argument)
-      return step.test == Test::NotSameAs;
-    return leads_from_argument || guards::run({&step, 1}, {}, slots_.data());
+    if (compares && is_given(step.count) != is_left) return step.test == Test::NotSameAs;
+    return is_left || guards::run({&step, 1}, {}, slots.data());
   }
 
   const guards::Program& guards_;
-  std::vector<PyObject*> slots_;
+  PyTypeObject* stand_in_;
   std::vector<bool> is_given_;
+  std::vector<PyObject*> found_;  // for each step, any stand-in that it finds in a real object
 };
 
 // Numbers only the values that the file declares: tensors, and numbers that vary.
@@ -126,17 +156,17 @@ class GraphExport {
   explicit GraphExport(const ir::TensorWork& work) : work_(work), graph_(work.graph) {}
 
   PyObject* data() {
-    const Ref held = Ref::steal(PyDict_New());
+    PyObject* inputs = list_object(graph_.inputs, [&](ir::ValueId id) {
+      return Py_BuildValue("ii", position(id), work_.held_of_tensor[work_.tensor_of_value[id]]);
+    });
     const Ref made = Ref::steal(PyDict_New());
     const Ref numbers = Ref::steal(PyDict_New());
     const auto note = [&](const Ref& dict, std::int32_t key, ir::ValueId id) {
       const Ref entry = Ref::steal(Py_BuildValue("ii", key, position(id)));
       if (dict && entry)
-        PyDict_SetItem(dict.get(), PyTuple_GET_ITEM(entry.get(), 0),
-                       PyTuple_GET_ITEM(entry.get(), 1));
+        PyDict_SetDefault(dict.get(), PyTuple_GET_ITEM(entry.get(), 0),
+                          PyTuple_GET_ITEM(entry.get(), 1));
     };
-    for (const ir::ValueId id : graph_.inputs)
-      note(held, work_.held_of_tensor[work_.tensor_of_value[id]], id);
     for (ir::ValueId id = 0; id < std::ssize(graph_.values); ++id) {
       if (graph_[id].number != ir::kNoNumber) note(numbers, graph_[id].number, id);
     }
@@ -148,9 +178,9 @@ class GraphExport {
     }
     PyObject* nodes =
         list_object(graph_.nodes, [&](const ir::Node& node) { return node_data(node); });
-    return Py_BuildValue("NNOOO", nodes,
+    return Py_BuildValue("NNNOO", nodes,
                          list_object(declared_, [&](ir::ValueId id) { return value_data(id); }),
-                         held.get(), made.get(), numbers.get());
+                         inputs, made.get(), numbers.get());
   }
 
  private:
@@ -276,38 +306,85 @@ PyObject* links_data(const std::vector<trace::Epoch::Link>& links) {
 // Why it cannot be saved, and where.
 PyObject* obstacle_data(const trace::Recording& recording) {
   for (const trace::Barrier& barrier : recording.barriers) {
-    if (barrier.epoch == 0) continue;
-    const bool is_cut = barrier.call && barrier.call->is_cut;
-    return Py_BuildValue("sN", is_cut ? "cut" : "real call",
-                         line_data(recording.sites[barrier.site]));
+    if (barrier.epoch != 0 && !(barrier.call && barrier.call->is_cut))
+      return Py_BuildValue("sN", "real call", line_data(recording.sites[barrier.site]));
   }
-  if (const std::optional<trace::Junction>& end = recording.junction)
-    return Py_BuildValue("sN", "cut", line_data({.user_code = end->code, .user_unit = end->unit}));
+  if (const std::optional<trace::Junction>& end = recording.junction; end && end->heads_loop())
+    return Py_BuildValue("sN", "loop", line_data({.user_code = end->code, .user_unit = end->unit}));
   return Py_BuildValue("sO", recording.differentiates ? "backward" : "too long", Py_None);
+}
+
+PyObject* barrier_data(const replay::Original::Stop& barrier) {
+  const std::optional<trace::RealCall>& call = barrier.call;
+  return Py_BuildValue("niNN", barrier.first_node, barrier.site, script_data(barrier.commit),
+                       call ? Py_BuildValue("NOi", list_object(call->operands, script_operand_data),
+                                            or_none(call->keyword_names), call->result)
+                            : Py_NewRef(Py_None));
+}
+
+PyObject* junction_data(const std::optional<trace::Junction>& end) {
+  if (!end) return Py_NewRef(Py_None);
+  return Py_BuildValue("OinNN", end->code, end->unit, end->slots,
+                       list_object(end->assigned, PyLong_FromSize_t),
+                       list_object(end->cleared, PyLong_FromSize_t));
+}
+
+PyObject* work_data(const trace::Recording& recording, const replay::Original& original) {
+  const auto epoch_data = [&](const replay::Original::Links& links) {
+    const trace::Epoch& epoch = recording.epochs[&links - original.epochs.data()];
+    return Py_BuildValue("NNNN", guards_capsule(epoch.guards, recording.constants),
+                         links_data(links.given), links_data(links.taken),
+                         links_data(epoch.numbers));
+  };
+  return Py_BuildValue(
+      "NNNNNNN", GraphExport(*original.work).data(), list_object(original.epochs, epoch_data),
+      list_object(original.barriers, barrier_data), script_data(original.result.script),
+      script_operand_data(original.result.value), junction_data(recording.junction),
+      list_object(recording.sites, line_data));
 }
 
 }  // namespace
 
-Ref traces_to_save(const Cache& cache, PyObject* target) {
+Ref traces_to_save(const Cache& cache, PyObject* callee, PyObject* code, int unit) {
   const cpython::PausedCollector no_finalisers;  // one could call the callable, and drop an entry
+  const Cache* owner = callee == nullptr ? &cache : nullptr;
+  for (const Callees::Callee& each : cache.callees()->all()) {
+    if (each.code.get() == callee) owner = each.cache.get();
+  }
+  const Anchor* anchor = owner != nullptr ? owner->find_anchor(code, unit) : nullptr;
   Ref all = Ref::steal(PyList_New(0));
-  for (const Entry* entry : cache.entries()) {
-    if (!all || !entry->trace || entry->guards().steps[0].number != 0) continue;
+  if (anchor == nullptr) return all;
+  for (const std::unique_ptr<Entry>& entry : anchor->entries()) {
+    if (!all || !entry->trace || entry->trace->recording().lost_an_operator()) continue;
     const trace::Recording& recording = entry->trace->recording();
-    GuardWalk walk(recording.guards());
-    if (recording.lost_an_operator() || !walk.holds(target)) continue;
+    const guards::Step& signature = recording.guards().steps[0];
     const replay::Original* original = entry->trace->original();
-    const Ref data = Ref::steal(
-        original == nullptr
-            ? obstacle_data(recording)
-            : Py_BuildValue("NNNNNNN", walk.data(), GraphExport(*original->work).data(),
-                            links_data(original->taken), links_data(recording.epochs[0].numbers),
-                            list_object(original->scripts, script_data),
-                            script_operand_data(original->result),
-                            list_object(recording.sites, line_data)));
+    const Ref data = Ref::steal(Py_BuildValue(
+        "iONN", signature.count, or_none(signature.key),
+        guards_capsule(recording.guards(), recording.constants),
+        original != nullptr ? work_data(recording, *original) : obstacle_data(recording)));
     if (!data || PyList_Append(all.get(), data.get()) < 0) return {};
   }
   return all;
+}
+
+PyObject* walk_guards(PyObject* /*module*/, PyObject* args) {
+  PyObject* capsule = nullptr;
+  PyObject* given = nullptr;
+  PyTypeObject* stand_in = nullptr;
+  if (PyArg_ParseTuple(args, "OO!O!:walk_guards", &capsule, &PyDict_Type, &given, &PyType_Type,
+                       &stand_in) == 0)
+    return nullptr;
+  const auto* kept = static_cast<KeptGuards*>(PyCapsule_GetPointer(capsule, kGuardsCapsule));
+  if (kept == nullptr) return nullptr;
+  const cpython::PausedCollector no_finalisers;  // one could free what a slot borrows
+  GuardWalk walk(kept->program, stand_in);
+  for (std::size_t slot = 0; slot < walk.slots.size(); ++slot) {
+    const Ref key = Ref::steal(PyLong_FromSize_t(slot));
+    if (!key) return nullptr;
+    walk.slots[slot] = PyDict_GetItem(given, key.get());
+  }
+  return walk.holds() ? walk.data() : Py_NewRef(Py_None);
 }
 
 }  // namespace slipstream::entry

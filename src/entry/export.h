@@ -7,7 +7,11 @@
 
 namespace slipstream::entry {
 
-// `_export.py` reads the items. Traces whose guards on `target` no longer hold are left out.
-cpython::Ref traces_to_save(const Cache& cache, PyObject* target);
+// The traces of the cache, or of its callee with that code, that begin at the junction with that
+// code and unit, or else at the start. `_pieces.py` reads the items.
+cpython::Ref traces_to_save(const Cache& cache, PyObject* callee, PyObject* code, int unit);
+
+// Runs the guards of one epoch of such a trace, as far as they look at real objects.
+PyObject* walk_guards(PyObject* module, PyObject* args);
 
 }  // namespace slipstream::entry

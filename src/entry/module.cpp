@@ -38,9 +38,18 @@ PyObject* contents(PyObject* /*module*/, PyObject* compiled) {
   return expect_compiled(compiled) ? cache_data(*cache_of(compiled)).release() : nullptr;
 }
 
-PyObject* export_traces(PyObject* /*module*/, PyObject* compiled) {
-  if (!expect_compiled(compiled)) return nullptr;
-  return traces_to_save(*cache_of(compiled), target_of(compiled)).release();
+PyObject* export_traces(PyObject* /*module*/, PyObject* args) {
+  PyObject* compiled = nullptr;
+  PyObject* callee = nullptr;
+  PyObject* code = nullptr;
+  int unit = 0;
+  if (PyArg_ParseTuple(args, "OOOi:export_traces", &compiled, &callee, &code, &unit) == 0 ||
+      !expect_compiled(compiled))
+    return nullptr;
+  const auto or_null = [](PyObject* each) { return each != Py_None ? each : nullptr; };
+  const cpython::Ref traces =
+      traces_to_save(*cache_of(compiled), or_null(callee), or_null(code), unit);
+  return traces ? PyTuple_Pack(2, target_of(compiled), traces.get()) : nullptr;
 }
 
 PyObject* describe(PyObject* /*module*/, PyObject* compiled) {
@@ -121,7 +130,7 @@ PyMethodDef functions[] = {
     {"contents", contents, METH_O, nullptr},
     {"counts", counts, METH_O, nullptr},
     {"describe", describe, METH_O, nullptr},
-    {"export_traces", export_traces, METH_O, nullptr},
+    {"export_traces", export_traces, METH_VARARGS, nullptr},
     {"guard_coverage", guard_coverage, METH_O, nullptr},
     {"inspect", inspect, METH_VARARGS, nullptr},
     {"reasons", reasons, METH_NOARGS, nullptr},
@@ -132,6 +141,7 @@ PyMethodDef functions[] = {
     {"set_shortcut", set_shortcut, METH_O, nullptr},
     {"set_warm_up_over", set_warm_up_over, METH_O, nullptr},
     {"set_yield_to_tracers", set_yield_to_tracers, METH_O, nullptr},
+    {"walk_guards", walk_guards, METH_VARARGS, nullptr},
     {"watch_support", watch_support, METH_NOARGS, nullptr},
     {},
 };

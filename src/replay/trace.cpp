@@ -41,13 +41,19 @@ std::int64_t work_of(const ir::Graph& graph, const ir::Node& node) {
 }
 
 std::unique_ptr<Original> original_of(const Recording& recording) {
-  if (recording.epochs.size() > 1 || recording.junction || recording.differentiates ||
+  const auto needs_python = [](const Barrier& barrier) {
+    return barrier.epoch != 0 && !(barrier.call && barrier.call->is_cut);
+  };
+  if (std::ranges::any_of(recording.barriers, needs_python) || recording.differentiates ||
+      (recording.junction && recording.junction->heads_loop()) ||
       recording.work->graph.nodes.size() > Original::kMaxNodes)
     return nullptr;
-  auto original = std::make_unique<Original>(
-      Original{recording.work, recording.epochs[0].taken, {}, recording.result.value});
-  for (const Barrier& barrier : recording.barriers) original->scripts.push_back(barrier.commit);
-  original->scripts.push_back(recording.result.script);
+  auto original =
+      std::make_unique<Original>(Original{.work = recording.work, .result = recording.result});
+  for (const Epoch& epoch : recording.epochs)
+    original->epochs.push_back({epoch.given, epoch.taken});
+  for (const Barrier& barrier : recording.barriers)
+    original->barriers.push_back({barrier.first_node, barrier.site, barrier.commit, barrier.call});
   return original;
 }
 

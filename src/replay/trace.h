@@ -94,14 +94,25 @@ struct RecordedOperator {
   std::int64_t work = 0;  // in elements, with so many for the call itself. A view has none
 };
 
-// A whole call with no Python in it, as it was recorded. `slipstream.save` needs that.
+// A trace as it was recorded, if its only real calls are cuts. `slipstream.save` needs that.
 struct Original {
   static constexpr std::size_t kMaxNodes = 20'000;
 
+  struct Links {
+    std::vector<Epoch::Link> given;
+    std::vector<Epoch::Link> taken;
+  };
+  struct Stop {
+    std::size_t first_node = 0;
+    ir::SiteId site = 0;
+    trace::Script commit;
+    std::optional<trace::RealCall> call;
+  };
+
   std::shared_ptr<const ir::TensorWork> work;
-  std::vector<Epoch::Link> taken;
-  std::vector<trace::Script> scripts;  // the last one builds the result
-  trace::Operand result;
+  std::vector<Links> epochs;
+  std::vector<Stop> barriers;
+  trace::Expression result;
 };
 
 class Trace {
