@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from slipstream import _core
+from slipstream._graph import Value
 from slipstream._objects import Opaque, Place
 from slipstream._paths import Path, paths_of
 from slipstream._signature import (
@@ -146,16 +147,20 @@ class _Trace:
         old = container[key] if is_indexed else _item(container, key)
         weight, value = self.program.weight_at.get(place), self.path.value_of(new)
         if value and value.is_tensor and weight is not None and place not in self._shared:
-            self.json["updates"].append({"weight": weight, "value": value.position})
+            self.json["updates"].append({"weight": weight, "value": self._last(new, value)})
         elif type(new) in (tuple, list) and type(old) is type(new) and len(old) == len(new):
             for index, item in enumerate(new):
                 self._store(old, index, item)
         elif not (old is new or (is_literal(new) and type(old) is type(new) and old == new)):
             raise Unsaveable(f"it changes {key!r}, and a saved program's state is only tensors")
 
+    def _last(self, held: object, value: Value) -> int:
+        """An argument or a weight stays the input that it is."""
+        return self.path.graph.latest(value.position) if held is value else value.position
+
     def _tree(self, result: Any) -> Json:
         if value := self.path.value_of(result):
-            return {"kind": "value", "value": value.position}
+            return {"kind": "value", "value": self._last(result, value)}
         if isinstance(result, Argument) and result.constant is not None:
             return result.constant
         if isinstance(result, Argument) and result.type in TENSOR_TYPES and result in self._unread:

@@ -24,6 +24,13 @@ class Graph:
         self.nodes: list[Json] = []
         self.written: set[int] = set()  # storages
         self.storages = 0
+        self.newer: dict[int, int] = {}  # for a tensor that has been written in place
+
+    def latest(self, position: int) -> int:
+        """No value is used once its tensor has a newer one."""
+        while position in self.newer:
+            position = self.newer[position]
+        return position
 
     def add(self, value: Json) -> int:
         self.values.append(value)
@@ -37,9 +44,15 @@ class Part:
     """Copies one recorded graph into a saved one. The positions that it is given are its own."""
 
     def __init__(
-        self, graph: Graph, nodes: list[Json], values: list[Json], lines: list[str]
+        self,
+        graph: Graph,
+        nodes: list[Json],
+        values: list[Json],
+        older: dict[int, int],
+        lines: list[str],
     ) -> None:
         self._graph, self._nodes, self._values, self._lines = graph, nodes, values, lines
+        self._older = older
         self._positions: dict[int, int] = {}
         self._storages: dict[int, int] = {}
         self._copied = 0
@@ -80,7 +93,11 @@ class Part:
             self._positions[own] = earlier
             return
         # The result of a call that is not derived is checked against its own type.
-        call = {"call": "alias", "operands": [{"value": earlier}], "derivable": False}
+        call = {
+            "call": "alias",
+            "operands": [{"value": self._graph.latest(earlier)}],
+            "derivable": False,
+        }
         self._graph.nodes.append(call | {"results": [self.position_of(own)], "site": site})
 
     def fix(self, own: int, number: object, site: str) -> None:
@@ -104,13 +121,17 @@ class Part:
     def _results(self, own: Any) -> Json:
         if isinstance(own, list):
             return [self._results(each) for each in own]
+        if own in self._older:
+            self._graph.newer[self._graph.latest(self.position_of(self._older[own]))] = (
+                self.position_of(own)
+            )
         return None if own is None else self.position_of(own)
 
     def _operand(self, operand: Any, site: str) -> Json:
         if isinstance(operand, list):
             return [self._operand(each, site) for each in operand]
         if isinstance(operand, dict) and "value" in operand:
-            return {"value": self.position_of(operand["value"])}
+            return {"value": self._graph.latest(self.position_of(operand["value"]))}
         if isinstance(operand, dict):
             return {key: encoded(each) for key, each in operand.items()}
         if operand is ...:

@@ -210,10 +210,10 @@ class _Run:
     """The objects that one recorded trace holds."""
 
     def __init__(self, path: Path, graph: tuple[Any, ...], lines: list[str]) -> None:
-        nodes, values, inputs, self._made, self._numbers = graph
+        nodes, values, older, inputs, self._made, self._numbers = graph
         self._inputs: dict[int, int] = dict(inputs)  # the held object of each that is yet to come
         self._path, self.lines = path, lines
-        self.part = Part(path.graph, nodes, values, lines)
+        self.part = Part(path.graph, nodes, values, older, lines)
         self.held: dict[int, Any] = {}
         self._temporaries: list[Any] = []
 

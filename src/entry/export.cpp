@@ -161,6 +161,7 @@ class GraphExport {
     });
     const Ref made = Ref::steal(PyDict_New());
     const Ref numbers = Ref::steal(PyDict_New());
+    const Ref older = Ref::steal(PyDict_New());  // for a result that is one of its own operands
     const auto note = [&](const Ref& dict, std::int32_t key, ir::ValueId id) {
       const Ref entry = Ref::steal(Py_BuildValue("ii", key, position(id)));
       if (dict && entry)
@@ -173,14 +174,20 @@ class GraphExport {
     for (const ir::Node& node : graph_.nodes) {
       for (const ir::ValueId id : node.writes) written_.insert(graph_[id].storage);
       ir::for_each_result(graph_, node, [&](ir::ValueId id) {
-        if (graph_[id].kind == ir::ValueKind::Tensor) note(made, work_.tensor_of_value[id], id);
+        if (graph_[id].kind != ir::ValueKind::Tensor) return;
+        note(made, work_.tensor_of_value[id], id);
+        node.for_each_read(graph_, [&](ir::ValueId operand) {
+          if (graph_[operand].kind == ir::ValueKind::Tensor &&
+              work_.tensor_of_value[operand] == work_.tensor_of_value[id])
+            note(older, position(id), operand);
+        });
       });
     }
     PyObject* nodes =
         list_object(graph_.nodes, [&](const ir::Node& node) { return node_data(node); });
-    return Py_BuildValue("NNNOO", nodes,
+    return Py_BuildValue("NNONOO", nodes,
                          list_object(declared_, [&](ir::ValueId id) { return value_data(id); }),
-                         inputs, made.get(), numbers.get());
+                         older.get(), inputs, made.get(), numbers.get());
   }
 
  private:

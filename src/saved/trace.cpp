@@ -1,6 +1,7 @@
 #include "saved/trace.h"
 
 #include <ATen/CPUGeneratorImpl.h>
+#include <ATen/MemoryOverlap.h>
 #include <ATen/ops/empty_strided.h>
 
 #include <algorithm>
@@ -27,6 +28,13 @@ at::Tensor plain_alias(const at::Tensor& tensor) {
   alias.unsafeGetTensorImpl()->set_sizes_and_strides(tensor.sizes(), tensor.strides(),
                                                      tensor.storage_offset());
   return alias;
+}
+
+// A view that can be copied into, even if some of the tensor's elements share their memory.
+at::Tensor memory_of(const at::Tensor& tensor) {
+  if (at::has_internal_overlap(tensor) != at::MemOverlap::Yes) return tensor;
+  return tensor.as_strided({ir::TensorType::of(tensor).span_in_bytes() / tensor.element_size()},
+                           {1});
 }
 
 bool is_usable(const at::Tensor& tensor) {
@@ -122,7 +130,8 @@ class Trace::Call {
     if (type.matches(own)) return nullptr;
     if (own.scalar_type() != type.dtype || !own.sizes().equals(type.sizes)) return "";
     const at::Tensor arranged = at::empty_strided(type.sizes, type.strides, own.options());
-    if (std::ranges::count(trace_.written_, place) != 0 || !arranged.is_non_overlapping_and_dense())
+    // A copy would miss a write, also one through another argument.
+    if (trace_.writes_argument_ || !arranged.is_non_overlapping_and_dense())
       return ", and the recorded strides";
     tensors_[place] = arranged.copy_(own);
     return nullptr;
@@ -141,7 +150,8 @@ class Trace::Call {
     for (const std::size_t place : trace_.written_) bytes += inputs_[place]->nbytes();
     if (bytes > kSmallBackup && !compile::may_fail_after_an_effect(graph_, inputs_, numbers_))
       return;
-    for (const std::size_t place : trace_.written_) backups_.push_back(inputs_[place]->clone());
+    for (const std::size_t place : trace_.written_)
+      backups_.push_back(memory_of(*inputs_[place]).clone());
     if (!trace_.draws_) return;
     at::Generator generator = at::detail::getDefaultCPUGenerator();
     const std::scoped_lock lock(generator.mutex());
@@ -150,7 +160,7 @@ class Trace::Call {
 
   void undo() const {
     for (std::size_t index = 0; index < backups_.size(); ++index)
-      inputs_[trace_.written_[index]]->copy_(backups_[index]);
+      memory_of(*inputs_[trace_.written_[index]]).copy_(backups_[index]);
     if (!random_state_.defined()) return;
     at::Generator generator = at::detail::getDefaultCPUGenerator();
     const std::scoped_lock lock(generator.mutex());
@@ -261,6 +271,7 @@ void Trace::connect(std::span<const at::Tensor> weights) {
   for (const ir::ValueId id : graph_.inputs) {
     if (written.contains(graph_[id].storage)) written_.push_back(places_[id]);
   }
+  writes_argument_ = !written_.empty() && written_[0] < graph_.inputs.size() - weights_.size();
   numbers_ = std::ranges::count(graph_.values, ir::ValueKind::Scalar, &ir::Value::kind);
 }
 

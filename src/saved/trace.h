@@ -58,6 +58,7 @@ class Trace {
   std::vector<std::int32_t> places_;
   std::vector<std::size_t> written_;  // inputs
   std::size_t numbers_ = 0;
+  bool writes_argument_ = false;
   bool draws_ = false;
   bool has_state_ = false;
   std::unique_ptr<runtime::Program> program_;

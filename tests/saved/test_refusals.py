@@ -105,6 +105,27 @@ def test_a_tensor_that_is_only_handed_back_must_be_a_tensor(ship):
         loaded(X, [X * 3, object()])
 
 
+def test_a_write_through_a_view_reaches_the_argument_or_the_state(ship):
+    state = torch.zeros(3)
+
+    def fn(x):
+        x[1:].add_(1)
+        state[:2] += x[1:]
+        return state * 1
+
+    loaded, x = ship(fn, (torch.zeros(3),)), torch.ones(3)
+    assert_same([loaded(x), x], [torch.tensor([3.0, 3, 0]), torch.tensor([1.0, 2, 2])])
+
+
+def test_a_result_may_be_written_on_both_sides_of_a_write_to_an_argument(ship):
+    def fn(x):
+        out = x.neg().abs_()
+        x.mul_(2)
+        return out.add_(x)
+
+    assert_same(ship(fn, (torch.ones(3),))(torch.ones(3)), 3 * X)
+
+
 def test_a_cached_function_is_no_state(ship):
     gain = functools.cache(lambda size: 1 / size)
     assert_same(ship(lambda x: x * gain(len(x)), *[(X,)] * 3)(X), X / 3)

@@ -49,7 +49,9 @@ class ChainCutter {
       : graph_(graph),
         foresight_(foresight),
         decides_(find_deciders(graph)),
-        late_in_(graph.values.size()) {}
+        late_in_(graph.values.size()) {
+    for (const ir::ValueId id : graph.inputs) made_in_[graph[id].storage] = 0;
+  }
 
   std::vector<std::size_t> starts{0};
   std::vector<bool> writes_older{false};  // for each piece

@@ -72,7 +72,10 @@ bool drops_out(const ir::Graph& graph, const ir::Node& node) {
 }
 
 void expand_dropouts(ir::Graph& graph) {
-  const auto expands = [&](const ir::Node& node) { return !node.varies && drops_out(graph, node); };
+  // Of an empty tensor, a dropout draws nothing and gives that very tensor.
+  const auto expands = [&](const ir::Node& node) {
+    return !node.varies && drops_out(graph, node) && graph[node.outputs[0]].type.numel() != 0;
+  };
   if (std::ranges::none_of(graph.nodes, expands)) return;
   std::int32_t next_storage = unused_storage(graph);
   for (ir::Node& node : std::exchange(graph.nodes, {})) {
