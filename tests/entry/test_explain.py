@@ -225,7 +225,8 @@ def test_every_fallback_is_accounted_for():
 
 
 def test_it_advises_no_grad():
-    compiled = slipstream.compile(Layer())
+    layer = Layer()
+    compiled = slipstream.compile(lambda x: layer(x).cumprod(0))  # which has no fused gradient
     compiled(X)
     with torch.no_grad():
         compiled(X)

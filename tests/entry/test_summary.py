@@ -37,7 +37,7 @@ def branching(x, step):
 
 
 def differentiated(x, step):
-    return (x * step[2]).erf().cumsum(0)
+    return (x * step[2]).atan().cumprod(0)
 
 
 SLOW = {
@@ -46,7 +46,7 @@ SLOW = {
     sorting: ("aten::sort is not fused", "return y.sort().values"),
     labelled: ("recorded again", "return x.sin() * len(step[0])"),
     branching: ("left midway", "if (y.sum() * 0 + step[1]) > 0:"),
-    differentiated: ("is left to autograd", "return (x * step[2]).erf().cumsum(0)"),
+    differentiated: ("is left to autograd", "return (x * step[2]).atan().cumprod(0)"),
 }
 
 
